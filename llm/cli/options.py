@@ -48,6 +48,10 @@ Split = Annotated[
     Literal["file", "paragraph", "line"] | None,
     typer.Option(help="What one document is in a text file. Default: file."),
 ]
+SpecialTokens = Annotated[
+    Literal["text", "parse"] | None,
+    typer.Option(help="Whether a special token such as <|im_start|> in a file stays text or is that token."),
+]
 Language = Annotated[str | None, typer.Option(help="The prompt's, if the model marks languages.")]
 TargetLanguage = Annotated[str | None, typer.Option(help="The one to write.")]
 OtherEncoding = Annotated[str | None, typer.Option(help="The files' encoding. Default: utf-8.")]

@@ -33,7 +33,7 @@ _CUT = re.compile(r"(?<=\S)\s")
 
 
 class Tokenizer(abc.ABC):
-    """Adds no special tokens, and reads text that spells one as ordinary text. Safe across threads."""
+    """Adds no special tokens. Only `parse` reads text that spells one as that token. Safe across threads."""
 
     vocab_size: int
     eos: int
@@ -88,6 +88,18 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> np.ndarray:
         return np.concatenate([self.encode_piece(piece) for piece in self.pieces(text)], dtype=np.int32)
+
+    def parse(self, text: str) -> np.ndarray:
+        """As `encode`, but text that spells a special token is that token, as in transformers."""
+        parts = self.special_pattern.split(text)
+        ids = [[self.special_tokens[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts)]
+        return np.concatenate(ids, dtype=np.int32)
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches a special token in text, as group 1."""
+        longest_first = sorted(filter(None, self.special_tokens), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def encode_piece(self, piece: str) -> np.ndarray:
         """The ids of one of `pieces`, in any integer type. A list of them costs more than some encodings."""

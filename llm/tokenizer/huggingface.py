@@ -1,5 +1,6 @@
 """Tokenizers in Hugging Face's `tokenizer.json` format, from a file or the hub."""
 
+import functools
 import itertools
 import json
 import re
@@ -122,6 +123,17 @@ class HuggingFace(Tokenizer):
             return ids
         parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         return [i for part in parts for i in self._encode(part)]
+
+    def parse(self, text: str) -> np.ndarray:
+        if not self.special_pattern.search(text):
+            return self.encode(text)
+        options = self._options | {"encode_special_tokens": False} if _COMPILES else self._options
+        return np.array(self._parser.encode(text, **options).ids, np.int32)
+
+    @functools.cached_property
+    def _parser(self) -> Any:
+        """Before tokenizers 1.0, whether special tokens are parsed is a setting of the whole tokenizer."""
+        return self._library if _COMPILES else tokenizers.Tokenizer.from_str(json.dumps(self.specification))
 
     def encode_piece(self, piece: str) -> np.ndarray:
         encoding = self._library.encode(piece, **self._options)
