@@ -21,6 +21,12 @@ class Options:
     split: Split | None = None
     encoding: str = "utf-8"
 
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, UnicodeError):
+            raise UserError(f"Unknown --encoding {self.encoding}; try utf-8, utf-16 or cp1252.") from None
+
 
 @dataclasses.dataclass(frozen=True)
 class Whole(Options):

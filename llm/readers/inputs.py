@@ -13,7 +13,6 @@ from llm.readers.columns import Arrow, Parquet
 from llm.readers.csvs import Csv
 from llm.readers.files import File
 from llm.readers.jsons import Json
-from llm.readers.lines import keeps_ascii
 from llm.readers.sources import Source, find_sources
 from llm.readers.text import Text
 from llm.readers.wet import Wet
@@ -43,7 +42,6 @@ def open_inputs(
     tokens: Callable[[Sequence[Source]], list[Input]] | None = None,
 ) -> list[Input]:
     """In the order given. `targets` are files aligned with the others, and `tokens` opens files of ids."""
-    keeps_ascii(options.encoding)  # refuses an unknown one
     if targets:
         return _aligned(names, targets, options)
     field, target_field = options.text_field or "text", options.target_field

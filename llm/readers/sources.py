@@ -36,6 +36,8 @@ _UNPACK: dict[str, Callable[..., Any]] = {
 }
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 _VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
+REQUEST = 1 << 25
+"""Bytes to fetch at once from a file that is read through. The hub allows 3,000 requests in five minutes."""
 _SERVICES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
 
 _RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".wet"}
@@ -109,9 +111,9 @@ class Source:
         return self.filesystem.open(self.path, "rb", block_size=ahead)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self, ahead: int = 1 << 22) -> Iterator[IO[bytes]]:
         """The decompressed bytes. A failure to read them is a `UserError` or a `Fault`."""
-        with self.explained(), self.open_stored() as file:
+        with self.explained(), self.open_stored(ahead) as file:
             if self.compression is None:
                 yield file
             else:
