@@ -41,10 +41,24 @@ def check_format(found: object, newest: int, what: str) -> None:
         raise UserError(f"{what} has format {found!r} and this release reads up to {newest}; upgrade llm.")
 
 
+def expand_home(location: str | os.PathLike[str]) -> str:
+    """With the home folder for a leading `~`, which a shell leaves in `--out=~/run` and in quotes."""
+    name = os.fspath(location)
+    expanded = os.path.expanduser(name)
+    if expanded != name and os.path.lexists(name):
+        raise UserError(
+            f"{name} means {expanded}, but the current folder also holds {name}, in a folder called "
+            f"'{Path(name).parts[0]}'. Move that, or write ./{name} to use it."
+        )
+    return expanded
+
+
 def local_path(location: str | os.PathLike[str]) -> Path:
     """Refuses a URL, which `Path` would quietly turn into a local folder called `gs:`."""
     if "://" in os.fspath(location):
         raise UserError(
             f"{location}: a URL cannot be used here. Give a path on a local or mounted file system."
         )
-    return Path(location)
+    path = Path(expand_home(location))
+    # `Path` drops the dot of ./~/run, which the next reader would then look for in the home folder.
+    return path.absolute() if path.parts[:1] == ("~",) else path

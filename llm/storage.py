@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from llm import failures
-from llm.errors import Fault, UserError
+from llm.errors import Fault, UserError, local_path
 from llm.extras import install_hint
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def resolve(location: str | os.PathLike[str]) -> Path:
     if "://" not in name:
         if (scheme := name.partition(":/")[0]) in _SERVICES and name != scheme:
             raise UserError(f"{name} lacks a slash. Write {scheme}://BUCKET/FOLDER.")
-        return Path(name)
+        return local_path(name)
     scheme, rest = name.split("://", 1)
     if (service := _SERVICES.get(scheme)) is None:
         raise UserError(f"{name}: use a local folder, or a URL that starts with gs:// or s3://.")

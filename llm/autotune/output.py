@@ -11,7 +11,7 @@ import yaml
 
 from llm import failures, schema, storage
 from llm.autotune import space
-from llm.errors import UserError, local_path
+from llm.errors import UserError, expand_home, local_path
 from llm.experiment.load import load_recipe
 from llm.experiment.recipe import RECIPE_FILE, Recipe
 from llm.experiment.settings import quietly
@@ -74,7 +74,7 @@ def _reference(source: str, folder: Path) -> str:
     bundled = {f"{path.parent.name}/{path.stem}" for path in schema.BUNDLED.glob("*/*.yaml")}
     if source in (*schema.bundled_recipes(), *bundled):
         return source
-    path = Path(source).expanduser()
+    path = Path(expand_home(source))
     path = path / RECIPE_FILE if path.is_dir() else path
     relative = os.path.relpath(path, folder)
     if not ((folder / relative).is_file() and (folder / relative).samefile(path)):

@@ -18,6 +18,7 @@ from llm.cli import (
     harness,
     inspect,
     launch,
+    options,
     plan,
     predict,
     quickstart,
@@ -58,6 +59,7 @@ app.command()(finetune.finetune)
 app.command()(predict.predict)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
+options.read_numbers(app)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from llm import values
 from llm.cli import console, options
 from llm.errors import UserError, local_path
 
@@ -71,7 +72,7 @@ def convert(
 
 def _steps(text: str | None) -> list[int]:
     try:
-        return [] if text is None else [int(step) for step in text.split(",")]
+        return [] if text is None else [values.whole(step, "step") for step in text.split(",")]
     except ValueError:
         raise UserError(
             f"--average takes steps with commas between them, as in 800,900,1000, not '{text}'."

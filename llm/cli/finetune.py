@@ -39,10 +39,10 @@ def finetune(
 ) -> None:
     """Teach a model a task from labelled files, or resume the run in --out."""
     from llm.experiment.load import finetuning_recipe, load_recipe
-    from llm.schema import as_overrides
+    from llm.schema import as_overrides, is_within
 
     if not recipe:
-        adapts = lora or any(each.startswith("finetune.lora") for each in overrides or ())
+        adapts = lora or any(is_within(each.partition("=")[0], ["finetune.lora"]) for each in overrides or ())
         recipe = finetuning_recipe(model, bool(adapts), out)
     flags = {
         "task": task,

@@ -9,7 +9,7 @@ import typer
 
 from llm import storage
 from llm.cli import console, options
-from llm.errors import UserError, local_path
+from llm.errors import UserError, expand_home, local_path
 from llm.results import finite, new_file
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _TITLES = {
 def fit(
     source: Annotated[str, typer.Argument(metavar="DIR|CSV", help="A sweep's folder, or a table of runs.")],
     budget: Annotated[
-        str | None, typer.Option(metavar="FLOPS", help="Predict the best run for this.")
+        float | None, typer.Option(metavar="FLOPS", help="Predict the best run for this.")
     ] = None,
     out: Annotated[str | None, typer.Option(metavar="FILE.yaml", help="Write that run's recipe.")] = None,
     recipe: Annotated[
@@ -57,9 +57,9 @@ def fit(
     from llm.scaling import folder, points
     from llm.scaling.fits import fit_all
 
-    flops = None if budget is None else points.amount(budget)
-    if flops is not None and flops < 1e6:
-        raise UserError(f"--budget {budget}: give FLOPs, as in 1e21.")
+    flops, source = budget, expand_home(source)
+    if flops is not None and not 1e6 <= flops < points.LARGEST:
+        raise UserError(f"--budget {flops:g}: give FLOPs, as in 1e21.")
     is_sweep = folder.is_sweep(Path(source))
     if Path(source).is_dir() and not is_sweep:
         raise UserError(f"{source} is not a sweep's folder (no {folder.RECORD}). Give one, or a CSV file.")

@@ -1,10 +1,13 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share, and how all of them read numbers."""
 
 import re
+import typing
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from llm import values
 from llm.errors import UserError
 
 if TYPE_CHECKING:
@@ -78,4 +81,40 @@ def mesh_config(value: str | None) -> "MeshConfig":
     )
     if not all(parts):
         raise UserError(f"--mesh {value}: write sizes as in tensor=4,fsdp=-1.")
-    return serving.mesh_config({part[1]: int(part[2]) for part in parts if part})
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) < len(parts):
+        raise UserError(f"--mesh {value}: an axis is given twice; keep one.")
+    return serving.mesh_config(sizes)
+
+
+def read_numbers(app: typer.Typer) -> None:
+    """Makes each numeric option of each command read its value as a recipe's key would."""
+    for group in app.registered_groups:
+        assert group.typer_instance
+        read_numbers(group.typer_instance)
+    for command in app.registered_commands:
+        for name, hint in typing.get_type_hints(command.callback, include_extras=True).items():
+            if typing.get_origin(hint) is Annotated:
+                annotation, option = typing.get_args(hint)[:2]
+                for kind in {int, float} & {annotation, *typing.get_args(annotation)}:
+                    option.parser = _number_parser(kind, name, option.min, option.max)
+
+
+def _number_parser(kind: type, name: str, least: float | None, most: float | None) -> Callable[[Any], Any]:
+    """Typer leaves the range to a parser."""
+
+    def parse(text: Any) -> Any:
+        if not isinstance(text, str):  # the default
+            return text
+        try:
+            number = values.whole(text, name) if kind is int else values.real(text)
+        except ValueError as error:
+            raise typer.BadParameter(f"{error}, got {text!r}") from None
+        if least is not None and number < least:
+            raise typer.BadParameter(f"expected at least {least}, got {text!r}")
+        if most is not None and number > most:
+            raise typer.BadParameter(f"expected at most {most}, got {text!r}")
+        return number
+
+    parse.__name__ = kind.__name__  # for --help
+    return parse

@@ -5,7 +5,7 @@ import posixpath
 from pathlib import PurePosixPath
 from typing import Any
 
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 
 _NODE_LOCAL = ("/tmp", "/var/tmp", "/dev/shm")
 _LOST_WITH_THE_POD = {"emptyDir", "ephemeral"}
@@ -18,7 +18,7 @@ def check_slurm(out: str | None, nodes: int, working_folder: str) -> None:
     """The nodes must share the working folder anyway, so what is in it is taken to be shared."""
     if out is None or "://" in out or nodes == 1:
         return
-    path = PurePosixPath(os.path.normpath(os.path.join(working_folder, os.path.expanduser(out))))
+    path = PurePosixPath(os.path.normpath(os.path.join(working_folder, expand_home(out))))
     in_working_folder = path.is_relative_to(working_folder) and working_folder not in ("/", *_NODE_LOCAL)
     if _is_node_local(str(path)) and not in_working_folder:
         raise UserError(

@@ -1,11 +1,10 @@
 """Additions to a JobSet: the hardware's, and the user's volumes, labels and secrets."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from llm.errors import UserError
+from llm.errors import UserError, local_path
 
 # What a patch can reach: the JobSet's metadata, the pods' metadata and spec, and our container.
 _PARTS = ("metadata", "podMetadata", "pod", "container")
@@ -26,7 +25,7 @@ Patch = dict[str, dict[str, Any]]
 
 def read_patch(path: str) -> Patch:
     try:
-        with Path(path).open("rb") as file:
+        with local_path(path).open("rb") as file:
             patch = yaml.load(file, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None

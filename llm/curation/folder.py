@@ -13,7 +13,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from llm import lock, schema, storage
-from llm.errors import UserError, check_format
+from llm.errors import UserError, check_format, expand_home
 
 FORMAT = 1
 _MARK, _LOCK = "curation.json", ".curation.lock"
@@ -23,7 +23,7 @@ _RESULTS = ("removed", "kept", "report.html", "report.json")
 def check_apart(out: Path, names: Sequence[str]) -> None:
     """Or the next command that reads these inputs would read each document twice."""
     for name in names:
-        name = os.path.expanduser(name.removeprefix("file://"))
+        name = expand_home(name.removeprefix("file://"))
         for source, folder in ((Path(os.path.abspath(name)), out), (Path(name).resolve(), out.resolve())):
             file = folder / "kept/000000-000000.jsonl.gz"
             literal = source.exists() or not glob.has_magic(name)

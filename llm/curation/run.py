@@ -17,7 +17,7 @@ from llm.curation import contamination, duplicates, filters, folder, phases, rep
 from llm.curation.executors import Executor, Phase
 from llm.curation.job import Job
 from llm.curation.settings import Settings
-from llm.errors import UserError, local_path
+from llm.errors import UserError, expand_home, local_path
 from llm.readers.base import BadRecord, Input, Options, Tally
 from llm.readers.files import File
 from llm.readers.parts import Plan
@@ -44,7 +44,7 @@ def curate(
     part_bytes: int | None = None,
 ) -> dict[str, Any]:
     """Starts or resumes, and gives the report."""
-    out = Path(os.path.abspath(local_path(location).expanduser()))
+    out = Path(os.path.abspath(local_path(location)))
     settings, not_run = _runnable(settings, sources)
     others = [*sources.good, *sources.against, *sources.test_sets]
     folder.check_apart(out, [*sources.inputs, *(_split(name)[0] for name in others)])
@@ -106,7 +106,7 @@ def _split(name: str) -> tuple[str, Sequence[str | None]]:
     path, mark, fields = name.rpartition("#")
     return (
         (path, fields.split(","))
-        if mark and "/" not in fields and not os.path.exists(name)
+        if mark and "/" not in fields and not os.path.exists(expand_home(name))
         else (name, [None])
     )
 

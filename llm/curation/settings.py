@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import pydantic
 
 from llm import schema
-from llm.schema import Config, Count, CountOrZero
+from llm.schema import Config, Count, CountOrZero, Positive
 
 # Never 0, which datatrove would take for "off".
-Share = Annotated[float, pydantic.Field(gt=0, le=1, strict=True)]
-Positive = Annotated[float, pydantic.Field(gt=0, strict=True)]
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 
 
 class Language(Config):
@@ -61,7 +60,7 @@ class Classifier(Config):
 
 class TestOverlap(Config):
     ngram: Count = 13
-    threshold: Annotated[float, pydantic.Field(ge=0, lt=1, strict=True)] = 0.8
+    threshold: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.8
 
 
 class ExactDuplicates(Config):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from llm import values
 from llm.errors import UserError
 
 DEFAULT_MAX_TOKENS = 64
@@ -30,6 +31,10 @@ class Sampling:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        for field in dataclasses.fields(self):
+            if field.name != "stop" and (value := getattr(self, field.name)) is not None:
+                kind = float if field.type is float else int
+                object.__setattr__(self, field.name, values.argument(kind, field.name, value))
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"The temperature must be 0 (greedy) or more, not {self.temperature}.")
         if self.max_tokens is not None and self.max_tokens < 1:

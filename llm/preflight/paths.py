@@ -4,7 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.failures import redacted
 
 
@@ -20,7 +20,7 @@ class Paths:
         Buckets and the hub are left alone: this machine's network and credentials are not the hosts'.
         """
         if self.sees_files and not is_remote(location):
-            path = Path(os.path.abspath(os.path.expanduser(location)))
+            path = Path(os.path.abspath(expand_home(location)))
             if os.path.exists(path):
                 return True
             if required and not _may_be_mounted_there(path):

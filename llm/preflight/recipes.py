@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from llm import checkpoint, schema, sharding
 from llm.data.corpus import Corpus
 from llm.data.stream import open_corpora
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.experiment import build
 from llm.experiment import run as runs
 from llm.experiment.estimate import capacity
@@ -38,7 +38,7 @@ def may_resume(out: str | None, paths: Paths) -> bool:
         return False
     if is_remote(out) or not paths.sees_files:
         return True
-    return os.access(out, os.R_OK) and runs.is_run(runs.writable(out))
+    return os.access(expand_home(out), os.R_OK) and runs.is_run(runs.writable(out))
 
 
 def read(
@@ -48,6 +48,7 @@ def read(
 
     `source` is None if it is unknown. `partly` says that the command will add keys of its own.
     """
+    source = source and expand_home(source)
     if source and source not in schema.bundled_recipes() and os.path.isfile(Path(source, RECIPE_FILE)):
         source = os.path.join(source, RECIPE_FILE)
     if source is None or not _is_readable(source, paths):

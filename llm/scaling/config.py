@@ -117,6 +117,8 @@ def load_sweep(source: str, overrides: Sequence[str] = ()) -> Sweep:
     sweep = Sweep(base, file.sweep, {}, {}, ("optimizer", "learning_rate") not in origins, starting_from)
     for written, values in _axes(file.sweep.grid, ()):
         key, origin = tuple(".".join(written).split(".")), origins["sweep", "grid", *written]
+        if isinstance(values, list):
+            values = [schema.typed(Recipe, key, value) for value in values]
         if problem := _problem(sweep, key, values):
             raise UserError(f"{origin}: sweep.grid: {'.'.join(key)}: {problem}.")
         sweep.grid[key], sweep.origins[key] = values, origin

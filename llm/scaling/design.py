@@ -68,11 +68,12 @@ def _of_one_setting(sweep: Sweep, values: Mapping[Key, Any], begun: Sequence[Tri
         base = schema.overlay(sweep.base, values, sweep.origins, "sweep.grid")
     base = with_known_vocabulary(base)
     known = schema.flatten(base.model_dump(mode="json"))
-    # Validated, since YAML 1.1 reads 1e-3 as text.
     settings = {
         (dotted := ".".join(key)): value and known.get(dotted, value) for key, value in values.items()
     }
     if begun:
+        # A run's name comes from its settings, which format 1 stored as they were typed within a section.
+        settings = next((old.settings for old in begun if _typed(old.settings) == settings), settings)
         earlier = next((old for old in begun if old.settings == settings), begun[0]).base
         base = _following(base, earlier)
         derived_rate = sweep.derived_rate and ("optimizer", "learning_rate") not in values
@@ -96,6 +97,10 @@ def _of_one_setting(sweep: Sweep, values: Mapping[Key, Any], begun: Sequence[Tri
             tokens=length(recipe),
             flops=length(recipe) * token_flops(recipe),
         )
+
+
+def _typed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: schema.typed(Recipe, tuple(key.split(".")), value) for key, value in settings.items()}
 
 
 def _following(base: Recipe, earlier: Recipe) -> Recipe:

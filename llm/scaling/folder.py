@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from llm import lock, results, storage
+from llm import lock, results, schema, storage
 from llm.errors import UserError, check_format, local_path
 from llm.experiment.changes import differences
 from llm.experiment.recipe import Recipe
@@ -163,17 +163,18 @@ class Folder:
 def _changes(old: Entry, new: Entry, key: str) -> list[str]:
     """But for the keys that either's grid has set."""
 
+    varied = [] if old.settings == new.settings else [*old.settings, *new.settings]
+    if any(name == "data" or schema.is_within(name, ["data.corpora"]) for name in varied):
+        # Never one whose held-out text the runs are compared on.
+        varied += [f"the contents of.{name}" for name in old.corpora | new.corpora if name not in new.weights]
+
     def essence(entry: Entry) -> dict[str, Any]:
         recipe: Recipe = getattr(entry, key)
-        return recipe.model_dump(exclude=_FREE) | {
-            "the contents of": entry.corpora,
-            "the weight of": entry.weights,
-        }
+        corpora = {"the contents of": entry.corpora, "the weight of": entry.weights}
+        found = schema.flatten(recipe.model_dump(exclude=_FREE) | corpora)
+        return {name: value for name, value in found.items() if not schema.is_within(name, varied)}
 
-    varied = () if old.settings == new.settings else tuple(old.settings | new.settings)
-    if any(name.startswith("data") for name in varied):
-        varied += ("the contents of",)
-    return [change for change in differences(essence(old), essence(new)) if not change.startswith(varied)]
+    return differences(essence(old), essence(new))
 
 
 def _point(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llm import values
 from llm.errors import UserError, nearest
 from llm.experiment.recipe import Recipe
 from llm.finetuning.labels import spelled
@@ -19,6 +20,7 @@ from llm.readers.records import Entry, read_records
 log = logging.getLogger(__name__)
 
 MAX_POINTS = 5000
+LARGEST = 1e60
 _NAMES = {
     "parameters": "params n size modelsize numparams nparams numparameters parametercount",
     "tokens": "d trainingtokens traintokens numtokens ntokens tokencount datasetsize",
@@ -31,9 +33,7 @@ _NAMES = {
 _NEEDED = ("parameters", "tokens", "flops", "loss")
 _NO_LOSS = ("", "nan", "inf", "na", "n/a", "#n/a", "none", "null", "-")
 _SUMMARIES = ("total", "sum", "average", "mean")
-_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)? ?([kmbgt]?)", re.ASCII)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3})+(\.\d+)?", re.ASCII)
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +65,12 @@ class Points(NamedTuple):
         return Points(*(column[chosen] for column in self))
 
 
-def clusters(values: np.ndarray, tolerance: float = 0.01) -> np.ndarray:
+def clusters(numbers: np.ndarray, tolerance: float = 0.01) -> np.ndarray:
     """Numbers the values from the smallest on. Those within `tolerance` of a cluster's first share it."""
-    labels, label, first = np.zeros(len(values), int), -1, -math.inf
-    for index in np.argsort(values):
-        if values[index] > first * (1 + tolerance):
-            label, first = label + 1, values[index]
+    labels, label, first = np.zeros(len(numbers), int), -1, -math.inf
+    for index in np.argsort(numbers):
+        if numbers[index] > first * (1 + tolerance):
+            label, first = label + 1, numbers[index]
         labels[index] = label
     return labels
 
@@ -180,9 +180,14 @@ def _row(cells: Mapping[str, str], where: str) -> dict[str, Any]:
 
 
 def amount(text: str, grouped: bool = True) -> float:
-    """0 if it is no positive number. A comma is a decimal one, unless it can be `grouped` thousands."""
-    text = text.strip().lower()
+    """A table's cell, or 0 if that is no positive number.
+
+    A spreadsheet writes commas. One is a decimal point, unless it can be `grouped` thousands.
+    """
+    text = text.strip().upper()
     text = re.sub(r"[^\d.]", "", text) if grouped and _GROUPED.fullmatch(text) else text.replace(",", ".")
-    match = _NUMBER.fullmatch(text)
-    value = float(match[1] + (match[2] or "")) * _UNITS[match[3]] if match else 0.0
-    return value if value < 1e60 else 0.0
+    try:
+        value = values.real(text)
+    except ValueError:
+        return 0.0
+    return value if 0 < value < LARGEST else 0.0

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from llm import schema
 from llm.errors import UserError
 from llm.experiment.plan import with_known_vocabulary
 from llm.experiment.recipe import Recipe
@@ -73,8 +74,8 @@ def _rules(start: Recipe | Folder, fits: Fits, budget: float) -> tuple[Rules, Re
     name = str(fits.points.run[np.argmin(fits.points.loss)])
     if not (best := start.entries().get(name)):
         raise UserError(f"{start.path / RESULTS} has a run '{name}' that the sweep lacks. Give a --recipe.")
-    rules = Rules(best.base, best.config, [key for key in best.settings if key.startswith("model.")])
-    tuned = any(key.startswith(("optimizer", "train.batch_size")) for key in best.settings)
+    rules = Rules(best.base, best.config, [key for key in best.settings if schema.is_within(key, ["model"])])
+    tuned = any(schema.is_within(key, ["optimizer", "train.batch_size"]) for key in best.settings)
     return rules, best.recipe if tuned else None
 
 

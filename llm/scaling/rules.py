@@ -90,7 +90,7 @@ class Rules:
         rules["optimizer.learning_rate"] = _rounded(anchor.optimizer.learning_rate * growth**power)
         if step_tokens <= _SMALL_BATCH and "beta2" not in shaped.optimizer.unread(shaped.optimizer.kind):
             rules["optimizer.beta2"] = max(shaped.optimizer.beta2, _SMALL_BATCH_BETA2)
-        if not any(key.startswith("schedule.warmup") for key in self.fixed):
+        if not any(f"schedule.warmup_{unit}" in self.fixed for unit in ("tokens", "steps", "fraction")):
             rules["schedule.warmup_tokens"] = min(size, round(_LONGEST_WARMUP * tokens))
         if decay := shaped.schedule.decay_tokens:
             rules["schedule.decay_tokens"] = max(1, round(decay * tokens / total))
@@ -123,7 +123,7 @@ class Rules:
         return batch
 
     def _keeps(self, key: str) -> bool:
-        return any(f"{key}.".startswith(f"{kept}.") for kept in (*self.config.keep, *self.fixed))
+        return schema.is_within(key, (*self.config.keep, *self.fixed))
 
 
 def _rounded(value: float) -> float:

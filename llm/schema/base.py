@@ -1,17 +1,18 @@
 """The frozen base of every config class, and the types that their keys share."""
 
+import contextlib
+import types
 import typing
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
+from llm import values
 
-def _whole(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a whole number")
-    # YAML 1.1 reads 300e9 as a string.
-    return float(value) if isinstance(value, str) and "e" in value and value[0].isdigit() else value
+Key = tuple[str, ...]
+
+_TRUTH = pydantic.TypeAdapter(bool)
 
 
 def listed(value: Any) -> Any:
@@ -22,8 +23,8 @@ def listed(value: Any) -> Any:
 Texts = Annotated[tuple[str, ...], pydantic.BeforeValidator(listed)]
 Positive = Annotated[float, pydantic.Field(gt=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
-Count = Annotated[int, pydantic.Field(gt=0), pydantic.BeforeValidator(_whole)]
-CountOrZero = Annotated[int, pydantic.Field(ge=0), pydantic.BeforeValidator(_whole)]
+Count = Annotated[int, pydantic.Field(gt=0)]
+CountOrZero = Annotated[int, pydantic.Field(ge=0)]
 
 
 class Config(pydantic.BaseModel):
@@ -41,8 +42,16 @@ class Config(pydantic.BaseModel):
     only: ClassVar[dict[str, tuple[str, ...]]] = {}
     # Keys that hold a path, which starts at the file that gives it.
     paths: ClassVar[tuple[str, ...]] = ()
-    # Keys that hold names. Like paths they are taken as typed: Norwegian is `no`.
+    # Keys that hold names. In an override they are taken as typed, as paths are, and not as YAML.
     names: ClassVar[tuple[str, ...]] = ()
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _typed(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if not isinstance(value, str | bool | list | tuple):
+            return value
+        name = str(info.field_name)
+        return _as_type(cls.model_fields[name].annotation, name, value)
 
     @pydantic.model_validator(mode="after")
     def _one_of_each_alternative(self) -> Self:
@@ -91,9 +100,76 @@ def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, pydantic.
             yield from fields(inner, prefix + name + (".NAME." if is_table(field.annotation) else "."))
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def owner(cls: type[Config], key: Key) -> type[Config] | None:
+    """The class that has the last name of `key` as a field."""
+    found, names = section(cls), list(key)
+    while found and names and names[0] in found.model_fields:
+        if len(names) == 1:
+            return found
+        annotation = found.model_fields[names[0]].annotation
+        found, names = section(annotation), names[2 if is_table(annotation) else 1 :]
+    return None
+
+
+def typed(cls: type[Config], key: Key, value: Any) -> Any:
+    """What was written for `key`, with its numbers and truth values read. Mistakes are left to validation."""
+    if isinstance(value, dict):
+        return {name: typed(cls, (*key, name), inner) for name, inner in value.items()}
+    if found := owner(cls, key):
+        with contextlib.suppress(ValueError):
+            return _as_type(found.model_fields[key[-1]].annotation, key[-1], value)
+    return value
+
+
+def _as_type(annotation: Any, name: str, value: Any) -> Any:
+    """The type of a key decides what its text means: `no` is false for a switch, and Norwegian for a name."""
+    if not isinstance(value, str | bool | list | tuple):
+        return value
+    members = list(_members(annotation))
+    for member in members:
+        if typing.get_origin(member) is tuple:
+            items = typing.get_args(member)
+            if not isinstance(value, list | tuple):  # some keys take one value for a list of one
+                return _as_type(items[0], name, value)
+            kinds = [items[0]] * len(value) if items[-1] is ... else items
+            if len(kinds) == len(value):
+                return type(value)(_as_type(kind, name, x) for kind, x in zip(kinds, value, strict=True))
+    if isinstance(value, list | tuple):
+        return value
+    if bool in members:
+        try:
+            return _TRUTH.validate_python(value)
+        except pydantic.ValidationError:
+            raise ValueError("expected true or false") from None
+    if str in members and isinstance(value, str) and not any(map(str.isdigit, value)):
+        return value  # a word, such as `auto`
+    if int in members:
+        return values.whole(value, name)
+    return values.real(value) if float in members else value
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    """The types that a key allows. A literal counts as its type."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        yield from _members(arguments[0])
+    elif origin in (typing.Union, types.UnionType):
+        for argument in arguments:
+            yield from _members(argument)
+    elif origin is Literal:
+        yield from map(type, arguments)
+    else:
+        yield annotation
+
+
+def is_within(key: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted key is one of these, or is below one. `a.b_c` is not within `a.b`."""
+    return any(f"{key}.".startswith(f"{each}.") for each in sections)
+
+
+def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested mappings as one mapping from dotted keys."""
     flat: dict[str, Any] = {}
-    for name, value in values.items():
+    for name, value in nested.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

@@ -1,8 +1,10 @@
 """The YAML, `extends` and overrides that fill a config class."""
 
 import dataclasses
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,18 +12,24 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from llm.errors import UserError, nearest
-from llm.schema.base import Config, fields, flatten, is_table, section
+from llm.errors import UserError, expand_home, nearest
+from llm.schema.base import Config, Key, fields, flatten, is_table, owner, section, typed
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16  # of nested mappings, and of `extends`
 MAX_VALUES = 100_000  # after aliases and `extends` are expanded
 
-Key = tuple[str, ...]
-
+_NULL = "tag:yaml.org,2002:null"
 
 C = TypeVar("C", bound=Config)
+
+
+class _Parser(yaml.BaseLoader):
+    """Leaves every value but null as text. YAML 1.1 would read 0500 as 320, 2:1 as 121 and `no` as false."""
+
+
+_Parser.add_implicit_resolver(_NULL, re.compile(r"(~|null|Null|NULL|)\Z"), ["~", "n", "N", ""])
 
 
 def bundled_recipes() -> list[str]:
@@ -46,7 +54,9 @@ class Written:
 
     def comes_from(self, dotted: str, folder: str) -> bool:
         """Whether a file in that folder of the bundled ones set it."""
-        return self._loader.origins.get(tuple(dotted.split(".")), "").startswith(str(BUNDLED / folder))
+        return self._loader.origins.get(tuple(dotted.split(".")), "").startswith(
+            f"{BUNDLED / folder}{os.sep}"
+        )
 
     def extends(self, recipe: str) -> bool:
         """Whether that bundled recipe is among the files."""
@@ -113,7 +123,7 @@ def _find(name: str, start: Path, origin: str) -> Path:
     bundled |= {f"{p.parent.name}/{p.stem}": p for p in BUNDLED.glob("*/*.yaml")}
     if name in bundled:
         return bundled[name]
-    path = start / os.path.expanduser(name)
+    path = start / expand_home(name)
     if not path.is_file():
         raise UserError(
             f"{origin}'{name}' is neither a file nor a bundled recipe. "
@@ -133,22 +143,19 @@ class _Loader:
     files: set[Path] = dataclasses.field(default_factory=set)
     whole_tables: set[Key] = dataclasses.field(default_factory=set)
     """Those that a file or an override replaced, and did not only edit."""
-    inherited: tuple[str, ...] = (str(BUNDLED),)
+    inherited: tuple[str, ...] = (f"{BUNDLED}{os.sep}",)
     """How the origins begin that are not the user's own."""
 
     def is_own(self, key: Key) -> bool:
         return key in self.origins and not self.origins[key].startswith(self.inherited)
 
-    def _as_typed(self, key: Key) -> bool:
-        """Whether the value is a path or a name, or in a list of them: a folder may be called `007`."""
-        cls, names = section(self.cls), iter(key)
-        while cls and (name := next(names, "")) in cls.model_fields:
-            if name in cls.paths + cls.names:
-                return True
-            if is_table(annotation := cls.model_fields[name].annotation):
-                next(names, None)
-            cls = section(annotation)
-        return False
+    def _as_typed(self, key: Key, written: str) -> bool:
+        """Whether an override's value is a path or a name, and so not YAML: a folder may be called `[x]`."""
+        cls, name = owner(self.cls, key), key[-1]
+        if cls is None or name not in cls.paths + cls.names or written == "null":
+            return False
+        takes_a_list = "tuple" in str(cls.model_fields[name].annotation)
+        return not (takes_a_list and written.lstrip().startswith(("[", '"', "'")))
 
     def read(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > MAX_DEPTH:
@@ -175,8 +182,7 @@ class _Loader:
         origins = {key[: n + 1]: "" for n in range(len(key))}
         if not written.strip():
             raise UserError(f"The override '{text}' has no value. To unset a key, write {dotted}=null.")
-        listed = any(dotted == name and "tuple" in str(f.annotation) for name, f in fields(self.cls))
-        as_typed = self._as_typed(key) and written != "null" and not listed
+        as_typed = self._as_typed(key, written)
         layer = written if as_typed else self._parse(written, f"override {text}", key, origins)
         self.origins |= dict.fromkeys(origins, f"override {text}")
         self.put(key, layer, Path())
@@ -223,18 +229,19 @@ class _Loader:
             self.count += 1
             if len(key) > MAX_DEPTH or self.count > MAX_VALUES:
                 raise UserError(f"{where}: more than {MAX_DEPTH} levels or {MAX_VALUES:,} values.")
-            if node.tag not in parser.yaml_constructors:
+            if node.tag not in yaml.SafeLoader.yaml_constructors:
                 raise UserError(
                     f"{where}:{node.start_mark.line + 1}: not valid YAML: unknown tag {node.tag}."
                 )
+            if not isinstance(node, yaml.ScalarNode):
+                _check_commas(node, where)
             if isinstance(node, yaml.SequenceNode):
                 return [convert(item, (*key, str(n))) for n, item in enumerate(node.value)]
             if not isinstance(node, yaml.MappingNode):
-                value = parser.construct_object(node)
-                return node.value if self._as_typed(key) and value is not None else value
+                return None if node.tag == _NULL else node.value
             mapping: dict[str, Any] = {}
             for name_node, value_node in node.value:
-                name = str(name_node.value)  # as typed: a corpus may be called `no` or `2019`
+                name = str(name_node.value)
                 here = origins[*key, name] = f"{where}:{name_node.start_mark.line + 1}"
                 if name in mapping:
                     raise UserError(f"{here}: '{'.'.join((*key, name))}' is given twice; keep one.")
@@ -242,9 +249,8 @@ class _Loader:
             return mapping
 
         try:
-            parser = yaml.SafeLoader(text)
-            node = parser.get_single_node()
-            return None if node is None else convert(node, root)
+            node = _Parser(text).get_single_node()
+            return None if node is None else typed(self.cls, root, convert(node, root))
         except yaml.MarkedYAMLError as error:
             line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
             raise UserError(f"{where}{line}: not valid YAML: {error.problem}.") from None
@@ -317,6 +323,25 @@ class _Loader:
         return f"{origin}: {'.'.join(key) or 'recipe'}: {message}"
 
 
+def _check_commas(node: yaml.Node, where: str) -> None:
+    """In brackets, YAML ends a value at a comma: [1,000] is two numbers, and {steps: 1,500} two keys."""
+    in_a_list = isinstance(node, yaml.SequenceNode)
+    if in_a_list:
+        neighbours = list(itertools.pairwise(node.value))
+    else:
+        neighbours = [(a[1], b[0]) for a, b in itertools.pairwise(node.value) if b[1].tag == _NULL]
+    for left, right in neighbours:
+        if not (isinstance(left, yaml.ScalarNode) and isinstance(right, yaml.ScalarNode)):
+            continue
+        text = f"{left.value},{right.value}"
+        touching = right.start_mark.index == left.end_mark.index + 1
+        if touching and re.fullmatch(r"\d+,0\d+" if in_a_list else r"\d+,\d+", text):
+            raise UserError(
+                f"{where}:{left.start_mark.line + 1}: the comma in {text} ends a value. Write numbers with "
+                "no comma, as in 1000, 1_000 or 0.5."
+            )
+
+
 def _child(parent: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(parent.get(name), dict):
         parent[name] = {}
@@ -326,4 +351,4 @@ def _child(parent: dict[str, Any], name: str) -> dict[str, Any]:
 def _anchor(location: str, start: Path) -> str:
     if location == "bytes" or location.startswith(("hf:", "tfds:")) or "://" in location:
         return location
-    return os.path.abspath(start / os.path.expanduser(location))
+    return os.path.abspath(start / expand_home(location))

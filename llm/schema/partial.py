@@ -1,14 +1,13 @@
 """Validation of a config of which only a part is known, as when its file is on another machine."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.schema.base import Config, is_table, section
 from llm.schema.loading import MAX_DEPTH, _find, _Loader
 
@@ -35,7 +34,7 @@ def absent_file(cls: type[Config], source: str, start: Path = Path(), depth: int
     try:
         path = _find(source, start, "")
     except (UserError, OSError):
-        return start / os.path.expanduser(source)
+        return start / expand_home(source)
     parents: Any = []
     with contextlib.suppress(UserError, OSError, AttributeError):  # loading it explains these
         parents = _Loader(cls)._parse(path.read_bytes(), source, (), {}).get("extends", [])

@@ -127,7 +127,7 @@ def test_xla_s_alternatives_are_changes_that_a_recipe_may_hold(platform, kind):
 
 def test_mistakes(cli, tmp_path, monkeypatch, in_this_process):
     out = tmp_path / "fast.yaml"
-    assert "above 0" in cli("tune", "gpt2-124m", "--seconds", "nan", "--out", out, status=2).err
+    assert "finite" in cli("tune", "gpt2-124m", "--seconds", "nan", "--out", out, status=2).err
     assert "model.vocab_size" in cli("tune", "gpt-tiny", "model.vocab_size=null", "--out", out, status=2).err
     for name, value in {
         "LLM_COORDINATOR": "127.0.0.1:1",

@@ -171,3 +171,20 @@ def test_a_dry_run_gives_the_cost_warns_of_repeats_and_writes_nothing(cli, recip
     assert result.json["flops_left"] == pytest.approx(long["flops"] + short["flops"] / 5)
     assert "2 of 2 runs repeat 'small'" in result.err and not (tmp_path / "out").exists()
     assert "20 runs" in cli("scaling", "sweep", "sweeps/tiny", "--dry-run").out
+
+
+def test_a_grid_reads_its_values_as_their_keys_do():
+    found = design.trials(
+        load_sweep("gpt-tiny", ["sweep.grid={train.steps: [0500, 2k], model.decoder.bias: [no]}"])
+    )
+    assert [each.name for each in found] == ["steps_500-bias_false", "steps_2000-bias_false"]
+    with pytest.raises(llm.UserError, match=r"0\.001 is there twice"):
+        load_sweep("gpt-tiny", ["sweep.grid.optimizer.learning_rate=[1e-3, 0.001]"])
+
+
+def test_a_run_that_has_begun_keeps_its_name():
+    """Format 1 stored 1e6 within a section as text, and named the run after that."""
+    sweep = load_sweep("gpt-tiny", ["sweep.grid.train.ramp=[{start: 8, tokens: 1e6}]"])
+    (new,) = design.trials(sweep)
+    old = new.model_copy(update={"settings": {"train.ramp": {"start": 8, "tokens": "1e6"}}})
+    assert [each.name for each in design.trials(sweep, [old])] == ["ramp_8_1e6_135b82"] != [new.name]

@@ -10,8 +10,9 @@ import pytest
 
 import llm
 from llm.errors import Preempted
-from llm.scaling import branches, runner, worker
-from llm.scaling.folder import Folder
+from llm.scaling import branches, checking, design, runner, worker
+from llm.scaling.config import load_sweep
+from llm.scaling.folder import Folder, Outcome
 from tests.cluster.hosts import until
 from tests.helpers import metrics
 from tests.test_stored import STORED
@@ -139,3 +140,20 @@ def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
     outcome.evaluations.insert(0, outcome.evaluations[0] | {"step": 0, "tokens": 0})
     folder.record(entry, outcome)
     assert (folder.path / "curves.csv").read_text() == before
+
+
+def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
+    def entries(*overrides):
+        sweep = load_sweep(str(recipe), overrides)
+        return checking.entries(sweep, design.trials(sweep), checking.Data())
+
+    for n, key in enumerate(("optimizer.weight_decay", "data.corpora.big.weight")):
+        folder, (first,) = Folder(tmp_path / str(n)), entries(f"sweep.grid.{key}=[0.1]")
+        folder.store([first])
+        folder.record(first, Outcome(status="diverged"))
+        (second,) = entries(more := f"sweep.grid.{key}=[0.2]")
+        assert len(folder.merged([second])) == 2
+        with pytest.raises(llm.UserError, match="weight_decay_power: 1 -> 2"):
+            folder.merged(entries(more, "optimizer.weight_decay_power=2"))
+        with pytest.raises(llm.UserError, match=r"the contents of\.small"):
+            folder.merged([second.model_copy(update={"corpora": second.corpora | {"small": "other"}})])

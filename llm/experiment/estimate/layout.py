@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm import schema
+from llm.errors import expand_home
 from llm.experiment.estimate.devices import Devices
 from llm.experiment.recipe import Recipe
 from llm.training.config import MeshConfig
@@ -58,7 +59,7 @@ def insisted(recipe: Recipe, source: str, overrides: Sequence[str], target: Devi
         slices = target.islands if target.platform == "tpu" else 1
         mesh = recipe.mesh.sizes(target.devices, slices, recipe.model.width)
     own = written(recipe)
-    if source not in schema.bundled_recipes() and not Path(source).expanduser().is_file():
+    if source not in schema.bundled_recipes() and not Path(expand_home(source)).is_file():
         return mesh | own  # a run, whose recipe has every key
 
     # The loader lets these replace a bundled file's values, but not the user's.
