@@ -38,7 +38,7 @@ def windows(entry: Entry, most: int) -> np.ndarray:
     length, found = entry.recipe.data.seq_len + 1, []
     for name in entry.weights:
         corpus = Corpus(entry.recipe.data.corpora[name].path)
-        for start, end, _ in corpus.held_out.tolist():
+        for start, end, _ in corpus.evaluated.tolist():
             ids = corpus.read(start, end)
             found += [ids[n : n + length] for n in range(len(ids) - length)]
     return np.array([found[n] for n in np.random.default_rng(0).permutation(len(found))[:most]])

@@ -74,7 +74,10 @@ def stats(corpus: CorpusName, as_json: options.Json = False) -> None:
         lengths = {"Source": lengths["Document"], "Target": figures.pop("target_lengths")}
     unit = "pairs" if stored.paired else "documents"
     names = {key: key.replace("_", " ").replace("documents", unit).capitalize() for key in figures}
-    console.print_table([(names[key], f"{round(value, 2):,}") for key, value in figures.items()])
+    threshold = figures.pop("validation_threshold")
+    cells = {key: f"{round(value, 2):,}" for key, value in figures.items()}
+    cells["validation_threshold"] = threshold or "none"
+    console.print_table([(names[key], cell) for key, cell in cells.items()])
     rows = [(side, *(f"{value:,.0f}" for value in each.values())) for side, each in lengths.items()]
     print()
     console.print_table([("Tokens in a", *next(iter(lengths.values()))), *rows])

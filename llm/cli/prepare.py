@@ -80,19 +80,13 @@ def prepare(
     if prepared is None:
         return
     corpus, left_out = prepared
-    held_out = corpus.tokens - corpus.train_tokens
-    unit = "pair" if corpus.paired else "document"
+    totals, unit = inspection.totals(corpus), "pair" if corpus.paired else "document"
     console.say_left_out(left_out, corpus.paired)
-    if validation and (held_out == 0 or held_out > 2 * validation * corpus.tokens):
-        advice = "" if corpus.paired else " For text files, see --split."
-        console.say(
-            f"Warning: {corpus.documents} {unit}(s) are too few to hold out {validation:.0%}; "
-            f"{held_out / corpus.tokens:.0%} is held out.{advice}"
-        )
+    if doubt := inspection.validation_doubt(corpus, validation):
+        console.say(f"Warning: {doubt}")
     if as_json:
-        console.print_json(inspection.totals(corpus) | {"empty": left_out.empty, "skipped": left_out.skipped})
-    else:
-        print(
-            f"{out}: {corpus.documents:,} {unit}s, {corpus.tokens:,} tokens; "
-            f"held out: {len(corpus.held_out):,} {unit}s, {held_out:,} tokens."
-        )
+        return console.print_json(totals | {"empty": left_out.empty, "skipped": left_out.skipped})
+    held_out = f"{totals['validation_documents']:,} {unit}s, {totals['validation_tokens']:,} tokens"
+    if len(corpus.evaluated) < len(corpus.held_out):
+        held_out += f"; of those, {len(corpus.evaluated):,} distinct {unit}s are evaluated"
+    print(f"{out}: {corpus.documents:,} {unit}s, {corpus.tokens:,} tokens; held out: {held_out}.")

@@ -50,6 +50,8 @@ class Corpus:
 
         with self.files.open(manifest.validation) as file:
             self.held_out = read_index(file).reshape(-1, 3)
+        self.evaluated = self.held_out[: manifest.evaluated]
+        """The held-out documents without their copies."""
         # The training text is the corpus with the held-out documents closed up.
         gaps = sorted(self.held_out[:, :2].tolist())
         self._skipped = [0, *itertools.accumulate(end - start for start, end in gaps)]
@@ -160,11 +162,11 @@ class Corpus:
 
         A pair is never cut short, and the first is read whatever the limit.
         """
-        if self.paired and len(self.held_out):
-            ends = np.cumsum(self.held_out[:, 1] - self.held_out[:, 0])
+        if self.paired and len(self.evaluated):
+            ends = np.cumsum(self.evaluated[:, 1] - self.evaluated[:, 0])
             limit = int(ends[ends <= limit].max(initial=ends[0]))
         spans, size = [], 0.0
-        for start, end, text_bytes in self.held_out.tolist():
+        for start, end, text_bytes in self.evaluated.tolist():
             if (taken := min(limit, end - start)) == 0:
                 break
             spans.append((start, start + taken))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from llm import failures, hosts, storage
 from llm.data import checksums
-from llm.data.layout import MANIFEST, RECEIPT, TOKENIZER_FILES, UNFINISHED
+from llm.data.layout import CANDIDATES, MANIFEST, RECEIPT, TOKENIZER_FILES, UNFINISHED
 from llm.errors import UserError
 from llm.lock import NAMES, acquire
 
@@ -22,7 +22,8 @@ REQUESTS_AT_ONCE = 16
 _LOCK, _STAGING = ".lock", ".staging-"
 # Of a start that could not clean up.
 _LEFTOVERS = (*NAMES, f"{_STAGING}*", f".{UNFINISHED}.*.partial")
-_OUR_FILES = (MANIFEST, f"*{RECEIPT}", "*.tokens", "*.index", f"*{checksums.SUFFIX}", *TOKENIZER_FILES)
+_FOR_RESUMING = (f"*{RECEIPT}", f"*{CANDIDATES}")
+_OUR_FILES = (MANIFEST, *_FOR_RESUMING, "*.tokens", "*.index", f"*{checksums.SUFFIX}", *TOKENIZER_FILES)
 
 log = logging.getLogger(__name__)
 
@@ -107,9 +108,10 @@ def claim(out: Path) -> Iterator[Destination]:
             storage.retrying(lambda: storage.sync_folder(out), out)
         storage.remove([mark])
         try:
-            destination.clear(patterns=[f"*{RECEIPT}"])
+            destination.clear(patterns=_FOR_RESUMING)
         except (UserError, OSError) as error:  # the same command would now be refused
-            log.warning("The corpus is whole. Its %s files are left, and can be deleted: %s", RECEIPT, error)
+            left = " and ".join(_FOR_RESUMING)
+            log.warning(f"The corpus is whole. Its {left} files are left, and can be deleted: {error}")
 
 
 @contextlib.contextmanager

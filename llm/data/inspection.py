@@ -9,6 +9,7 @@ import numpy as np
 
 from llm.data.corpus import Corpus
 from llm.data.layout import damaged, read_index
+from llm.data.validation import MAX_VALIDATION_DOCUMENTS, MAX_VALIDATION_TOKENS
 from llm.errors import UserError
 
 PERCENTILES = (1, 10, 50, 90, 99)
@@ -58,14 +59,30 @@ def statistics(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def totals(corpus: Corpus) -> dict[str, int]:
+def totals(corpus: Corpus) -> dict[str, Any]:
     return {
         "documents": corpus.documents,
         "tokens": corpus.tokens,
         "bytes": corpus.bytes,
         "validation_documents": len(corpus.held_out),
         "validation_tokens": corpus.tokens - corpus.train_tokens,
+        "evaluated_documents": len(corpus.evaluated),
+        "evaluated_tokens": int(np.sum(corpus.evaluated[:, 1] - corpus.evaluated[:, 0])),
+        "validation_threshold": corpus.manifest.validation_threshold,
     }
+
+
+def validation_doubt(corpus: Corpus, fraction: float) -> str | None:
+    """Why the held-out share is far from the `fraction` that was asked for, if it is."""
+    held_out, share = corpus.tokens - corpus.train_tokens, fraction * corpus.tokens
+    capped = held_out >= MAX_VALIDATION_TOKENS or len(corpus.evaluated) >= MAX_VALIDATION_DOCUMENTS
+    if held_out <= 2 * share and (capped or 4 * held_out >= share):
+        return None
+    outcome = f"to hold out {100 * fraction:g}%; {100 * held_out / corpus.tokens:.3g}% is held out."
+    if corpus.paired:
+        return f"{corpus.documents:,} pair(s) are too few, or too often have one source, {outcome}"
+    advice = "For text files, see --split."
+    return f"{corpus.documents:,} document(s) are too few, too long or too often the same {outcome} {advice}"
 
 
 def _summary(counter: collections.Counter[int]) -> dict[str, float]:

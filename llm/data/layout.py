@@ -12,6 +12,7 @@ FORMAT = 1
 MANIFEST = "corpus.json"
 UNFINISHED = "UNFINISHED"  # present from the first byte written until the manifest is in place
 RECEIPT = ".receipt"  # beside each finished shard of an unfinished corpus
+CANDIDATES = ".candidates"  # likewise: its documents that may be held out
 HELD_OUT = "validation.index"
 TOKENIZER_FILES = ("tokenizer.*", "tokenizer_config.json")
 INDEX_DTYPE = np.dtype("<i8")
@@ -34,6 +35,13 @@ class Shard(pydantic.BaseModel):
     """For each document: where it ends in the shard's tokens, and in its bytes of text."""
 
 
+class CandidateFile(pydantic.BaseModel):
+    name: str = pydantic.Field(pattern=r"^\w[\w.]*$")
+    size: int
+    limit: int
+    """It lists all the shard's documents whose hash is at most this."""
+
+
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT
     dtype: str = pydantic.Field(pattern="^<u[24]$")
@@ -46,6 +54,10 @@ class Manifest(pydantic.BaseModel):
     shards: list[Shard]
     validation: StoredFile
     """For each held-out document or pair, in evaluation order: first token, end token, bytes of text."""
+    evaluated: int | None = pydantic.Field(default=None, ge=0)
+    """How many of those are evaluated; None is all. The rest are copies, or too long."""
+    validation_threshold: str | None = pydantic.Field(default=None, pattern="^[0-9a-f]{16}$")
+    """The highest hash that is held out. None if nothing is, or if the documents were drawn at random."""
 
 
 def id_dtype(vocab_size: int) -> np.dtype:

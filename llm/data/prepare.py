@@ -38,6 +38,7 @@ class _Work:
     done: set[tuple[int, int | None]]
     tokenizer: Tokenizer
     destination: Destination
+    paired: bool
     skip_bad: bool
     workers: int
     """On all hosts."""
@@ -48,13 +49,15 @@ class _Work:
             stem, tally = receipts.stem(self.plan, part.group, part.stretch), Tally(self.skip_bad)
             with self.destination.staging() as folder:
                 documents = filter(None, map(tally.load, part))
-                shard = shards.write(folder, stem, documents, self.tokenizer, self.threads, wrote)
+                written = shards.write(
+                    folder, stem, documents, self.tokenizer, self.paired, self.threads, wrote
+                )
                 receipt = receipts.Receipt(
                     key=self.keys[part.group],
                     group=part.group,
                     stretch=part.stretch,
                     following=part.following,
-                    shard=shard,
+                    written=written,
                     tally=tally,
                 )
                 (folder / f"{stem}{RECEIPT}").write_text(receipt.model_dump_json(), encoding="utf-8")
@@ -95,7 +98,7 @@ def prepare(
         destination = Destination(out, writer)
         hosts.once_visible(destination.is_ours, f"{out} is not the same folder on all hosts. {_SHARED}")
         done = {(group, stretch) for group, stretch in done}
-        work = _Work(plan, keys, done, tokenizer, destination, skip_bad, sum(counts), cores // own)
+        work = _Work(plan, keys, done, tokenizer, destination, paired, skip_bad, sum(counts), cores // own)
         workers.run(work, range(first, first + own), progress)
         hosts.gather()
 
@@ -143,7 +146,8 @@ def _finish(
     left_out = Tally()
     for part in parts:
         left_out.add(part.tally)
-    stored = [part.shard for part in parts if part.shard]
+    stored = [part.written.shard for part in parts if part.written]
+    candidates = [part.written.candidates for part in parts if part.written]
     if not stored and left_out.skipped:
         raise UserError(f"No record could be read. The first fault: {left_out.first_skipped}")
     if not stored and paired:
@@ -151,8 +155,8 @@ def _finish(
     if not stored:
         raise UserError("The input holds no text. Check the files, and --text-field.")
     with destination.staging() as folder:
-        held_out = hold_out(destination.out, stored, validation, 2 if paired else 1)
-        (folder / HELD_OUT).write_bytes(held_out.tobytes())  # `tofile` would lose the errno
+        held_out = hold_out(destination.out, stored, candidates, validation)
+        (folder / HELD_OUT).write_bytes(held_out.index.tobytes())  # `tofile` would lose the errno
         tokenizer.save(folder)
         manifest = Manifest(
             dtype=id_dtype(tokenizer.vocab_size).str,
@@ -163,6 +167,8 @@ def _finish(
             paired=paired,
             shards=stored,
             validation=shards.describe(folder / HELD_OUT),
+            evaluated=held_out.evaluated,
+            validation_threshold=held_out.threshold,
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
     return left_out

@@ -13,7 +13,8 @@ import pydantic
 from llm import storage
 from llm.data import checksums
 from llm.data.destination import REQUESTS_AT_ONCE
-from llm.data.layout import RECEIPT, Shard
+from llm.data.layout import RECEIPT
+from llm.data.shards import Written
 from llm.readers.base import Tally
 from llm.readers.parts import Plan
 
@@ -28,15 +29,20 @@ class Receipt(pydantic.BaseModel):
     group: int
     stretch: int
     following: int | None
-    shard: Shard | None
+    written: Written | None
     tally: Tally
 
     @property
     def files(self) -> dict[str, int]:
-        if self.shard is None:
+        if self.written is None:
             return {}
-        ids, index = self.shard.ids, self.shard.index
-        return {ids.name: ids.size, index.name: index.size, checksums.name(ids): checksums.size(ids)}
+        shard, candidates = self.written
+        return {
+            shard.ids.name: shard.ids.size,
+            shard.index.name: shard.index.size,
+            checksums.name(shard.ids): checksums.size(shard.ids),
+            candidates.name: candidates.size,
+        }
 
 
 def stem(plan: Plan, group: int, stretch: int) -> str:

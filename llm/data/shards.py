@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm.data import checksums
-from llm.data.layout import INDEX_DTYPE, Shard, StoredFile, id_dtype
+from llm.data import checksums, validation
+from llm.data.layout import CANDIDATES, INDEX_DTYPE, CandidateFile, Shard, StoredFile, id_dtype
 from llm.errors import UserError
 from llm.readers.base import Document
 from llm.tokenizer import Tokenizer
@@ -26,14 +26,20 @@ class _Batch(NamedTuple):
     pieces: list[str | np.ndarray]
     ends: list[int]
     """The pieces that end a document."""
-    sizes: list[int]
-    """Those documents' bytes."""
+    texts: list[str]
+    """Those documents."""
 
 
 class _Encoded(NamedTuple):
     ids: np.ndarray
     ends: np.ndarray
+    hashes: list[int]
     sizes: list[int]
+
+
+class Written(NamedTuple):
+    shard: Shard
+    candidates: CandidateFile
 
 
 def write(
@@ -41,9 +47,10 @@ def write(
     stem: str,
     documents: Iterable[Document],
     tokenizer: Tokenizer,
+    paired: bool,
     threads: int,
     wrote: Callable[[int], None],
-) -> Shard | None:
+) -> Written | None:
     """Writes nothing if there is no document. `wrote` is told of each batch's tokens."""
     batches = _batches(documents, tokenizer)
     if (first := next(batches, None)) is None:
@@ -51,18 +58,21 @@ def write(
     ids_path, index_path = folder / f"{stem}.tokens", folder / f"{stem}.index"
     count = tokens = size = 0
     encode = functools.partial(_encode, tokenizer)
+    candidates = validation.ShardCandidates(2 if paired else 1)
     with ids_path.open("wb") as ids, index_path.open("wb") as index:
         for batch in _in_threads(encode, itertools.chain([first], batches), threads):
             ids.write(batch.ids.data)
-            entries = np.column_stack([tokens + batch.ends, size + np.cumsum(batch.sizes)])
+            entries = np.column_stack([tokens + batch.ends, size + np.cumsum(batch.sizes, dtype=np.int64)])
             index.write(entries.astype(INDEX_DTYPE).tobytes())
+            candidates.add(batch.hashes, entries)
             count, tokens, size = count + len(batch.ends), tokens + len(batch.ids), size + sum(batch.sizes)
             wrote(len(batch.ids))
     with ids_path.open("rb") as file:
         sha256, sums = checksums.compute(iter(functools.partial(file.read, checksums.PAGE << 9), b""))
     stored = StoredFile(name=ids_path.name, size=ids_path.stat().st_size, sha256=sha256)
     (folder / checksums.name(stored)).write_bytes(sums)
-    return Shard(documents=count, tokens=tokens, bytes=size, ids=stored, index=describe(index_path))
+    shard = Shard(documents=count, tokens=tokens, bytes=size, ids=stored, index=describe(index_path))
+    return Written(shard, candidates.write(folder / f"{stem}{CANDIDATES}"))
 
 
 def describe(path: Path) -> StoredFile:
@@ -82,17 +92,9 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_B
                 batch.pieces.append(piece)
                 chars += len(piece) + 16  # an array has a cost even if it is short
             batch.ends.append(len(batch.pieces) - 1)
-            batch.sizes.append(_utf8_bytes(text))
+            batch.texts.append(text)
     if batch.pieces:
         yield batch
-
-
-def _utf8_bytes(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    if len(text) <= _BATCH_CHARS:
-        return len(text.encode())
-    return sum(len(text[at : at + _BATCH_CHARS].encode()) for at in range(0, len(text), _BATCH_CHARS))
 
 
 def _encode(tokenizer: Tokenizer, batch: _Batch) -> _Encoded:
@@ -105,7 +107,10 @@ def _encode(tokenizer: Tokenizer, batch: _Batch) -> _Encoded:
             "Use a tokenizer that keeps that token for itself."
         )
     ends = np.cumsum([len(each) for each in arrays])[batch.ends]
-    return _Encoded(np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1), batch.sizes)
+    # After the encoding, which has left each string's UTF-8 in Python's cache.
+    measures = [validation.hash_and_size(text) for text in batch.texts]
+    hashes, sizes = [each[0] for each in measures], [each[1] for each in measures]
+    return _Encoded(np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1), hashes, sizes)
 
 
 def _in_threads(

@@ -47,7 +47,7 @@ def prepare(faults, worker):
 
 
 def corpus_files(out):
-    names = (path for path in out.glob("[!.]*") if path.suffix != ".receipt")
+    names = (path for path in out.glob("[!.]*") if path.suffix not in (".receipt", ".candidates"))
     return {path.name: path.read_bytes() for path in names}
 
 

@@ -65,9 +65,10 @@ def test_a_long_side_stays_one_document(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "count"), [(1, 1), (7, 1), (13, 1), (14, 2), (20, 2), (1000, 10)])
 def test_validation_is_read_in_whole_pairs(tmp_path, limit, count):
-    corpus = prepare_texts(["ab", "xyz"] * 20, BYTES, tmp_path, paired=True, validation=0.5)
+    pairs = [(f"{n:02}", "xyz") for n in range(20)]
+    corpus = prepare_texts(flat(pairs), BYTES, tmp_path, paired=True, validation=0.5)
     ids, size = corpus.read_validation(limit)
-    assert (pairs_in(ids), size) == ([("ab", "xyz")] * count, 5 * count)
+    assert (len(set(pairs_in(ids)) & set(pairs)), len(ids), size) == (count, 7 * count, 5 * count)
 
 
 def test_pairing_changes_the_digest_and_not_the_files(tmp_path):
@@ -86,7 +87,9 @@ def test_an_unpaired_corpus_is_written_as_the_stored_one_was(tmp_path):
         Strings(list(itertools.islice(texts, each.documents)), size=9) for each in stored.manifest.shards
     ]
     again = prepare(files, stored.tokenizer(), tmp_path, cores=1, part_bytes=9).corpus
-    assert (stored.paired, again.manifest, again.digest) == (False, stored.manifest, "94cd2568f83c08f6")
+    assert (stored.paired, stored.digest) == (False, "94cd2568f83c08f6")
+    choice = {"validation", "evaluated", "validation_threshold"}
+    assert again.manifest.model_dump(exclude=choice) == stored.manifest.model_dump(exclude=choice)
 
 
 def test_a_source_without_a_target_is_refused(tmp_path):
