@@ -80,7 +80,7 @@ def generate(
 def _read(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
     from llm.readers import Options, open_inputs
 
-    inputs = open_inputs([name], Options(field, None, split, encoding))
+    inputs = open_inputs([name], Options(field, None, split, encoding), training=False)
     documents = (record.load() for each in inputs for record in each.records())
     if not (texts := [document.text for document in documents if not document.empty]):
         raise UserError(f"{name} holds no prompt.")

@@ -38,6 +38,10 @@ def prepare(
     token_type: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The ids in a flat .bin file, such as uint16.")
     ] = None,
+    trust_tokenizer: Annotated[
+        bool,
+        typer.Option("--trust-tokenizer", help="Take token files whose ids its own encoding would not give."),
+    ] = False,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Cores to use on each host. Default: all.")
     ] = None,
@@ -54,7 +58,7 @@ def prepare(
         inputs,
         Options(text_field, target_field, split, encoding),
         targets=target or (),
-        tokens=lambda sources: tokens.open_files(sources, loaded, token_type),
+        tokens=lambda sources: tokens.open_files(sources, loaded, token_type, trust_tokenizer),
     )
     whose = " on this host" if hosts.count() > 1 else ""
     with deferred_signals() as signalled, console.progress() as update:

@@ -56,7 +56,7 @@ def curate(
             corpora[corpus] = [
                 each for name in names for field in _open(name, sources.options) for each in field
             ]
-    test_sets = [_open(name, Options(encoding=sources.options.encoding)) for name in sources.test_sets]
+    test_sets = [_open(name, Options(encoding=sources.options.encoding), False) for name in sources.test_sets]
     plans = {corpus: Plan(inputs, part_bytes) for corpus, inputs in corpora.items()}
     job = Job(settings, plans, out / "work", sources.options.text_field, sources.skip_bad)
     identity = {
@@ -111,18 +111,18 @@ def _split(name: str) -> tuple[str, Sequence[str | None]]:
     )
 
 
-def _inputs(names: Sequence[str], options: Options) -> list[Input]:
-    inputs = readers.open_inputs(names, options)
+def _inputs(names: Sequence[str], options: Options, training: bool = True) -> list[Input]:
+    inputs = readers.open_inputs(names, options, training=training)
     for each in inputs:
         if isinstance(each, File) and each.source.pipe:
             raise UserError(f"{each.name} is a pipe, and curation reads twice. Save it to a file first.")
     return inputs
 
 
-def _open(name: str, options: Options) -> list[list[Input]]:
+def _open(name: str, options: Options, training: bool = True) -> list[list[Input]]:
     """Once for each field."""
     path, fields = _split(name)
-    opened = [_inputs([path], dataclasses.replace(options, text_field=field)) for field in fields]
+    opened = [_inputs([path], dataclasses.replace(options, text_field=field), training) for field in fields]
     try:
         for first in (record for inputs in opened for record in itertools.islice(inputs[0].records(), 1)):
             with contextlib.suppress(BadRecord):  # it is counted or reported in its turn

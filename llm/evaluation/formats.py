@@ -50,7 +50,7 @@ def _entries(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterat
             yield entry
     else:
         for name in names:
-            inputs = open_inputs([name], Options(encoding=task.encoding))
+            inputs = open_inputs([name], Options(encoding=task.encoding), training=False)
             if not any(isinstance(each, Text) for each in inputs):
                 yield from read_records([name], task.encoding, expected=expected)
                 continue

@@ -18,8 +18,9 @@ from llm.errors import UserError
 from llm.experiment.load import load_recipe
 from llm.experiment.recipe import timeline
 from llm.experiment.shares import MAX_EPOCHS
-from llm.readers import Options, Split, Texts, open_inputs
-from llm.readers.sources import Source, find_sources
+from llm.readers import Input, Options, Split, Texts, open_inputs
+from llm.readers.files import File
+from llm.readers.sources import Source
 
 MARK, TOKENIZER = "quickstart.json", "tokenizer.model"
 VOCAB_SIZE = 2048
@@ -38,10 +39,18 @@ class Survey(NamedTuple):
 PYTHON = Survey({"source": 60, "docstrings": 30, "reference": 10}, "file", "The function returns")
 
 
+def _open(names: Sequence[str], options: Options) -> list[Input]:
+    inputs = open_inputs(names, options, quiet=True) if names else []  # the commands say what they read
+    for each in inputs:
+        if isinstance(each, File) and each.pipe:
+            raise UserError(f"{each.name} is a pipe, and is needed more than once. Save it to a file first.")
+    return inputs
+
+
 def survey(inputs: Sequence[str], text_field: str | None, encoding: str) -> Survey:
     """Reads the start of the user's text, to see how to cut it into enough documents."""
     for split in _SPLITS:
-        documents = Texts(open_inputs(inputs, Options(text_field, None, split, encoding)))
+        documents = Texts(_open(inputs, Options(text_field, None, split, encoding)))
         if len(list(itertools.islice(map(len, documents), _MIN_DOCUMENTS))) == _MIN_DOCUMENTS:
             break
     start = ""
@@ -53,9 +62,10 @@ def survey(inputs: Sequence[str], text_field: str | None, encoding: str) -> Surv
 
 def claim(folder: Path, inputs: Sequence[str] | None, text_field: str | None, encoding: str) -> None:
     """Notes what the folder is made from. Refuses one that was made from anything else."""
-    mark, sources = folder / MARK, find_sources(inputs or ())
+    mark, opened = folder / MARK, _open(inputs or (), Options(encoding=encoding))
+    sources = [each.source for each in opened if isinstance(each, File)]
     settings = {"inputs": inputs, "text_field": text_field or "text", "encoding": encoding}
-    files = {source.name: _digest(source) for source in sources}
+    files = {each.name: _digest(each) for each in opened}
     if not mark.exists():
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} already holds other files. Choose another --out.")
@@ -72,11 +82,15 @@ def claim(folder: Path, inputs: Sequence[str] | None, text_field: str | None, en
     storage.write(mark, json.dumps(settings | {"files": files}).encode())
 
 
-def _digest(source: Source) -> str:
-    if source.pipe or not source.local:
+def _digest(opened: Input) -> str:
+    if not isinstance(opened, File):
+        return opened.stamp
+    source = opened.source
+    if not source.local:
         return source.stamp
     with source.explained(), open(source.path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"{digest} {source.form}" if source.form else digest
 
 
 def _changed_files(
@@ -89,7 +103,7 @@ def _changed_files(
     known = earlier["files"]
     if list(known.values()) == list(files.values()):  # wherever they lie now
         return []
-    changes = [f"{name} is gone" for name in known if name not in files]
+    changes = [f"{name} is gone or left out" for name in known if name not in files]
     for name, digest in files.items():
         if known.get(name) != digest:
             changes.append(f"{name} has changed" if name in known else f"{name} is new")

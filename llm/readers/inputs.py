@@ -1,21 +1,25 @@
 """From the names and options on a command line to the inputs that they ask for."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import logging
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
-from llm import storage
 from llm.errors import UserError
-from llm.readers import tfds
+from llm.readers import selection, splits, tfds
 from llm.readers.aligned import Aligned
 from llm.readers.base import Input, Options, Tally
 from llm.readers.columns import Arrow, Parquet
 from llm.readers.csvs import Csv
 from llm.readers.files import File
+from llm.readers.formats import RECORDS, TOKENS
 from llm.readers.jsons import Json
-from llm.readers.sources import Source, find_sources
+from llm.readers.sources import Source
 from llm.readers.text import Text
 from llm.readers.wet import Wet
+
+log = logging.getLogger(__name__)
 
 _FORMATS: dict[str, type[File]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), Json),
@@ -24,14 +28,8 @@ _FORMATS: dict[str, type[File]] = {
     ".parquet": Parquet,
     ".wet": Wet,
 }
-_TOKENS = (".bin", ".idx")
-# Read as plain text, these would train a model on their markup.
-_UNREADABLE = {
-    **dict.fromkeys((".tar", ".tgz", ".zip", ".7z", ".rar"), "Unpack it."),
-    **dict.fromkeys((".warc", ".wat"), "Give the crawl's WET files, which hold the pages' text."),
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV."),
-}
 _DEFAULTS = Options()
+T = TypeVar("T", bound=Source | tfds.Shard)
 
 
 def open_inputs(
@@ -40,52 +38,79 @@ def open_inputs(
     *,
     targets: Sequence[str] = (),
     tokens: Callable[[Sequence[Source]], list[Input]] | None = None,
+    training: bool = True,
+    quiet: bool = False,
 ) -> list[Input]:
-    """In the order given. `targets` are files aligned with the others, and `tokens` opens files of ids."""
+    """In the order given. `targets` are files aligned with the others, and `tokens` opens files of ids.
+
+    A folder with several splits gives its training split for `training`, and is otherwise refused.
+    Unless `quiet`, each folder's files are logged.
+    """
+
+    def files(name: str) -> list[Source]:
+        return selection.select(name, options.encoding, training, quiet)
+
     if targets:
-        return _aligned(names, targets, options)
+        return _aligned(names, targets, options, files)
     field, target_field = options.text_field or "text", options.target_field
     if target_field is not None and field.lower() == target_field.lower():
         raise UserError(f"--text-field and --target-field are both '{field}'; name two fields.")
 
-    found: dict[Source | str, None] = {}
+    found: list[Source | tfds.Shard] = []
     for name in names:
-        found |= {name: None} if tfds.claims(name) else dict.fromkeys(_readable([_with_ending(name)]))
-    plain = [each for each in found if isinstance(each, Source) and each.suffix not in _FORMATS]
+        found += tfds.open_dataset(name, options, training) if tfds.claims(name) else files(name)
+    found = _once(found)
+    plain = [each for each in found if isinstance(each, Source) and each.suffix not in RECORDS]
     if plain and target_field is not None:
         raise UserError(
-            f"{plain[0].name}: --target-field is for JSON Lines and other files with fields, but this name "
-            "does not end in .jsonl, .csv or the like. Rename the file, or leave it out."
+            f"{plain[0].name}: --target-field is for JSON Lines and other files with fields, but this is "
+            "plain text. Leave it out, or name its format, as in csv:PATH."
         )
     if field != "text" and len(plain) == len(found):
         raise UserError(
-            "--text-field is for JSON Lines and other files with fields, "
-            "but no input's name ends in .jsonl, .csv or the like."
+            "--text-field is for JSON Lines and other files with fields, but every input is plain text. "
+            "If one is not, name its format, as in csv:PATH."
         )
+    if training and not quiet:
+        _warn_of_named_splits(names, found)
 
-    imported = _imported([source for source in plain if source.suffix in _TOKENS], tokens)
+    imported = _imported([source for source in plain if source.suffix in TOKENS], tokens)
     inputs: list[Input] = []
     for each in found:
-        if isinstance(each, str):
-            inputs += tfds.open_dataset(each, options)
-        else:
+        if isinstance(each, Source):
             inputs += imported[each] if each in imported else [_FORMATS.get(each.suffix, Text)(each, options)]
+        else:
+            inputs.append(each)
     return inputs
 
 
-def _with_ending(name: str) -> str:
-    """Megatron names a pair by what comes before .bin and .idx."""
-    if "://" in name or storage.status(Path(name)):
-        return name
-    return f"{name}.bin" if storage.is_file(Path(f"{name}.idx")) else name
+def _once(found: Iterable[T]) -> list[T]:
+    """Without the files, and the examples of a TFDS shard, that an earlier input has given."""
+    kept: list[T] = []
+    taken: dict[object, list[range]] = {}
+    for each in found:
+        source = each if isinstance(each, Source) else each.source
+        span = range(1) if isinstance(each, Source) else range(each.skip, each.skip + each.take)
+        earlier = taken.setdefault(source.identity, [])
+        if any(span[0] in other and span[-1] in other for other in earlier):
+            continue
+        if any(span.start < other.stop and other.start < span.stop for other in earlier):
+            raise UserError(f"Two slices overlap in {source.name}. Give one slice that covers both.")
+        earlier.append(span)
+        kept.append(each)
+    return kept
 
 
-def _readable(names: Sequence[str]) -> list[Source]:
-    sources = find_sources(names)
-    for source in sources:
-        if fix := _UNREADABLE.get(source.suffix):
-            raise UserError(f"{source.name}: cannot read {source.suffix} files. {fix}")
-    return sources
+def _warn_of_named_splits(names: Sequence[str], found: Sequence[object]) -> None:
+    """A shell turns data/* into names, and a file that is named is read."""
+    given = {posixpath.basename(name) for name in names}
+    sources = {posixpath.basename(each.path): each for each in found if isinstance(each, Source)}
+    named = splits.by_path({file: source for file, source in sources.items() if file in given}) or {}
+    held_out = [file for file, split in named.items() if split not in (None, splits.TRAIN)]
+    if held_out and splits.TRAIN in named.values():
+        log.warning(
+            f"{held_out[0]} is read beside the training split, since it is named. Quote a glob to avoid that."
+        )
 
 
 def _imported(
@@ -111,12 +136,17 @@ def _imported(
     return imported
 
 
-def _aligned(names: Sequence[str], target_names: Sequence[str], options: Options) -> list[Input]:
+def _aligned(
+    names: Sequence[str], target_names: Sequence[str], options: Options, files: Callable[[str], list[Source]]
+) -> list[Input]:
     if options.target_field is not None:
         raise UserError("Give --target for aligned text files or --target-field for fields, not both.")
     others = [name for name in (*names, *target_names) if tfds.claims(name)]
-    sources, targets = ([] if others else _readable(side) for side in (names, target_names))
-    others += [source.name for source in (*sources, *targets) if source.suffix in (*_FORMATS, *_TOKENS)]
+    sources, targets = (
+        [] if others else _once(source for name in side for source in files(name))
+        for side in (names, target_names)
+    )
+    others += [source.name for source in (*sources, *targets) if source.suffix in RECORDS | TOKENS]
     if others:
         raise UserError(
             f"{others[0]}: --target pairs the lines of text files. "

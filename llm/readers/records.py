@@ -34,6 +34,7 @@ def read_records(
     expected: Sequence[str] = (),
     targets: Sequence[str] = (),
     conll: bool | None = False,
+    training: bool = False,
 ) -> Iterator[Entry]:
     """In order, and without the empty ones.
 
@@ -43,7 +44,7 @@ def read_records(
     that is None, they do where they look so.
     """
     options = Whole(split="line", encoding=encoding, header=header, expected=(*expected, *_USUAL))
-    for each in open_inputs(names, options, targets=targets):
+    for each in open_inputs(names, options, targets=targets, training=training):
         if isinstance(each, Text) or (isinstance(each, Csv) and conll is not False and _is_conll(each)):
             yield from _plain(Stream(each.source, encoding), conll)
         else:

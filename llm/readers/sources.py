@@ -8,12 +8,12 @@ import gzip
 import logging
 import lzma
 import os
-import re
+import posixpath
 import stat
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import IO, Any, cast
 
 import fsspec
@@ -25,12 +25,11 @@ from llm.errors import Damaged, Fault, UserError
 from llm.readers import listing
 from llm.readers.reopening import open_retrying
 
-log = logging.getLogger(__name__)
-
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _UNPACK: dict[str, Callable[..., Any]] = {
     "gzip": gzip.open,
-    "zstd": zstd.open,
+    # The largest window there is, as `zstd --long=31` asks for. The library's default limit is 2**27.
+    "zstd": functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
     "bz2": bz2.open,
     "xz": lzma.open,
 }
@@ -40,14 +39,9 @@ REQUEST = 1 << 25
 """Bytes to fetch at once from a file that is read through. The hub allows 3,000 requests in five minutes."""
 _SERVICES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
 
-_RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".wet"}
-# What Hugging Face and Spark keep beside a data set's records.
-_COMPANION = re.compile(
-    r"(readme|licen[cs]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow"
-    r"|_success|(_common)?_metadata|.*\.lock",
-    re.IGNORECASE,
-)
-_HELD_OUT = re.compile(r"(^|/|-)(test|validation)(/|-\d|\.)")
+
+class Missing(UserError):
+    """No file has the name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +52,16 @@ class Source:
     path: str
     size: int = dataclasses.field(default=0, compare=False)
     """Stored bytes, or 0 if they are not known."""
-    stamp: str = dataclasses.field(default="", compare=False)
+    version: str = dataclasses.field(default="", compare=False)
+    identity: Hashable = dataclasses.field(default=None, compare=False)
+    """The same for every path to the file."""
+    linked: bool = dataclasses.field(default=False, compare=False)
     pipe: bool = dataclasses.field(default=False, compare=False)
     """It can be read once, and only by this process."""
+    guard: Callable[[bytes], None] | None = dataclasses.field(default=None, compare=False)
+    """Is shown a pipe's first bytes, and may refuse them."""
+    form: tuple[str, str | None] | None = dataclasses.field(default=None, compare=False)
+    """The suffix and the compression, where they are not those of the name."""
 
     @property
     def local(self) -> bool:
@@ -76,18 +77,29 @@ class Source:
         return self.path if self.local else _url(self.filesystem, self.path)
 
     @property
+    def stamp(self) -> str:
+        return f"{self.version} {self.form}" if self.form else self.version
+
+    @property
     def bare_path(self) -> str:
         """Without a web address's query."""
         return self.path.partition("?")[0] if listing.is_web(self.filesystem) else self.path
 
-    @property
-    def compression(self) -> str | None:
-        return _COMPRESSIONS.get(PurePosixPath(self.bare_path).suffix.lower())
+    @functools.cached_property
+    def named_form(self) -> tuple[str, str | None]:
+        return form_of(self.bare_path)
 
     @property
     def suffix(self) -> str:
-        path = PurePosixPath(self.bare_path.lower())
-        return (path.with_suffix("") if self.compression else path).suffix
+        return (self.form or self.named_form)[0]
+
+    @property
+    def compression(self) -> str | None:
+        return (self.form or self.named_form)[1]
+
+    def read_as(self, suffix: str, compression: str | None = None) -> "Source":
+        form = suffix, compression or self.compression
+        return dataclasses.replace(self, form=None if form == self.named_form else form)
 
     @property
     def seeks(self) -> bool:
@@ -96,14 +108,19 @@ class Source:
     def open_stored(self, ahead: int = 1 << 22) -> IO[bytes]:
         """The bytes as they lie. Use it within `explained`. A request fetches `ahead` more than is read."""
         if self.pipe:
-            return open(self.path, "rb")
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(open(self.path, "rb"))
+                if self.guard and not self.compression:
+                    self.guard(file.peek())
+                stack.pop_all()
+                return file
         return open_retrying(functools.partial(self._open_once, ahead), self.name)
 
     def _open_once(self, ahead: int, again: bool) -> IO[bytes]:
         if (
             again
-            and self.stamp
-            and self.stamp not in [each.stamp for each in _list(self.filesystem, self.path)]
+            and self.version
+            and self.version not in [s.version for s in _list(self.filesystem, self.path)]
         ):
             raise UserError(f"{self.name} changed while it was read. Run the command again once it is whole.")
         if self.local:
@@ -122,6 +139,24 @@ class Source:
 
     def explained(self) -> contextlib.AbstractContextManager[None]:
         return _explained(self.name)
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, decompressed. Damage is left to the reader, which names the line."""
+        with contextlib.suppress(Damaged), self.open(1 << 16) as file:
+            return file.read(size)
+        return b""
+
+    def beside(self, path: str) -> "Source | None":
+        """Another file of the same storage, if it is there."""
+        if listing.kind(self.filesystem, path) != "file":
+            return None
+        return expand(Source(self.filesystem, path).location)[1][0]
+
+
+def form_of(path: str) -> tuple[str, str | None]:
+    """The suffix, in lower case, and the compression that a name states."""
+    stem, suffix = posixpath.splitext(path.lower())
+    return (posixpath.splitext(stem)[1], COMPRESSIONS[suffix]) if suffix in COMPRESSIONS else (suffix, None)
 
 
 def damaged(where: str, cause: object) -> Damaged:
@@ -163,12 +198,8 @@ def _url(filesystem: Any, path: str) -> str:
     return f"{_SERVICES.get(scheme, scheme)}://{rest}"
 
 
-def find_sources(names: Sequence[str]) -> list[Source]:
-    """Expands files, folders and globs: names in the order given, the files of each sorted, none twice."""
-    return list(dict.fromkeys(source for name in names for source in _expand(name)))
-
-
-def _expand(name: str) -> list[Source]:
+def expand(name: str) -> tuple[str, list[Source]]:
+    """The path within its storage, and all the files of that file, folder or glob, sorted."""
     if "://" in name and ("?***" in name or "://***@" in name):
         raise UserError(f"{name} was stored without its secret. Give the whole URL again.")
     in_bucket = name.startswith(("gs:/", "s3:/"))
@@ -182,10 +213,10 @@ def _expand(name: str) -> list[Source]:
     shown = failures.redacted(name) if "://" in name else name
     with _explained(shown):
         if found := failures.retrying(lambda: _list(filesystem, root), shown):
-            return _without_companions(shown, root, found)
+            return root, found
     if in_bucket:
         storage.resolve(name)  # it tells a missing bucket and a refusal from a missing file
-    raise UserError(f"No file matches {shown}. Check the path.")
+    raise Missing(f"No file matches {shown}. Check the path.")
 
 
 def _list(filesystem: Any, root: str) -> list[Source]:
@@ -204,23 +235,26 @@ def _visible(path: str, pattern: str) -> bool:
 
 
 def _local(filesystem: Any, root: str) -> Iterator[Source]:
-    def walk(path: str) -> Iterator[Source]:
+    def walk(path: str, linked: bool, above: frozenset[Hashable]) -> Iterator[Source]:
         try:
             status = os.stat(path)
         except FileNotFoundError:
             raise UserError(f"{path} is a link to a file that is not there. Mend or remove it.") from None
+        version = f"{status.st_size} {status.st_mtime_ns}"
+        # Some mounts give no inode numbers, and some give the same one twice.
+        identity = status.st_dev, status.st_ino or os.path.realpath(path), version
         if stat.S_ISDIR(status.st_mode):
-            for name in os.listdir(path):
-                if not name.startswith("."):
-                    yield from walk(os.path.join(path, name))
+            for entry in list(os.scandir(path)) if identity not in above else ():  # a link may lead back up
+                if not entry.name.startswith("."):
+                    yield from walk(entry.path, linked or entry.is_symlink(), above | {identity})
         elif stat.S_ISREG(status.st_mode) and not path.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
-            yield Source(filesystem, path, status.st_size, f"{status.st_size} {status.st_mtime_ns}")
+            yield Source(filesystem, path, status.st_size, version, identity, linked)
         else:
-            yield Source(filesystem, path, 0, uuid.uuid4().hex, pipe=True)
+            yield Source(filesystem, path, 0, uuid.uuid4().hex, identity[:2], linked, pipe=True)
 
     for match in [root] if storage.status(Path(root)) else listing.glob(filesystem, root):
         if _visible(match, root):
-            yield from walk(match)
+            yield from walk(match, match != root and os.path.islink(match), frozenset())
 
 
 def _remote(filesystem: Any, root: str) -> Iterator[Source]:
@@ -243,28 +277,6 @@ def _remote(filesystem: Any, root: str) -> Iterator[Source]:
         if _visible(path, root) and not path.endswith("/") and about["type"] != "directory":
             size = int(about.get("size") or 0)
             version = next((about[key] for key in _VERSIONS if about.get(key)), "")
-            yield Source(filesystem, path, size, f"{size} {version}")
-
-
-def _without_companions(name: str, root: str, found: list[Source]) -> list[Source]:
-    """A data set's folder also holds files about it, which are no documents."""
-    companions = {source: None for source in found if _COMPANION.fullmatch(source.path.rpartition("/")[2])}
-    rest = [source for source in found if source not in companions]
-    texts = [source for source in rest if source.suffix not in _RECORDS]
-    tables = any(source.suffix in (".parquet", ".arrow") for source in rest)
-    if not rest or (texts and not tables):
-        return found
-    if companions:
-        log.warning(f"{name}: left out {_some(list(companions))}. To read such a file, name it.")
-    if texts:
-        log.warning(f"{name}: beside its tables, it has {_some(texts)} to read as plain text.")
-    inside = {source: source.path.removeprefix(root) for source in rest}
-    held_out = [source for source in rest if _HELD_OUT.search(inside[source])]
-    if held_out and any("train" in path for path in inside.values()):
-        log.warning(f"{name} holds several splits, and all are read, even {_some(held_out)}.")
-    return rest
-
-
-def _some(sources: Sequence[Source]) -> str:
-    names = ", ".join(source.name for source in sources[:3])
-    return names if len(sources) <= 3 else f"{names} and {len(sources) - 3:,} more"
+            # The hub's name for the contents is the same in every revision.
+            identity = about.get("blob_id") or _url(filesystem, path)
+            yield Source(filesystem, path, size, f"{size} {version}", identity)

@@ -13,8 +13,8 @@ import fsspec
 from llm import failures
 from llm.errors import Fault, UserError
 from llm.readers import listing, tfds_examples
-from llm.readers.base import Input, Options
-from llm.readers.sources import Source, find_sources
+from llm.readers.base import Options
+from llm.readers.sources import Source, expand
 from llm.readers.tfds_build import build
 from llm.readers.tfds_shards import FORMS, Shard
 
@@ -28,22 +28,24 @@ def claims(name: str) -> bool:
     return name.startswith(PREFIX) or bool(_in_folder(name)[0])
 
 
-def open_dataset(name: str, options: Options) -> list[Input]:
+def open_dataset(name: str, options: Options, training: bool = True) -> list[Shard]:
+    """Unless it is for `training`, the name must pick one of several splits."""
     if name.startswith(PREFIX):
-        dataset, at, split = name.removeprefix(PREFIX).partition("@")
-        return _shards(_by_name(dataset), split if at else "train", options)
-    folders, split = _in_folder(name)
+        dataset, at, after = name.removeprefix(PREFIX).partition("@")
+        folders, split = [_by_name(dataset)], after if at else None
+    else:
+        folders, split = _in_folder(name)
     if len(folders) != 1:
         raise UserError(f"{name} holds {len(folders)} TFDS datasets. Name one of: {', '.join(folders)}")
-    return _shards(folders[0], split, options)
+    return _shards(folders[0], "train" if split is None and training else split, options)
 
 
-def _in_folder(name: str) -> tuple[list[str], str]:
+def _in_folder(name: str) -> tuple[list[str], str | None]:
     """The prepared folders, and the split. An @ that is part of a path starts no split."""
     folder, at, split = name.rpartition("@")
     try:
         if found := _prepared(name):
-            return found, "train"
+            return found, None
         filesystem, path = fsspec.url_to_fs(name)
         if at and folder and "/" not in split and not listing.kind(filesystem, path):
             return _prepared(folder) or [], split
@@ -51,7 +53,7 @@ def _in_folder(name: str) -> tuple[list[str], str]:
         raise
     except Exception:
         pass  # a mistake is explained when the name is read as files
-    return [], ""
+    return [], None
 
 
 def _prepared(folder: str, depth: int = 2) -> list[str] | None:
@@ -122,9 +124,9 @@ def _default_config(root: str) -> str | None:
     return None
 
 
-def _shards(folder: str, split: str, options: Options) -> list[Input]:
+def _shards(folder: str, split: str | None, options: Options) -> list[Shard]:
     root = fsspec.url_to_fs(folder)[1].rstrip("/")
-    files = {source.path.removeprefix(f"{root}/"): source for source in find_sources([folder])}
+    files = {source.path.removeprefix(f"{root}/"): source for source in expand(folder)[1]}
     try:
         features = dict(tfds_examples.leaves(_json(files[_FEATURES])))
         form, splits = _splits(_json(files[_INFO]))
@@ -136,18 +138,21 @@ def _shards(folder: str, split: str, options: Options) -> list[Input]:
         ) from None
     if form not in FORMS:
         raise UserError(f"{folder} is in the form {form}. Prepare it as one of: {', '.join(FORMS)}.")
+    sizes = ", ".join(f"{name} ({info.num_examples:,} examples)" for name, info in splits.items())
+    how = (
+        f"{folder} has: {sizes}. "
+        "Put one after the name, as in @test, @train[:1%], @train[100:200] or @train+test."
+    )
+    if split is None and len(splits) > 1:
+        raise UserError(f"Say which split to read. {how}")
     try:
-        instructions = splits[split].file_instructions
+        instructions = splits["all" if split is None else split].file_instructions
         problem = "holds no example"
     except (ValueError, KeyError, TypeError, AssertionError, NotImplementedError):
         instructions, problem = [], "is not a split, or a slice that lies within one"
     if not instructions:
-        sizes = ", ".join(f"{name} ({info.num_examples:,} examples)" for name, info in splits.items())
-        raise UserError(
-            f"'{split}' {problem}. {folder} has: {sizes}. "
-            "Put one after the name, as in @test, @train[:1%], @train[100:200] or @train+test."
-        )
-    shards: list[Input] = []
+        raise UserError(f"'{split}' {problem}. {how}")
+    shards = []
     for each in instructions:
         if (source := files.get(each.filename)) is None:
             raise UserError(f"{folder} lacks {each.filename}. Copy it too, or take a slice without it.")

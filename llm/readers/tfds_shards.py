@@ -14,7 +14,7 @@ from llm import failures
 from llm.errors import UserError
 from llm.readers import fields, files, tfds_examples
 from llm.readers.base import BadRecord, Document, Options, Record
-from llm.readers.sources import Source, damaged
+from llm.readers.sources import REQUEST, Source, damaged
 
 # Each form gives a file's examples after the first `skip`, and checks their `count`. None is a damaged one.
 Examples = Generator[bytes | None, None, None]
@@ -30,7 +30,7 @@ def _tfrecord(source: Source, skip: int, count: int) -> Examples:
         crc = google_crc32c.value(data)
         return ((crc >> 15 | crc << 17) + 0xA282EAD8) % (1 << 32) == int.from_bytes(stored, "little")
 
-    with source.open() as file:
+    with source.open(REQUEST) as file:
         for number in itertools.count():
             if not (header := file.read(12)):
                 return _check_count(source, number, count)
@@ -58,7 +58,7 @@ def _array_record(source: Source, skip: int, count: int) -> Examples:
         path = source.path
         if not source.local:  # the library opens files by their names
             copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="llm-"))
-            with source.open() as file:
+            with source.open(REQUEST) as file:
                 shutil.copyfileobj(file, copy)
             copy.flush()
             path = copy.name
@@ -84,7 +84,7 @@ def _parquet(source: Source, skip: int, count: int) -> Examples:
     import pyarrow
     from pyarrow import parquet
 
-    with source.open() as file:
+    with source.open(REQUEST) as file:
         try:
             table = parquet.ParquetFile(file, page_checksum_verification=True)
             _check_count(source, table.metadata.num_rows, count, _PARQUET_FAULT)

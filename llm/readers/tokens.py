@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from llm.errors import UserError
-from llm.readers import listing
 from llm.readers.base import Input
-from llm.readers.sources import Source, find_sources
+from llm.readers.sources import Source
 from llm.readers.tokens_file import HEAD, TokenFile
 from llm.readers.tokens_megatron import Index, read
 from llm.tokenizer import Tokenizer
@@ -36,8 +35,13 @@ _PROBE = 4096  # tokens encoded again
 _CHANGED = 0.01  # the share of those that may differ
 
 
-def open_files(sources: Sequence[Source], tokenizer: Tokenizer, token_type: str | None = None) -> list[Input]:
-    """Opens .bin and .idx files, a pair only once. `token_type` is for files that do not state theirs."""
+def open_files(
+    sources: Sequence[Source], tokenizer: Tokenizer, token_type: str | None = None, trust: bool = False
+) -> list[Input]:
+    """Opens .bin and .idx files, a pair only once. `token_type` is for files that do not state theirs.
+
+    With `trust`, ids that the tokenizer would not give for their text are accepted.
+    """
     if token_type is not None and token_type.lower() not in TYPES:
         raise UserError(f"--token-type {token_type} is not one of {', '.join(TYPES)}.")
     given = np.dtype(token_type.lower()).newbyteorder("<") if token_type else None
@@ -68,20 +72,16 @@ def open_files(sources: Sequence[Source], tokenizer: Tokenizer, token_type: str 
             files[tokens.name] = _llmc(tokens, head, tokenizer, separators) or TokenFile(
                 tokens, tokenizer, separators, _flat_type(tokens, head, tokenizer, given)
             )
-    for file in files.values():
-        if doubt := _doubt(file):
-            log.warning("%s: %s Check that --tokenizer is the one that made it.", file.name, doubt)
-            break
+    if not trust:
+        _check_tokenizer(list(files.values()))
     return list(files.values())
 
 
 def _beside(source: Source, suffix: str) -> Source | None:
+    """The other file of a Megatron pair."""
     bare = source.bare_path
-    for ending in (suffix, suffix.upper()):
-        other = Source(source.filesystem, bare[: -len(suffix)] + ending + source.path[len(bare) :])
-        if listing.kind(other.filesystem, other.path) == "file":
-            return find_sources([other.location])[0]
-    return None
+    stem, query = bare[: -len(suffix)], source.path[len(bare) :]
+    return source.beside(stem + suffix + query) or source.beside(stem + suffix.upper() + query)
 
 
 def _llmc(source: Source, head: bytes, tokenizer: Tokenizer, separators: tuple[int, ...]) -> TokenFile | None:
@@ -152,21 +152,35 @@ def _flat_type(source: Source, head: bytes, tokenizer: Tokenizer, given: np.dtyp
     return chosen
 
 
-def _doubt(file: TokenFile) -> str | None:
-    """Signs of a wrong tokenizer whose range fits. They prove nothing: BPE dropout shows the first too."""
-    ids, tokenizer = file.head(), file.tokenizer
-    special = np.isin(ids[:_PROBE], [*tokenizer.special_tokens.values()]).nonzero()[0]
-    ends = itertools.accumulate(file.index.lengths.read(0, _PROBE) if file.index else [])
+def _check_tokenizer(files: Sequence[TokenFile]) -> None:
+    """A wrong tokenizer can have the right range."""
+    unbroken = []
+    for file in files:
+        ids = file.head()
+        if (share := changed_share(file, ids[:_PROBE])) > _CHANGED:
+            raise UserError(
+                f"{file.name}: {share:.0%} of its first ids change when their text is encoded again, so "
+                "another tokenizer made it. Give that one as --tokenizer. If this one made it, with BPE "
+                "dropout or from pieces of words, add --trust-tokenizer."
+            )
+        if not file.index and len(ids) == HEAD and not np.isin(file.separators, ids).any():
+            unbroken.append(file)
+    if unbroken:  # no sign of a wrong tokenizer: nanoGPT's Shakespeare is one text
+        log.warning(
+            f"{unbroken[0].name}: its first {HEAD:,} tokens have no end-of-text id "
+            f"({unbroken[0].tokenizer.eos}), and are one document."
+        )
+
+
+def changed_share(file: TokenFile, ids: np.ndarray) -> float:
+    """The share of the file's first `ids` that a round trip through text does not give back."""
+    tokenizer = file.tokenizer
+    special = np.isin(ids, [*tokenizer.special_tokens.values()]).nonzero()[0]
+    ends = itertools.accumulate(file.index.lengths.read(0, len(ids)) if file.index else [])
     seen = changed = 0
-    for run in np.split(ids[:_PROBE], sorted({*special, *(special + 1), *ends})):
+    for run in np.split(ids, sorted({*special, *(special + 1), *ends})):
         if inner := run[1:-1].tolist():  # a run may start or end inside a word
             again = tokenizer.encode(tokenizer.decode(run.tolist())).tolist()
             seen += len(inner)
             changed += (collections.Counter(inner) - collections.Counter(again)).total()
-    if changed > _CHANGED * max(seen, _PROBE // 4):
-        return f"{changed / seen:.0%} of its first ids change when their text is encoded again."
-    if not file.index and len(ids) == HEAD and not np.isin(file.separators, ids).any():
-        return (
-            f"its first {len(ids):,} tokens have no end-of-text id ({tokenizer.eos}), and are one document."
-        )
-    return None
+    return changed / max(seen, _PROBE // 4)

@@ -9,7 +9,7 @@ import numpy as np
 
 from llm.errors import UserError
 from llm.readers.base import Document, Record
-from llm.readers.sources import Source
+from llm.readers.sources import REQUEST, Source
 from llm.readers.tokens_megatron import Index, read
 from llm.tokenizer import Tokenizer
 
@@ -53,7 +53,7 @@ class TokenFile:
         width = self.type.itemsize
         token = -(-start // width)
         spans = self.index.spans(token) if self.index else [(0, self.size // width)]
-        with self.source.open() as file:
+        with self.source.open(REQUEST) as file:
             for first, end in spans:
                 for at, ids in self._documents(file, first, end, token):
                     yield Record(at * width, functools.partial(self._load, ids))

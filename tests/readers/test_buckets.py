@@ -10,7 +10,6 @@ import pytest
 
 from llm import UserError
 from llm.readers import Texts, open_inputs
-from llm.readers.sources import find_sources
 from tests.storage import emulators
 from tests.storage.emulators import TRAFFIC
 
@@ -61,9 +60,9 @@ def test_files_are_read_and_sought(url):
 
 def test_a_stamp_is_the_same_however_the_file_is_found(url):
     put(url, {"a.txt": b"one"})
-    (stamp,) = {find_sources([url + pattern])[0].stamp for pattern in ("", "/a.txt", "/*.txt")}
+    (stamp,) = {open_inputs([url + pattern])[0].stamp for pattern in ("", "/a.txt", "/*.txt")}
     put(url, {"a.txt": b"two"})
-    assert find_sources([url])[0].stamp != stamp
+    assert open_inputs([url])[0].stamp != stamp
 
 
 def test_failures_are_explained(url):

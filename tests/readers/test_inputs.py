@@ -8,7 +8,6 @@ import pytest
 
 from llm import UserError
 from llm.readers import Options, Texts, open_inputs
-from llm.readers.sources import find_sources
 
 
 @pytest.fixture(params=["local", "memory"])
@@ -25,7 +24,7 @@ def fill(folder, *names):
 
 def found(folder, *patterns):
     root = fsspec.url_to_fs(folder)[1]
-    return [source.path[len(root) + 1 :] for source in find_sources([folder + each for each in patterns])]
+    return [each.source.path[len(root) + 1 :] for each in open_inputs([folder + each for each in patterns])]
 
 
 def test_folders_and_globs_are_sorted_and_read_once(folder):
@@ -38,30 +37,14 @@ def test_folders_and_globs_are_sorted_and_read_once(folder):
         found(folder, "", "/*.jsonl")
 
 
-def test_a_data_sets_own_files_are_no_documents(folder, caplog):
-    data = ["test/data-00000-of-00001.arrow", "train/data-00000-of-00001.arrow"]
-    about = ["README.md", "dataset_dict.json", "train/state.json", "train/dataset_info.json"]
-    fill(folder, *data, *about, "train/cache-0123456789abcdef.arrow", "script.py")
-    assert found(folder, "") == found(folder, "/*") == ["script.py", *data]
-    assert re.search(r"left out .*README.md.* and 2 more", caplog.text)
-    assert "script.py to read as plain text" in caplog.text
-    assert re.search(r"several splits.*/test/data", caplog.text)
-    assert found(folder, "/README.md") == ["README.md"]
-
-
-def test_a_readme_among_texts_is_one_of_them(folder):
-    fill(folder, "README.md", "a.md", "b.jsonl")
-    assert found(folder, "") == ["README.md", "a.md", "b.jsonl"]
-
-
 def test_links_are_followed(tmp_path):
     fill(tmp_path, "blobs/1", "elsewhere/b.txt", "data/.keep")
     (tmp_path / "data/a.txt").symlink_to("../blobs/1")
     (tmp_path / "data/sub").symlink_to("../elsewhere")
-    assert [source.size for source in find_sources([f"file://{tmp_path}/data"])] == [7, 15]
+    assert [source.size for source in open_inputs([f"file://{tmp_path}/data"])] == [7, 15]
     (tmp_path / "blobs/1").unlink()
     with pytest.raises(UserError, match=r"a\.txt is a link to a file that is not there"):
-        find_sources([f"{tmp_path}/data"])
+        open_inputs([f"{tmp_path}/data"])
 
 
 def test_a_stamp_follows_the_contents_and_the_options(tmp_path):

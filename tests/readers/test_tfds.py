@@ -28,7 +28,7 @@ from llm.evaluation.examples import read_examples
 from llm.evaluation.task import load_task
 from llm.finetuning import examples
 from llm.finetuning.config import FinetuneConfig
-from llm.readers import Options, Tally, open_inputs, tfds
+from llm.readers import Options, Tally, Texts, open_inputs, tfds
 from tests.loopback import in_background
 
 FORMS = ("array_record", "parquet", "tfrecord")
@@ -228,6 +228,21 @@ def test_nested_translation_and_optional_features_can_be_the_text(built):
 def test_a_wrong_split_or_field_lists_what_there_is(built, split, field, message):
     with pytest.raises(UserError, match=message):
         read(f"{folder(built, 'tfrecord')}@{split}", text_field=field)
+
+
+def test_a_test_set_is_not_the_training_split_by_default(built):
+    with pytest.raises(UserError, match=r"Say which split.*train \(327 examples\), test"):
+        open_inputs([str(folder(built, "tfrecord"))], training=False)
+
+
+def test_no_example_is_read_twice_and_no_shard_as_text(built, train):
+    path = folder(built, "tfrecord")
+    assert list(Texts(open_inputs([f"{path}@train+train", str(path), f"{path}@train[5:9]"]))) == train
+    with pytest.raises(UserError, match="Two slices overlap"):
+        open_inputs([f"{path}@train[:9]", f"{path}@train[5:20]"])
+    for form in FORMS:
+        with pytest.raises(UserError, match="Give the TFDS dataset's folder"):
+            read(min(folder(built, form).glob("tiny-train.*")))
 
 
 def test_names_find_the_default_config_and_the_newest_version(built, train, data_dir):

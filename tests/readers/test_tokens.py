@@ -4,7 +4,6 @@ import gzip
 import io
 import itertools
 import pickle
-import re
 import struct
 import tracemalloc
 import zipfile
@@ -69,9 +68,9 @@ def joined(before=(), after=(), documents=IDS):
     return [i for ids in documents for i in (*before, *ids, *after)]
 
 
-def opened(*names, tokenizer=BYTES, token_type=None):
+def opened(*names, tokenizer=BYTES, token_type=None, trust=False):
     return open_inputs(
-        [*map(str, names)], tokens=lambda found: tokens.open_files(found, tokenizer, token_type)
+        [*map(str, names)], tokens=lambda found: tokens.open_files(found, tokenizer, token_type, trust)
     )
 
 
@@ -209,14 +208,16 @@ def test_an_id_out_of_range_stops_at_its_place_even_with_skip_bad(tmp_path):
         [Tally(skip_bad=True).load(record) for record in source.records()]
 
 
-def test_a_wrong_tokenizer_whose_range_fits_gets_a_warning(tmp_path, workspace, caplog):
+def test_a_wrong_tokenizer_whose_range_fits_is_refused(tmp_path, workspace, caplog):
     right = load_tokenizer(str(workspace / "tokenizer.model"))
     documents = [right.encode(text).tolist() for text in stories(100, 1)]
     opened(megatron(tmp_path / "right", [[ids] for ids in documents]), tokenizer=right)
     assert not caplog.text
     other = [[110 + byte for byte in ids] for ids in IDS]  # as from a tokenizer that merges nothing
-    opened(megatron(tmp_path / "wrong", [[ids] for ids in other]), tokenizer=right)
-    assert re.search(r"wrong\.bin: \d+% of its first ids change", caplog.text)
+    wrong = megatron(tmp_path / "wrong", [[ids] for ids in other])
+    with pytest.raises(UserError, match=r"wrong\.bin: \d+% of its first ids change.*--trust-tokenizer"):
+        opened(tmp_path / "right", wrong, tokenizer=right)
+    assert read(wrong, tokenizer=right, trust=True) == other
     opened(flat(tmp_path / "unbroken.bin", joined() * 50))
     assert "unbroken.bin: its first 65,536 tokens have no end-of-text id" in caplog.text
 

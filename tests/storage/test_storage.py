@@ -4,7 +4,7 @@ import pytest
 
 from llm import UserError, storage
 from llm.errors import Fault
-from llm.readers.sources import find_sources
+from llm.readers import open_inputs
 
 pytestmark = pytest.mark.storage
 
@@ -93,8 +93,8 @@ def test_a_glob_loses_no_folder_to_a_failed_listing(url, traffic, no_backoff):
     for name in ("a/x.txt", "b/x.txt", "b/y.md"):
         storage.write(storage.resolve(url) / name, b"text")
     traffic.reset()
-    assert [source.name for source in find_sources([f"{url}/*/*.txt"])] == [f"{url}/{n}/x.txt" for n in "ab"]
+    assert [source.name for source in open_inputs([f"{url}/*/*.txt"])] == [f"{url}/{n}/x.txt" for n in "ab"]
     last = traffic.requests[-1]
     traffic.refuse = lambda request: 500 if request == last else None
     with pytest.raises(Fault):
-        find_sources([f"{url}/*/*.txt"])
+        open_inputs([f"{url}/*/*.txt"])

@@ -1,0 +1,166 @@
+"""File type detection: by the name's ending, and by the first bytes where that says nothing."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import posixpath
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from llm.errors import UserError
+from llm.readers.sources import COMPRESSIONS, Source, form_of
+
+
+def _endings(names: str) -> frozenset[str]:
+    return frozenset(f".{name}" for name in names.split())
+
+
+RECORDS = _endings("jsonl ndjson json csv tsv parquet arrow feather wet")
+TOKENS = _endings("bin idx")
+MARKDOWN = _endings("md markdown mdx rst")
+# Without .cs, .pl, .pt and the like, which are also the languages of parallel text.
+CODE = _endings("py ipynb sh bash bat perl rb jl lua c h cc cpp hpp cu rs go java kt scala swift php")
+CODE |= _endings("js jsx ts tsx css sql yaml yml toml cfg ini")
+BINARY = _endings("binary png jpg jpeg gif webp ico svg tif tiff mp3 wav flac mp4 ttf woff woff2")
+BINARY |= _endings("pyc class pkl pickle pth safetensors")
+"""Files that hold no text. `.binary` stands for those that their bytes show to be such."""
+
+_TFDS = _endings("tfrecord tfrecords array_record")
+_UNREADABLE = {
+    **dict.fromkeys(_endings("tar tgz zip 7z rar lz4 snappy"), "Unpack it."),
+    **dict.fromkeys(_endings("warc wat"), "Give the crawl's WET files, which hold the pages' text."),
+    **dict.fromkeys(_endings("xlsx xls ods"), "Save the sheet as CSV."),
+    **dict.fromkeys(_endings("pdf doc docx odt rtf epub"), "Save its text as plain text."),
+    **dict.fromkeys(_endings("avro orc mds sqlite"), "Save its records as JSON Lines or Parquet."),
+    **dict.fromkeys(_endings("npy npz"), "If it holds token ids, save them as a flat .bin file."),
+    **dict.fromkeys(_TFDS, "Give the TFDS dataset's folder."),
+    **dict.fromkeys(_endings("part partial crdownload incomplete"), "Finish the download."),
+    ".lfs": "It only points to a file in Git LFS: run `git lfs pull`.",
+}
+_KNOWN = RECORDS | TOKENS | BINARY | _UNREADABLE.keys()
+_TEXT = MARKDOWN | CODE | {".txt"}
+_PREFIXES = {name: f".{name}" for name in ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet")}
+_PREFIXES |= {"text": ".txt", "tokens": ".bin"}
+
+_SIGNATURES = {
+    rb"\x1f\x8b": ".gz",
+    rb"\x28\xb5\x2f\xfd": ".zst",
+    rb"BZh\d1AY&SY": ".bz2",
+    rb"\xfd7zXZ\0": ".xz",
+    rb"PAR1\x15": ".parquet",
+    rb"ARROW1\0|\xff{4}..\0\0": ".arrow",
+    rb"WARC/1\.\d\r\n.*WARC-Type: conversion": ".wet",
+    rb"WARC/1\.\d\r\n": ".warc",
+    rb"PK\x03\x04": ".zip",
+    rb".{257}ustar[\0 ][0 ]": ".tar",
+    rb"%PDF-\d": ".pdf",
+    rb"\x93NUMPY": ".npy",
+    rb"version https://git-lfs": ".lfs",
+}
+_SIGNATURE = re.compile(b"|".join(b"(%s)" % each for each in _SIGNATURES), re.DOTALL)
+# What downloads and sharding add to a name: x.jsonl?sig=..., x.csv.1, x.tfrecord-00000-of-00008.
+_ADDED = re.compile(r"\?[^/]*=[^/]*$|([-._]\d+(-of-\d+)?)+$")
+_TFDS_PARQUET = re.compile(r"\.parquet-\d+-of-\d+$")
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
+_HEAD = 1 << 13
+_EVIDENCE = 256  # bytes that it takes to overrule the ending .txt
+_SAMPLED = 20  # of the files that are named as text, the largest so many are looked at
+_THREADS = 16
+
+
+def split_prefix(name: str) -> tuple[str, str | None]:
+    """`jsonl:PATH` as PATH and .jsonl."""
+    prefix, _, path = name.partition(":")
+    if path and prefix.lower() in _PREFIXES and not path.startswith("//"):
+        return path, _PREFIXES[prefix.lower()]
+    return name, None
+
+
+def identified(sources: Sequence[Source], encoding: str, given: str | None = None) -> list[Source]:
+    """The same files, each with the `suffix` and the `compression` that it is to be read by."""
+    texts = [source for source in sources if source.suffix == ".txt"]
+    sampled = set(sorted(texts, key=lambda source: -source.size)[:_SAMPLED])
+
+    def identify(source: Source) -> Source:
+        suffix, compression = form_of(_ADDED.sub("", source.bare_path))
+        if source.suffix not in _KNOWN and suffix in RECORDS | TOKENS | _TFDS:
+            source = source.read_as(suffix, compression)
+        unknown = source.suffix not in _KNOWN
+        if unknown and source.pipe and not given:
+            return dataclasses.replace(source, guard=functools.partial(_check_pipe, source.name, encoding))
+        if unknown and not source.pipe and (source.suffix not in _TEXT or source in sampled):
+            source = _by_content(source, encoding)
+        return source.read_as(given) if given and source.suffix != ".idx" else source
+
+    if len(sources) == 1 or sources[0].local:
+        return [identify(source) for source in sources]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(identify, sources))
+
+
+def check(source: Source, given: str | None) -> None:
+    """Refuses a file that no reader takes."""
+    if fix := _UNREADABLE.get(source.suffix):
+        raise UserError(f"{source.name}: cannot read {source.suffix} files. {fix}")
+    folder = posixpath.dirname(source.path)
+    if _TFDS_PARQUET.search(source.path) and source.beside(f"{folder}/features.json"):
+        raise UserError(f"{source.name} holds serialized examples. {_UNREADABLE['.tfrecord']}")
+    if source.suffix in BINARY:
+        raise UserError(
+            f"{source.name} is binary, not text. If it is text, give its encoding, as in --encoding utf-16, "
+            "or name it as text:PATH. If it holds token ids, name it as tokens:PATH."
+        )
+    if (source.named_form[0], source.suffix) == (".txt", ".json") and not given:
+        raise UserError(
+            f"{source.name} is named as text, but holds JSON. Say which to read: jsonl:PATH or text:PATH."
+        )
+
+
+def _by_content(source: Source, encoding: str) -> Source:
+    found = _sniff(head := source.head(_HEAD), encoding)
+    if found in COMPRESSIONS and not source.compression:
+        return _by_content(source.read_as(source.suffix, COMPRESSIONS[found]), encoding)
+    if found is None or (found == ".binary" and source.suffix == ".txt" and len(head) < _EVIDENCE):
+        return source
+    return source.read_as(".binary" if found in COMPRESSIONS else found)
+
+
+def _sniff(head: bytes, encoding: str) -> str | None:
+    """The usual ending of a file that starts so. None for plain text."""
+    if match := _SIGNATURE.match(head):
+        return list(_SIGNATURES.values())[(match.lastindex or 1) - 1]
+    if _is_tfrecord(head):
+        return ".tfrecord"
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")) and encoding == "utf-8":
+        return None  # the reader asks for the encoding
+    text = head.decode(encoding, "replace").lstrip("\ufeff")
+    if len(_CONTROL.findall(text)) > max(3, len(text) // 50):
+        return ".binary"
+    return ".json" if _is_json(text) else None
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """A length of eight bytes, a checksum, and an example's first tag."""
+    return head[4:8] == bytes(4) and head[12:13] == b"\n"
+
+
+def _is_json(text: str) -> bool:
+    """Whether it starts with an object, or an array of them, that ends its line."""
+    if not _JSON.match(text):
+        return False
+    with contextlib.suppress(ValueError, RecursionError):
+        end = json.JSONDecoder().raw_decode(text := text.lstrip())[1]
+        return not text[end:].partition("\n")[0].strip()
+    return True  # it is longer than `text`, or has a fault that the reader will name
+
+
+def _check_pipe(name: str, encoding: str, head: bytes) -> None:
+    """A pipe cannot be looked at beforehand, so this is asked when it is opened."""
+    if found := _sniff(head, encoding):
+        raise UserError(
+            f"{name} is a pipe that holds no plain text ({found[1:]}). Unpack it if need be, "
+            f"and name its format, as in jsonl:{name} or text:{name}."
+        )

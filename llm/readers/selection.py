@@ -1,0 +1,220 @@
+"""Which files a folder or a glob contributes: its data, of one split, each once."""
+
+import collections
+import fnmatch
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable
+
+from llm import failures
+from llm.errors import UserError
+from llm.readers import formats, splits
+from llm.readers.formats import BINARY, CODE, MARKDOWN, RECORDS, TOKENS
+from llm.readers.sources import Missing, Source, expand
+
+log = logging.getLogger(__name__)
+
+_ABOUT = re.compile(
+    r"(?i:(readme|licen[cs]e|copying|notice|citation|datasheet)(\.(md|txt|rst|cff|bib))?"
+    r"|(md5|sha\d*|check)sums?(\.\w+)?|.*\.(md5|sha\d+|crc|lock)"
+    r"|(dataset_infos?|dataset_dict|state|config|meta|metadata|manifest|stats|index|vocab)\.json"
+    r"|(tokenizer(_config)?|special_tokens_map|package(-lock)?|tsconfig)\.json"
+    r"|cache-[0-9a-f]{16}.*\.arrow|_success|(_common)?_metadata|_(started|committed)_\d+|desktop\.ini"
+    r")|(README|LICEN[CS]E)[-_.].*"
+)
+_BACKUP = re.compile(r"(.*)(~|\.bak|\.orig)")
+_SYSTEM = re.compile(r"(^|/)(__MACOSX|__pycache__)/")
+_CURATED = "curation.json"
+# A folder that has both files is one that `llm` or transformers wrote.
+_MADE = {
+    ("corpus.json", "*.index"): "a prepared corpus",
+    ("UNFINISHED", "*"): "an unfinished corpus",
+    ("run.json", "recipe.yaml"): "a run",
+    ("sweep.json", "results.csv"): "a sweep",
+    ("quickstart.json", "tokenizer.model"): "a quick start",
+    ("config.json", "*.safetensors"): "a model",
+    ("config.json", "pytorch_model*.bin"): "a model",
+}
+_FEW_SCRIPTS = 10
+
+
+def select(name: str, encoding: str, training: bool, quiet: bool = False) -> list[Source]:
+    """The files of `[FORMAT:]PATH[@SPLIT]`, sorted. Only for `training` is there a default split."""
+    path, given = (name, None) if os.path.lexists(name) else formats.split_prefix(name)
+    root, found, wanted = _listed(path)
+    if [source.path for source in found] == [root] and not wanted:
+        sources = formats.identified(found, encoding, given)
+    else:
+        folder = _Folder(failures.redacted(path.rpartition("@")[0] if wanted else path), root, found)
+        folder.drop_our_folders()
+        folder.drop_files_about_the_data()
+        folder.identify(encoding, given)
+        folder.drop_links()
+        if not given:
+            folder.drop_scripts()
+        folder.drop_other_splits(wanted, training)
+        folder.check_copies()
+        if not quiet:
+            folder.report()
+        sources = list(folder.files.values())
+    for source in sources:
+        formats.check(source, given)
+    return sources
+
+
+def _listed(name: str) -> tuple[str, list[Source], set[str]]:
+    """An @ starts a split only if the whole name matches nothing, since the hub's revisions have one too."""
+    try:
+        return *expand(name), set()
+    except Missing:
+        if "://" not in name and os.path.isfile(f"{name}.idx"):  # Megatron names a pair by its stem
+            return *expand(f"{name}.bin"), set()
+        path, _, after = name.rpartition("@")
+        words = after.lower().split("+")
+        if not path or not all(word in splits.WORDS or word == splits.ALL for word in words):
+            raise
+    return *expand(path), {splits.WORDS.get(word, word) for word in words}
+
+
+class _Folder:
+    """The files of a folder or a glob, by their paths below it, while the rules thin them out."""
+
+    def __init__(self, name: str, root: str, found: list[Source]) -> None:
+        base = f"{root.rstrip('/')}/"
+        while not all(source.path.startswith(base) for source in found):  # up to a glob's first wildcard
+            base = base[: base.rfind("/", 0, -1) + 1]
+        self.name = name
+        self.pattern = root[len(base) :]
+        """The part of a glob from the name that has its first wildcard."""
+        self.typed = f"{posixpath.basename(base[:-1])}/{self.pattern}"
+        self.files = {source.path[len(base) :]: source for source in found}
+        self.left_out: dict[str, list[str]] = collections.defaultdict(list)
+
+    def drop(self, reason: str, paths: Iterable[str]) -> None:
+        for path in list(paths):
+            del self.files[path]
+            self.left_out[reason].append(path)
+        if not self.files:
+            raise UserError(f"{self.name} holds no data to read. {self._reasons()}")
+
+    def where(self, test: Callable[[str], object]) -> list[str]:
+        return [path for path in self.files if test(path)]
+
+    def ending_in(self, suffixes: Collection[str]) -> list[str]:
+        return [path for path, source in self.files.items() if source.suffix in suffixes]
+
+    def drop_our_folders(self) -> None:
+        contents = collections.defaultdict(set)
+        for path in self.files:
+            folder, slash, file = path.rpartition("/")
+            contents[folder + slash].add(file)
+        for folder, names in sorted(contents.items()):
+            made = [what for (a, b), what in _MADE.items() if a in names and fnmatch.filter(names, b)]
+            if made and not folder:
+                raise UserError(f"{self.name} is {made[0]}, not text. Give the files that hold the text.")
+            if made:
+                self.drop(f"in {made[0]}", [path for path in self.files if path.startswith(folder)])
+            elif _CURATED in names:
+                inside = [path for path in self.files if path.startswith(folder)]
+                self.drop("not kept by curation", [p for p in inside if not p.startswith(f"{folder}kept/")])
+            elif folder and {"features.json", "dataset_info.json"} <= names:
+                raise UserError(f"{self.name} holds a TFDS dataset, {folder}, among other files. Name each.")
+
+    def drop_files_about_the_data(self) -> None:
+        about = self.where(lambda path: _ABOUT.fullmatch(posixpath.basename(path)) or _SYSTEM.search(path))
+        if self.pattern and len(about) == len(self.files):  # as in */README.md
+            return
+        if 2 * len(self.ending_in(MARKDOWN | CODE)) > len(self.files) and not self.ending_in(TOKENS):
+            # In a manual or a source tree, the READMEs below the top are pages like the others.
+            pages = set(self.ending_in(MARKDOWN))
+            if pages.union(self.ending_in(CODE)).difference(about):
+                about = [path for path in about if "/" not in path or path not in pages]
+        if "input.txt" in self.files and "train.bin" in self.files:  # nanoGPT's source of both splits
+            about.append("input.txt")
+        self.drop("about the data", about)
+        self.drop("backups", self.where(lambda p: (match := _BACKUP.fullmatch(p)) and match[1] in self.files))
+
+    def identify(self, encoding: str, given: str | None) -> None:
+        self.drop("not text", self.ending_in(BINARY))
+        sources = formats.identified(list(self.files.values()), encoding, given)
+        self.files = dict(zip(self.files, sources, strict=True))
+        # One that is named as text is refused later: it is likely in another encoding.
+        self.drop("not text", [p for p in self.ending_in(BINARY) if self.files[p].named_form[0] != ".txt"])
+
+    def drop_links(self) -> None:
+        """The file's own name is kept, since a link's may hide its split or its format."""
+        first: dict[object, str] = {}
+        for path in sorted(self.files, key=lambda path: self.files[path].linked):
+            first.setdefault(self.files[path].identity, path)
+        self.drop("read by another name", self.where(lambda path: first[self.files[path].identity] != path))
+
+    def drop_scripts(self) -> None:
+        """A few scripts, or pages beside records, are about the data. Many are the data."""
+        fielded = self.ending_in(RECORDS | TOKENS)
+        scripts = self.ending_in(CODE | MARKDOWN if fielded else CODE)
+        size = sum(self.files[path].size for path in scripts)
+        lesser = 2 * len(scripts) <= len(self.files) or 2 * size < sum(s.size for s in self.files.values())
+        if lesser and len(scripts) <= _FEW_SCRIPTS:
+            self.drop("scripts or notes", scripts)
+        elif fielded:
+            raise UserError(
+                f"{self.name} holds both records ({_some(fielded)}) and code or Markdown ({_some(scripts)}). "
+                f"Pick the data with a quoted glob, or read all as plain text: text:{self.name}"
+            )
+
+    def drop_other_splits(self, wanted: set[str], training: bool) -> None:
+        if splits.ALL in wanted:
+            return
+        found = splits.by_path(self.files)
+        if found is None and not wanted:
+            return
+        found = found or dict.fromkeys(self.files)
+        members = collections.defaultdict(list)
+        for path, split in found.items():
+            members[split].append(path)
+        alone = len(members) == 1 and None not in members
+        if alone and not wanted and (not training or set(members) <= splits.mentioned(self.typed)):
+            return
+        if not wanted and training and None not in members:
+            wanted = {splits.TRAIN}
+        if not wanted or not wanted <= set(members):
+            has = "; ".join(
+                f"{split or 'no clear split'}: {_some(paths)}" for split, paths in members.items()
+            )
+            choices = ", ".join(f"@{split}" for split in members if split)
+            raise UserError(
+                f"Say which files of {self.name} to read. It has {has}. Name the files, or put the split "
+                f"after the name: {choices + ' or ' if choices else ''}@all."
+            )
+        for split, paths in members.items():
+            if split not in wanted:
+                self.drop(f"of the {split} split" if split else "of no clear split", paths)
+
+    def check_copies(self) -> None:
+        """One of x.jsonl and x.jsonl.gz may be half unpacked or edited, so neither is picked."""
+        seen: dict[str, str] = {}
+        for path, source in self.files.items():
+            stem = path.rpartition(".")[0] if source.named_form[1] else path
+            if source.suffix in RECORDS | {".txt", ".bin"} and stem.lower().endswith(source.suffix):
+                stem = stem[: -len(source.suffix)]
+            if (other := seen.setdefault(stem, path)) != path:
+                raise UserError(
+                    f"{self.name} has {other} and {path}, which look like two forms of one file. Remove one, "
+                    "pick one form with a quoted glob, or name both if they differ."
+                )
+
+    def report(self) -> None:
+        log.info(f"{self.name}: reading {len(self.files):,} file(s): {_some(self.files)}.")
+        if self.left_out:
+            log.warning(f"{self.name}: {self._reasons()}")
+
+    def _reasons(self) -> str:
+        lists = "; ".join(f"{_some(paths)} ({reason})" for reason, paths in self.left_out.items())
+        return f"Left out {lists}. To read such a file, name it."
+
+
+def _some(paths: Collection[str]) -> str:
+    shown = ", ".join(list(paths)[:3])
+    return shown if len(paths) <= 3 else f"{shown} and {len(paths) - 3:,} more"
