@@ -23,7 +23,7 @@ from llm.model.heads import Classifier, detector, sentence_classifier
 from llm.objectives.config import ObjectiveConfig
 from llm.schema import Config, flatten
 from llm.tokenizer import Tokenizer, find_tokenizer, load_stored
-from llm.tokenizer.vocabulary_files import token_text
+from llm.tokenizer.huggingface import token_text
 from llm.types import Params
 
 log = logging.getLogger(__name__)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from llm import hub, storage
 from llm.errors import UserError
+from llm.tokenizer import folders
 from llm.tokenizer.base import Bytes, Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
 from llm.tokenizer.sentencepiece import SentencePiece
@@ -13,17 +14,35 @@ __all__ = ["Tokenizer", "find_tokenizer", "load_stored", "load_tokenizer"]
 HOW_TO_GET_ONE = (
     "transformers writes a tokenizer.json with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
 )
+_FILES = (*hub.TOKENIZER_FILES, hub.CONFIG)
+# transformers knows this one by its name: it has no model beside it, and names a wrong class.
+_MODEL_TYPES = {"hf:allenai/dolma2-tokenizer": "olmo2"}
 
 
 def load_tokenizer(name: str) -> Tokenizer:
     """Opens `bytes`, `hf:NAME`, a model's folder, a `tokenizer.json` or a SentencePiece model."""
     if name == "bytes":
         return Bytes()
-    path = hub.fetch(name, hub.TOKENIZER_FILES) if name.startswith(hub.PREFIX) else _local(name)
-    if path.is_dir():
-        if found := find_tokenizer(path):
-            return found
-        raise UserError(f"{name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
+    path = hub.fetch(name, _FILES) if name.startswith(hub.PREFIX) else _local(name)
+    if path.name == HuggingFace.stored_name and path.is_file():
+        path = path.parent
+    if not path.is_dir():
+        return _from_file(path, name)
+    if found := find_tokenizer(path, _MODEL_TYPES.get(name.partition("@")[0])):
+        return found
+    raise UserError(f"{name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
+
+
+def _local(name: str) -> Path:
+    """A file or folder in object storage is copied."""
+    path = storage.resolve(name)
+    if not storage.is_remote(path) or storage.sizes(path):
+        return storage.local_folder(path, _FILES)
+    beside = _FILES if path.name == HuggingFace.stored_name else (path.name, hub.TOKENIZER_CONFIG)
+    return storage.local_folder(path.parent, beside) / path.name
+
+
+def _from_file(path: Path, name: str) -> Tokenizer:
     if not path.is_file():
         raise UserError(
             f"There is no tokenizer file at {name}. Give a SentencePiece model (`llm tokenizer train` "
@@ -32,17 +51,9 @@ def load_tokenizer(name: str) -> Tokenizer:
     return HuggingFace.from_file(path) if path.suffix.lower() == ".json" else SentencePiece.from_file(path)
 
 
-def _local(name: str) -> Path:
-    """A file or folder in object storage is copied."""
-    path = storage.resolve(name)
-    if not storage.is_remote(path) or storage.sizes(path):
-        return storage.local_folder(path, hub.TOKENIZER_FILES)
-    return storage.local_folder(path.parent, [path.name, hub.TOKENIZER_CONFIG]) / path.name
-
-
-def find_tokenizer(folder: Path) -> Tokenizer | None:
-    """SentencePiece models under other names are not used: their classes change the text or the ids."""
-    if found := HuggingFace.from_folder(folder):
+def find_tokenizer(folder: Path, model_type: str | None = None) -> Tokenizer | None:
+    """The tokenizer of a folder, with all its settings. `model_type` overrules that of `config.json`."""
+    if found := folders.load(folder, model_type):
         return found
     path = folder / SentencePiece.stored_name
     return SentencePiece.from_file(path) if path.is_file() else None
@@ -50,4 +61,7 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
 
 def load_stored(folder: Path, name: str) -> Tokenizer:
     """Opens what `Tokenizer.save(folder)` stored, given its `stored_name`."""
-    return load_tokenizer(name if name == "bytes" else str(folder / Path(name).name))
+    if name == "bytes":
+        return Bytes()
+    path = str(folder / Path(name).name)
+    return _from_file(_local(path), path)

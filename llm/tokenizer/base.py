@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,8 @@ from llm.tokenizer.frames import Frame
 # The special tokens of our own tokenizers, for all three families. Their order fixes their ids.
 PAD, UNK, BOS, EOS = "<pad>", "<unk>", "<s>", "</s>"
 CONTROL = ("<mask>", "<cls>", "<sep>", "[NLU]", "[NLG]", "[S2S]", *(f"<extra_id_{n}>" for n in range(100)))
+ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+PLACEHOLDERS = ("<mask>", "<extra_id_")  # how the tokens that stand for hidden words begin
 
 # Part of the stored formats: changing a probe changes every fingerprint.
 _PROBES = (
@@ -62,13 +65,21 @@ class Tokenizer(abc.ABC):
         """Stores a copy in `folder`."""
 
     @property
+    def roles(self) -> dict[str, int]:
+        """The ids of those of `ROLES` that it names. `eos` may be chosen without one."""
+        ours = {"bos": BOS, "unk": UNK, "pad": PAD, "sep": "<sep>", "cls": "<cls>", "mask": "<mask>"}
+        special = self.special_tokens
+        return {role: special[name] for role, name in ours.items() if name in special} | {"eos": self.eos}
+
+    @property
     def opening(self) -> list[int]:
         """What transformers puts before a text. Only a model that was trained elsewhere expects it."""
-        return []
+        parts = (part for part, _ in self.frame.single) if self.frame else ()
+        return [int(part) for part in itertools.takewhile(lambda part: part != "A", parts)]
 
     @property
     def frame(self) -> Frame | None:
-        """What its file says to put around a text or a pair."""
+        """What transformers puts around a text or a pair."""
         return None
 
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -91,9 +102,8 @@ class Tokenizer(abc.ABC):
 
     def parse(self, text: str) -> np.ndarray:
         """As `encode`, but text that spells a special token is that token, as in transformers."""
-        parts = self.special_pattern.split(text)
-        ids = [[self.special_tokens[part]] if n % 2 else self.encode(part) for n, part in enumerate(parts)]
-        return np.concatenate(ids, dtype=np.int32)
+        pieces = self.pieces(text, parse=True)
+        return np.concatenate([self.parse_piece(piece) for piece in pieces], dtype=np.int32)
 
     @functools.cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -101,43 +111,71 @@ class Tokenizer(abc.ABC):
         longest_first = sorted(filter(None, self.special_tokens), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
+    def find_special(self, text: str) -> str | None:
+        """The first special token that `text` spells."""
+        match = self.special_pattern.search(text) if self._may_spell(text) else None
+        return match[0] if match else None
+
+    def _may_spell(self, text: str) -> bool:
+        """Several times faster than the pattern."""
+        return any(map(text.__contains__, self._initials))
+
+    @functools.cached_property
+    def _initials(self) -> set[str]:
+        return {token[0] for token in self.special_tokens if token}
+
     def encode_piece(self, piece: str) -> np.ndarray:
         """The ids of one of `pieces`, in any integer type. A list of them costs more than some encodings."""
         return np.array(self._encode(piece), np.int32)
 
-    def pieces(self, text: str) -> Iterable[str]:
-        """Cuts a long text, at places where the cut is seen not to change the ids."""
-        return self._long_pieces(text) if len(text) > _PIECE else (text,)
+    def parse_piece(self, piece: str) -> np.ndarray:
+        """As `encode_piece`, for one of `pieces(text, parse=True)`."""
+        if not self.find_special(piece):
+            return self.encode_piece(piece)
+        parts, ids = self.special_pattern.split(piece), []
+        for text, token in zip(parts[::2], parts[1::2], strict=False):
+            ids += self._encode(self._before(token, text))
+            ids.append(self.special_tokens[token])
+        return np.array(ids + self._encode(parts[-1]), np.int32)
 
-    def _long_pieces(self, text: str) -> Iterator[str]:
+    def _before(self, token: str, text: str) -> str:
+        """What a special token leaves of the text before it."""
+        return text
+
+    def pieces(self, text: str, parse: bool = False) -> Iterable[str]:
+        """Cuts a long text, at places where the cut is seen not to change the ids of `encode`, or `parse`."""
+        return self._long_pieces(text, parse) if len(text) > _PIECE else (text,)
+
+    def _long_pieces(self, text: str, parse: bool) -> Iterator[str]:
         start = 0
-        while cut := self._cut(text, start):
+        while cut := self._cut(text, start, parse):
             yield text[start : cut[0]]
             start = cut[1]
         yield text[start:]
 
-    def _cut(self, text: str, start: int) -> tuple[int, int] | None:
+    def _cut(self, text: str, start: int, parse: bool) -> tuple[int, int] | None:
         """Where the piece from `start` ends, and where the next begins."""
         limit, step = start + _LONGEST * _PIECE, _PIECE // 16
-        search = start + _PIECE
-        while match := _CUT.search(text, search, limit):
-            if (resume := self._resume(text, match.start())) is not None:
-                return match.start(), resume
-            search = match.start() + step
+        for pattern in (_CUT, self.special_pattern) if parse else (_CUT,):
+            search = start + _PIECE
+            while match := pattern.search(text, search, limit):
+                if (resume := self._resume(text, match.start(), parse)) is not None:
+                    return match.start(), resume
+                search = match.start() + step
         if len(text) <= limit:
             return None
         # No space will do. At worst a token or two here differ from those of the uncut text.
         return next(
-            ((at, at) for at in range(limit - 64, limit) if self._resume(text, at) == at), (limit,) * 2
+            ((at, at) for at in range(limit - 64, limit) if self._resume(text, at, parse) == at), (limit,) * 2
         )
 
-    def _resume(self, text: str, at: int) -> int | None:
-        left, whole = (
-            self._encode(text[at - _CONTEXT : at]),
-            self._encode(text[at - _CONTEXT : at + _CONTEXT]),
-        )
+    def _resume(self, text: str, at: int, parse: bool) -> int | None:
+        def ids(start: int, end: int) -> list[int]:
+            return self.parse_piece(text[start:end]).tolist() if parse else self._encode(text[start:end])
+
+        left, whole = ids(at - _CONTEXT, at), ids(at - _CONTEXT, at + _CONTEXT)
         resumes = (at, at + 1)  # some tokenizers put the space back by themselves
-        return next((n for n in resumes if left + self._encode(text[n : at + _CONTEXT]) == whole), None)
+        return next((n for n in resumes if left + ids(n, at + _CONTEXT) == whole), None)
 
     @functools.cached_property
     def fingerprint(self) -> str:

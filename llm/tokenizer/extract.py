@@ -5,8 +5,7 @@ import json
 from llm.tokenizer import frames
 from llm.tokenizer.base import BOS, Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
-from llm.tokenizer.translation import specification
-from llm.tokenizer.vocabulary_files import added_tokens
+from llm.tokenizer.translation import added_tokens, specification
 
 # Part of the stored formats. A decoder's pretraining uses none of the spare ones.
 _SPARE = {"start": BOS, "delimiter": "<sep>", "extract": "<cls>"}

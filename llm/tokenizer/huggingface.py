@@ -1,10 +1,9 @@
 """Tokenizers in Hugging Face's `tokenizer.json` format, from a file or the hub."""
 
 import functools
-import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,8 +12,8 @@ import tokenizers
 
 from llm import hub
 from llm.errors import UserError
-from llm.tokenizer import frames, vocabulary_files
-from llm.tokenizer.base import Tokenizer
+from llm.tokenizer import frames
+from llm.tokenizer.base import ROLES, Tokenizer
 
 # Where no config names the end-of-text token, the first of these that is a special token.
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", "<sep>")
@@ -30,11 +29,22 @@ _BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - 
 class HuggingFace(Tokenizer):
     stored_name = "tokenizer.json"
 
-    def __init__(self, source: str, eos_token: str | None, where: str) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: str,
+        eos_token: str | None,
+        where: str,
+        named: Mapping[str, str] | None = None,
+        splits_special: bool = False,
+    ) -> None:
+        """`named` gives the other roles' tokens. With `splits_special`, even `parse` keeps them as text."""
+        self._source, self._splits_special = source, splits_special
+        self._named = {**(named or {}), **({"eos": eos_token} if eos_token else {})}
         try:
-            spec = self.specification
-            library: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            spec = json.loads(source)
+            if spec.get("truncation") or spec.get("padding") or spec["model"].get("dropout"):
+                source = json.dumps(_whole_texts(spec))
+            library: Any = tokenizers.Tokenizer.from_str(source)
             self._options = {"add_special_tokens": False}
             if _COMPILES:
                 library = library.compile()
@@ -48,6 +58,7 @@ class HuggingFace(Tokenizer):
         self.vocab_size = max(self._ids.values()) + 1
 
         special = [token["content"] for token in spec.get("added_tokens", []) if token["special"]]
+        special += [t for t in self._named.values() if t in self._ids and t not in special]
         eos_token = eos_token or next((name for name in _EOS_NAMES if name in special), None)
         if eos_token is None and _LINE_END in self._ids:
             eos_token = _LINE_END
@@ -57,14 +68,13 @@ class HuggingFace(Tokenizer):
                 f'Put a {hub.TOKENIZER_CONFIG} beside it that holds {{"eos_token": "..."}}. '
                 f"Its special tokens: {special[:10]}."
             )
-        self._eos_token, self.eos = eos_token, self._ids[eos_token]
+        self.eos = self._ids[eos_token]
         unknown = (spec["model"].get("unk_token"), spec["model"].get("unk_id"))
         self._reserved = {
             self._ids[t]: t for t in special if t not in unknown and self._ids[t] not in unknown
         }
         self._reserved[self.eos] = eos_token
         self._is_reserved = np.isin(np.arange(self.vocab_size), list(self._reserved))
-        self._initials = {token[0] for token in self._reserved.values()}
         self._special = {token: self._ids[token] for token in (*special, eos_token)}
         self._processor = spec.get("post_processor")
         self._byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
@@ -74,33 +84,19 @@ class HuggingFace(Tokenizer):
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-        except ValueError as error:
-            raise UserError(f"{path} is not JSON in UTF-8: {error}") from None
-        return cls(source, _named_eos(path.parent), str(path))
-
-    @classmethod
-    def from_folder(cls, folder: Path) -> Self | None:
-        if (folder / cls.stored_name).is_file():
-            return cls.from_file(folder / cls.stored_name)
-        try:
-            spec = vocabulary_files.specification(folder)
-        except UnicodeDecodeError as error:
-            raise UserError(f"The vocabulary in {folder} is not in UTF-8: {error}") from None
-        return cls(json.dumps(spec), _named_eos(folder), f"The vocabulary in {folder}") if spec else None
+        """The file as it is, with the roles that `save` writes beside it."""
+        settings = hub.read_settings(path.parent / hub.TOKENIZER_CONFIG)
+        named = {role: text for role in ROLES if (text := token_text(settings.get(f"{role}_token")))}
+        splits_special = bool(settings.get("split_special_tokens"))
+        return cls(read_source(path), named.pop("eos", None), str(path), named, splits_special)
 
     @property
     def specification(self) -> dict[str, Any]:
         return _whole_texts(json.loads(self._source))
 
     @property
-    def opening(self) -> list[int]:
-        framed, plain = (
-            self._library.encode("a", **self._options | {"add_special_tokens": True}).ids,
-            self._encode("a"),
-        )
-        return list(itertools.takewhile(lambda i: i not in plain, framed))
+    def roles(self) -> dict[str, int]:
+        return {role: self._ids[token] for role, token in self._named.items() if token in self._ids}
 
     @property
     def frame(self) -> frames.Frame | None:
@@ -124,11 +120,11 @@ class HuggingFace(Tokenizer):
         parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
         return [i for part in parts for i in self._encode(part)]
 
-    def parse(self, text: str) -> np.ndarray:
-        if not self.special_pattern.search(text):
-            return self.encode(text)
+    def parse_piece(self, piece: str) -> np.ndarray:
+        if self._splits_special:
+            return self.encode_piece(piece)
         options = self._options | {"encode_special_tokens": False} if _COMPILES else self._options
-        return np.array(self._parser.encode(text, **options).ids, np.int32)
+        return _array(self._parser.encode(piece, **options))
 
     @functools.cached_property
     def _parser(self) -> Any:
@@ -136,14 +132,13 @@ class HuggingFace(Tokenizer):
         return self._library if _COMPILES else tokenizers.Tokenizer.from_str(json.dumps(self.specification))
 
     def encode_piece(self, piece: str) -> np.ndarray:
-        encoding = self._library.encode(piece, **self._options)
-        ids: Any = np.from_dlpack(encoding.ids_dlpack) if _COMPILES else np.array(encoding.ids, np.int32)
-        spelled = any(map(piece.__contains__, self._initials)) and self._is_reserved.take(ids).any()
+        ids = _array(self._library.encode(piece, **self._options))
+        spelled = self._may_spell(piece) and self._is_reserved.take(ids).any()
         return super().encode_piece(piece) if spelled else ids
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str, str]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         """tokenizers 0.23 would forget `encode_special_tokens` on the way to another process."""
-        return type(self), (self._source, self._eos_token, "")
+        return type(self), (self._source, self._named.get("eos"), "", self._named, self._splits_special)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._library.decode(list(ids), skip_special_tokens=True)
@@ -158,7 +153,10 @@ class HuggingFace(Tokenizer):
 
     def save(self, folder: Path) -> None:
         (folder / self.stored_name).write_text(self._source, encoding="utf-8")
-        (folder / hub.TOKENIZER_CONFIG).write_text(json.dumps({"eos_token": self._eos_token}))
+        settings: dict[str, Any] = {f"{role}_token": token for role, token in self._named.items()}
+        if self._splits_special:
+            settings["split_special_tokens"] = True
+        (folder / hub.TOKENIZER_CONFIG).write_text(json.dumps(settings))
 
 
 def _whole_texts(spec: dict[str, Any]) -> dict[str, Any]:
@@ -168,5 +166,17 @@ def _whole_texts(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"truncation": None, "padding": None}
 
 
-def _named_eos(folder: Path) -> str:
-    return vocabulary_files.token_text(hub.read_settings(folder / hub.TOKENIZER_CONFIG).get("eos_token"))
+def _array(encoding: Any) -> np.ndarray:
+    return np.from_dlpack(encoding.ids_dlpack) if _COMPILES else np.array(encoding.ids, np.int32)
+
+
+def read_source(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON in UTF-8: {error}") from None
+
+
+def token_text(token: Any) -> str:
+    """A config gives a token as its text, or as an object that has more."""
+    return str((token.get("content") if isinstance(token, dict) else token) or "")

@@ -25,9 +25,9 @@ class MarkerCount:
         """Counts one record, given the texts of it that the model will read."""
         self.records += 1
         for text in texts:
-            if match := tokenizer.special_pattern.search(text):
+            if token := tokenizer.find_special(text):
                 self.marked += 1
-                self.example = self.example or match[0]
+                self.example = self.example or token
                 return
 
     def check(self, where: str, mode: Mode) -> None:

@@ -10,9 +10,13 @@ import numpy as np
 import sentencepiece
 
 from llm.errors import UserError
-from llm.tokenizer.base import Tokenizer
+from llm.tokenizer.base import PLACEHOLDERS, Tokenizer
 
 SPACE = "\u2581"  # how SentencePiece spells a space, and so a character that it reads as one
+# Unicode's White_Space, which is what a token with `lstrip` takes in a tokenizer.json.
+_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
 
 
 class SentencePiece(Tokenizer):
@@ -29,13 +33,17 @@ class SentencePiece(Tokenizer):
         self._escape = escape if verbatim and all(processor.is_byte(i) for i in escape) else None
 
     @classmethod
-    def from_file(cls, path: Path) -> Self:
+    def read(cls, path: Path) -> Self:
         try:
-            tokenizer = cls(path.read_bytes())
+            return cls(path.read_bytes())
         except (RuntimeError, ValueError):
             raise UserError(
                 f"{path} is not a SentencePiece model. A Hugging Face tokenizer's name must end in .json."
             ) from None
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        tokenizer = cls.read(path)
         if tokenizer.eos < 0:
             raise UserError(f"{path} has no end-of-text token, which separates documents; train it with one.")
         return tokenizer
@@ -52,6 +60,9 @@ class SentencePiece(Tokenizer):
     def encode_piece(self, piece: str) -> np.ndarray:
         return super().encode_piece(piece) if SPACE in piece else self._processor.encode_as_numpy(piece)
 
+    def _before(self, token: str, text: str) -> str:
+        return text.rstrip(_WHITE_SPACE) if token.startswith(PLACEHOLDERS) else text
+
     def __reduce__(self) -> tuple[type[Self], tuple[bytes]]:
         return type(self), (self._model,)
 
@@ -65,6 +76,11 @@ class SentencePiece(Tokenizer):
     def special_tokens(self) -> dict[str, int]:
         is_control, is_unknown = self._processor.is_control, self._processor.is_unknown
         return {piece: i for i, piece in enumerate(self.vocabulary()) if is_control(i) or is_unknown(i)}
+
+    @property
+    def roles(self) -> dict[str, int]:
+        own = {role: getattr(self._processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
+        return {role: i for role, i in (super().roles | own).items() if i >= 0}
 
     @property
     def opening(self) -> list[int]:

@@ -2,13 +2,13 @@
 
 import base64
 import re
+from collections.abc import Container, Mapping
 from typing import Any
 
 from llm.errors import UserError
-from llm.tokenizer.base import Tokenizer
+from llm.tokenizer.base import PLACEHOLDERS, Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
 from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse
-from llm.tokenizer.vocabulary_files import added_tokens
 
 _NEVER = -1e4  # the score of a piece that SentencePiece does not match in text
 
@@ -20,17 +20,32 @@ def specification(tokenizer: Tokenizer) -> dict[str, Any]:
     spec = {
         "version": "1.0",
         "added_tokens": added_tokens(special, special, spaced=isinstance(tokenizer, SentencePiece)),
-        "decoder": _decoder([], []),
+        "decoder": decoder(spaces=False, prefixed=False),
         "model": _byte_pairs(pieces, [], "<unk>", byte_fallback=True),
     }
     return spec | _sentence_pieces(tokenizer) if isinstance(tokenizer, SentencePiece) else spec
 
 
-def _replace(pattern: str, content: str, kind: str = "String") -> dict[str, Any]:
+def added_tokens(ids: Mapping[str, int], special: Container[str], spaced: bool) -> list[dict[str, Any]]:
+    """The entries for tokens that are matched before the text is split.
+
+    If pieces are `spaced`, a mask stands for a word with the space before it, and so takes that space too.
+    """
+    return [
+        {"id": i, "content": token, "normalized": token not in special, "special": token in special}
+        | {"single_word": False, "lstrip": spaced and token.startswith(PLACEHOLDERS), "rstrip": False}
+        for token, i in sorted(ids.items(), key=lambda item: item[1])
+    ]
+
+
+def replace(pattern: str, content: str, kind: str = "String") -> dict[str, Any]:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _decoder(first: list[dict[str, Any]], last: list[dict[str, Any]]) -> dict[str, Any]:
+def decoder(spaces: bool, prefixed: bool) -> dict[str, Any]:
+    """For byte fallback, with SentencePiece's `spaces`, and its dummy prefix if `prefixed`."""
+    first = [replace(SPACE, " ")] if spaces else []
+    last = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
     return {"type": "Sequence", "decoders": [*first, {"type": "ByteFallback"}, {"type": "Fuse"}, *last]}
 
 
@@ -73,14 +88,13 @@ def _sentence_pieces(tokenizer: SentencePiece) -> dict[str, Any]:
         charsmap = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
     if rules.remove_extra_whitespaces:
-        steps += [_replace(r"\A +| +\z", "", "Regex"), _replace(" {2,}", " ", "Regex")]
+        steps += [replace(r"\A +| +\z", "", "Regex"), replace(" {2,}", " ", "Regex")]
     prefix = [{"type": "Prepend", "prepend": SPACE}] if rules.add_dummy_prefix else []
-    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefix else []
     symbols = {"Regex": "|".join(map(re.escape, whole))}
     isolate = {"type": "Split", "pattern": symbols, "behavior": "Isolated", "invert": False}
     return {
         "pre_tokenizer": isolate if whole else None,
-        "normalizer": {"type": "Sequence", "normalizers": [*steps, *prefix, _replace(" ", SPACE)]},
-        "decoder": _decoder([_replace(SPACE, " ")], strip),
+        "normalizer": {"type": "Sequence", "normalizers": [*steps, *prefix, replace(" ", SPACE)]},
+        "decoder": decoder(spaces=True, prefixed=bool(prefix)),
         "model": model,
     }

@@ -10,7 +10,7 @@ import regex
 from llm.errors import UserError
 from llm.tokenizer.base import BOS, CONTROL, EOS, PAD, UNK
 from llm.tokenizer.training import VocabularyTooLarge, sample
-from llm.tokenizer.vocabulary_files import added_tokens
+from llm.tokenizer.translation import added_tokens
 
 _SPECIAL = (PAD, UNK, BOS, EOS, *CONTROL)
 # A run of letters and digits; or by itself, a Chinese character or any other mark.

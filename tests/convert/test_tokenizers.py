@@ -88,12 +88,12 @@ def test_a_folder_with_only_word_pieces(tmp_path, encoding, newline):
     (tmp_path / "vocab.txt").write_text("\n".join(pieces) + "\n", encoding=encoding, newline=newline)
     (tmp_path / "added_tokens.json").write_text('{"redo": 8}')
     tokenizer = load_tokenizer(str(tmp_path))
-    assert (tokenizer.vocabulary(), tokenizer.eos) == ([*pieces, "redo"], 3)
+    assert (tokenizer.vocabulary(), tokenizer.eos) == ([*pieces, "redo", "[MASK]"], 3)
     assert tokenizer.encode("Undo! Redo x").tolist() == [4, 5, 7, 8, 1]
     (tmp_path / "special_tokens_map.json").write_text('{"additional_special_tokens": ["redo"]}')
     assert load_tokenizer(str(tmp_path)).special_tokens["redo"] == 8
     (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
     assert load_tokenizer(str(tmp_path)).encode("Undo").tolist() == [6, 5]
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
-    with pytest.raises(UserError, match="no tokenizer that we can read"):
+    with pytest.raises(UserError, match=r"tokenizer_class.*BertJapaneseTokenizer"):
         load_tokenizer(str(tmp_path))

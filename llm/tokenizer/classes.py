@@ -1,0 +1,272 @@
+"""The tokenizer classes of transformers 5: which one a folder asks for, and the pipeline that it builds.
+
+A class takes only the vocabulary from a folder. It builds the other steps anew, from the folder's settings.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from llm.tokenizer.sentencepiece import SPACE
+from llm.tokenizer.translation import decoder, replace
+
+Spec = dict[str, Any]
+Settings = Mapping[str, Any]
+GENERIC = "PreTrainedTokenizerFast"  # takes a tokenizer.json as it is
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerClass:
+    model: Spec
+    """The model's type and options."""
+    steps: Callable[[Settings], Spec]
+    """The normalizer, the pre-tokenizer and the decoder."""
+    tokens: Settings
+    """The special tokens that it has unless the folder names others."""
+    frame: tuple[str, Mapping[str, str]] | None = None
+    """The name of its own frame, with the role of each token in it. Unset: the folder's."""
+
+
+def _normalizers(*steps: Spec | None) -> Spec:
+    return {"type": "Sequence", "normalizers": [step for step in steps if step]}
+
+
+def _pre_tokenizers(*steps: Spec) -> Spec:
+    return {"type": "Sequence", "pretokenizers": list(steps)}
+
+
+def metaspace(scheme: str, split: bool) -> Spec:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
+
+
+def _bert(settings: Settings) -> Spec:
+    return {
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
+            "strip_accents": settings.get("strip_accents"),
+            "lowercase": settings.get("do_lower_case", True),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
+
+
+def _first_gpt(settings: Settings) -> Spec:
+    return _bert({}) | {"decoder": {"type": "BPEDecoder", "suffix": "</w>"}}
+
+
+def _gpt2(settings: Settings) -> Spec:
+    spaced = bool(settings.get("add_prefix_space"))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": True, "use_regex": True}
+    return {"normalizer": None, "pre_tokenizer": byte_level, "decoder": byte_level}
+
+
+def _neox(settings: Settings) -> Spec:
+    return _gpt2(settings) | {"normalizer": {"type": "NFC"}}
+
+
+def _qwen(settings: Settings, marks: str = "") -> Spec:
+    """`marks` are the characters that belong to a word besides its letters."""
+    letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    pattern = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letter}+|\p{{N}}"
+        rf"| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    steps = _neox(settings)
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return steps | {"pre_tokenizer": _pre_tokenizers(split, steps["pre_tokenizer"] | {"use_regex": False})}
+
+
+def _llama(settings: Settings) -> Spec:
+    spaced = settings.get("add_prefix_space") is not False
+    scheme = "always" if settings.get("legacy") else "first"
+    return {
+        "normalizer": None,
+        "pre_tokenizer": metaspace(scheme if spaced else "never", split=False),
+        "decoder": decoder(spaces=True, prefixed=spaced),
+    }
+
+
+def _gemma(settings: Settings) -> Spec:
+    return {
+        "normalizer": replace(" ", SPACE),
+        "pre_tokenizer": None,
+        "decoder": decoder(spaces=True, prefixed=False),
+    }
+
+
+def _unigram(settings: Settings, *first: Spec | None, spaced: bool = True) -> Spec:
+    spaces = metaspace("always" if spaced else "never", split=True)
+    return {
+        "normalizer": _normalizers(*first, settings.get("precompiled")),
+        "pre_tokenizer": _pre_tokenizers({"type": "WhitespaceSplit"}, spaces),
+        "decoder": spaces,
+    }
+
+
+def _xlm_roberta(settings: Settings) -> Spec:
+    return _unigram(settings, spaced=bool(settings.get("add_prefix_space", True)))
+
+
+def _albert(settings: Settings) -> Spec:
+    steps = [replace("``", '"'), replace("''", '"')]
+    if not settings.get("keep_accents"):
+        steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
+    if settings.get("do_lower_case", True):
+        steps.append({"type": "Lowercase"})
+    return _unigram(settings, *steps, spaced=bool(settings.get("add_prefix_space", True)))
+
+
+def _xlnet(settings: Settings) -> Spec:
+    """It strips accents and adds a space whatever the settings say."""
+    return _albert(
+        {"do_lower_case": settings.get("do_lower_case"), "precompiled": settings.get("precompiled")}
+    )
+
+
+def _named(**tokens: Any) -> dict[str, Any]:
+    return {f"{role}_token": token for role, token in tokens.items()}
+
+
+_BPE = {"type": "BPE"}
+_FALLBACK = _BPE | {"fuse_unk": True, "byte_fallback": True}
+_UNIGRAM = {"type": "Unigram", "byte_fallback": False}
+_END = "<|endoftext|>"
+_GPT = _named(bos=_END, eos=_END, unk=_END, pad=None)
+_QWEN = _named(eos=_END, unk=_END, pad=_END)
+_LLAMA = _named(bos="<s>", eos="</s>", unk="<unk>")
+_ROBERTA = _LLAMA | _named(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_BERT = _named(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_MASKED = ("masked", {"cls": "cls", "sep": "sep"})
+
+CLASSES = {
+    "Bert": TokenizerClass(
+        {"type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+        _bert,
+        _BERT,
+        _MASKED,
+    ),
+    "OpenAIGPT": TokenizerClass(_BPE | {"end_of_word_suffix": "</w>"}, _first_gpt, _named(unk="<unk>")),
+    "GPT2": TokenizerClass(_BPE, _gpt2, _GPT),
+    "GPTNeoX": TokenizerClass(_BPE, _neox, _GPT | _named(pad="<|padding|>")),
+    "Roberta": TokenizerClass(_BPE, _gpt2, _ROBERTA, ("bos", {"bos": "cls", "eos": "sep"})),
+    "Qwen2": TokenizerClass(_BPE, _qwen, _QWEN),
+    "Qwen3_5": TokenizerClass(_BPE, lambda settings: _qwen(settings, r"\p{M}"), _QWEN),
+    "Llama": TokenizerClass(_FALLBACK, _llama, _LLAMA),
+    "Gemma": TokenizerClass(
+        _FALLBACK, _gemma, _named(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+    ),
+    "T5": TokenizerClass(
+        _UNIGRAM | {"unk_id": 2},
+        _unigram,
+        _named(eos="</s>", unk="<unk>", pad="<pad>"),
+        ("plain", {"eos": "eos"}),
+    ),
+    "Albert": TokenizerClass(
+        _UNIGRAM | {"unk_id": 1},
+        _albert,
+        _BERT | _named(bos="[CLS]", eos="[SEP]", unk="<unk>", pad="<pad>"),
+        _MASKED,
+    ),
+    "XLNet": TokenizerClass(
+        _UNIGRAM | {"unk_id": 0},
+        _xlnet,
+        _ROBERTA | _named(sep="<sep>", cls="<cls>"),
+        ("permutation", {"cls": "cls", "sep": "sep"}),
+    ),
+    "XLMRoberta": TokenizerClass(
+        _UNIGRAM | {"unk_id": 3}, _xlm_roberta, _ROBERTA, ("bos", {"bos": "bos", "eos": "eos"})
+    ),
+}
+_ALIASES = {"DistilBert": "Bert", "Electra": "Bert", "Bart": "Roberta"}
+_GENERIC_NAMES = ("PreTrained", "TokenizersBackend", "PythonBackend", "Bloom")
+
+# The class of a model type, if the folder names none.
+_MODEL_TYPES = {
+    "Bert": "bert convbert distilbert electra ernie megatron-bert nomic_bert squeezebert",
+    "OpenAIGPT": "openai-gpt",
+    "GPT2": "codegen dbrx gpt2 gpt_neo gptj opt phi starcoder2",
+    "GPTNeoX": "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe rwkv xlstm",
+    "Roberta": "bart data2vec-text longformer roberta roberta-prelayernorm",
+    "Qwen2": "qwen2_moe qwen3 qwen3_moe qwen3_next",
+    "Gemma": "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma t5gemma",
+    "T5": "mt5 switch_transformers t5",
+    "Albert": "albert",
+    "XLNet": "xlnet",
+    "XLMRoberta": "xlm-roberta xmod",
+    GENERIC: "bloom deepseek_v2 deepseek_v3 falcon gpt_oss llama smollm3",
+}
+# Their class whatever the folder names, since their published folders name a wrong one.
+_OVERRULING_TYPES = {
+    "Qwen2": "qwen2",
+    "Qwen3_5": "qwen3_5 qwen3_5_moe qwen3_5_moe_text",
+    GENERIC: "arctic aria ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite gpt_bigcode "
+    "granite granitemoe granitemoehybrid granitemoeshared hyperclovax jamba llava llava_next minimax_m2 "
+    "ministral ministral3 mistral mistral3 mixtral modernbert modernbert-decoder nemotron olmo2 olmo3 "
+    "olmo_hybrid persimmon phi3 phimoe pixtral smolvlm stablelm umt5 xlm-roberta-xl",
+}
+MODEL_TYPES, OVERRULING_TYPES = (
+    {model_type: name for name, types in table.items() for model_type in types.split()}
+    for table in (_MODEL_TYPES, _OVERRULING_TYPES)
+)
+
+
+def choose(settings: Settings, config: Settings, stored: Spec | None) -> tuple[str, str]:
+    """The name of the class that AutoTokenizer takes, and the key that decides it, or "" if none does."""
+    model_type = str(config.get("model_type") or "")
+    by_type = f'"model_type": "{model_type}" in config.json'
+    if model_type in OVERRULING_TYPES:
+        return OVERRULING_TYPES[model_type], by_type
+    for source, file in ((settings, "tokenizer_config.json"), (config, "config.json")):
+        if given := source.get("tokenizer_class"):
+            name = str(given).removesuffix("Fast").removesuffix("Tokenizer")
+            if name in _GENERIC_NAMES or (name == "Llama" and stored and is_byte_level(stored)):
+                name = GENERIC
+            return _ALIASES.get(name, name), f'"tokenizer_class": "{given}" in {file}'
+    return (MODEL_TYPES.get(model_type, ""), by_type) if model_type else (GENERIC, "")
+
+
+def is_byte_level(spec: Spec) -> bool:
+    return '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+
+
+def find_steps(step: Spec | None, kind: str) -> list[Spec]:
+    """The steps of one type in a normalizer or a pre-tokenizer."""
+    if not step:
+        return []
+    inner = step.get("normalizers") or step.get("pretokenizers") or ()
+    found = [each for part in inner for each in find_steps(part, kind)]
+    return [step] if step.get("type") == kind else found
+
+
+def rebuild(kind: TokenizerClass, source: Spec, settings: Settings, unknown: str) -> Spec:
+    """`source` with the class's steps in place of its own."""
+    precompiled = next(iter(find_steps(source.get("normalizer"), "Precompiled")), None)
+    model = kind.model | {key: source["model"][key] for key in ("vocab", "merges") if key in source["model"]}
+    if model["type"] == "WordPiece" or kind in (CLASSES["OpenAIGPT"], CLASSES["Gemma"]):
+        model["unk_token"] = unknown
+    steps = kind.steps({**settings, "precompiled": precompiled})
+    return source | steps | {"model": model}
+
+
+def conflict(source: Spec, rebuilt: Spec) -> str | None:
+    """What a class would lose of a tokenizer that was made for another."""
+    old, new = source["model"], rebuilt["model"]
+    # Early files do not state the model's type.
+    kind = old.get("type") or ("BPE" if "merges" in old else "Unigram" if "unk_id" in old else "WordPiece")
+    if kind != new["type"]:
+        return f"is {new['type']}, and the vocabulary is {kind}"
+    for key in ("unk_id", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix"):
+        if old.get(key) and old[key] != new.get(key):
+            return f'does not have the vocabulary\'s "{key}": {json.dumps(old[key])}'
+    if "pre_tokenizer" not in source:
+        return None
+    if is_byte_level(source) != is_byte_level(rebuilt):
+        return "does not agree with tokenizer.json on whether the pieces are byte-level"
+    patterns = [[s["pattern"] for s in find_steps(x["pre_tokenizer"], "Split")] for x in (source, rebuilt)]
+    if is_byte_level(source) and patterns[0] and patterns[0] != patterns[1]:
+        return "splits words by another pattern than tokenizer.json"
+    return None

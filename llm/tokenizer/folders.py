@@ -1,0 +1,268 @@
+"""A Hugging Face folder as one `tokenizer.json`, with the ids that AutoTokenizer of transformers 5 gives."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llm import hub
+from llm.errors import UserError
+from llm.tokenizer import classes, frames, vocabulary_files
+from llm.tokenizer.base import ROLES
+from llm.tokenizer.classes import Settings, Spec
+from llm.tokenizer.huggingface import HuggingFace, read_source, token_text
+
+log = logging.getLogger(__name__)
+
+_ADDED, _MAP = "added_tokens.json", "special_tokens_map.json"
+_NAMED = [f"{role}_token" for role in ROLES]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SWITCHES = (
+    *("do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space"),
+    *("legacy", "add_bos_token", "add_eos_token", "split_special_tokens"),
+)
+_UNSUPPORTED = (
+    "fast_tokenizer_files",
+    "fix_mistral_regex",
+    "init_inputs",
+    "post_processor",
+    "vocab",
+    "merges",
+)
+_AS_IT_IS = "To use a tokenizer.json as it is, copy it to an empty folder and give that."
+
+
+def load(folder: Path, model_type: str | None = None) -> HuggingFace | None:
+    """None if there is no vocabulary, or only a SentencePiece model with nothing of Hugging Face's."""
+    config = hub.read_settings(folder / hub.CONFIG)
+    if "format" in config:  # `llm convert` wrote it
+        config = (config.get("origin") or {}).get("config", {})
+    if model_type:
+        config["model_type"] = model_type
+    try:
+        return _load(folder, config)
+    except UnicodeDecodeError as error:
+        raise UserError(f"The vocabulary in {folder} is not in UTF-8: {error}") from None
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"The tokenizer's files in {folder} are not as transformers writes them: {error!r}."
+        ) from None
+
+
+def _load(folder: Path, config: Settings) -> HuggingFace | None:
+    path = folder / HuggingFace.stored_name
+    stored = json.loads(read_source(path)) if path.is_file() else None
+    settings = _settings(folder)
+    name, key = classes.choose(settings, config, stored)
+    if stored is None:
+        if not vocabulary_files.exist(folder):
+            return None
+        if not key:
+            name = vocabulary_files.guess_class(folder) or name
+            if name == classes.GENERIC and not settings:
+                return None
+    _check(folder, settings, name, key)
+
+    source = stored
+    if source is None:
+        source, settings = vocabulary_files.read(folder, name, settings)
+    if kind := classes.CLASSES.get(name):
+        settings = {**kind.tokens, **settings}
+        spec = classes.rebuild(kind, source, settings, token_text(settings.get("unk_token")))
+        if problem := classes.conflict(source, spec):
+            raise UserError(
+                f"{folder}: {key or 'its vocabulary'} asks for a tokenizer that {problem}. "
+                f'Set "tokenizer_class" in {hub.TOKENIZER_CONFIG} to the right class, or to '
+                f'"{classes.GENERIC}". {_AS_IT_IS}'
+            )
+        spec["added_tokens"] = []
+    else:
+        spec = dict(source)
+    if padding := source.get("padding"):
+        settings.setdefault("pad_token", padding["pad_token"])
+
+    named = {role: text for role in ROLES if (text := token_text(settings.get(f"{role}_token")))}
+    declared = _declared(folder, settings, stored)
+    if not (stored or kind) and classes.find_steps(spec["pre_tokenizer"], "Metaspace"):
+        # The text after each added token gets its own dummy prefix.
+        declared = [(i, entry | {"normalized": False}, where) for i, entry, where in declared]
+    ids = _add_tokens(folder, spec, name, settings, declared)
+    roles = {role: ids[text] for role, text in named.items()}
+    if frame := _frame(folder, name, settings, roles, stored):
+        pieces = {i: text for text, i in ids.items()}
+        spec["post_processor"] = frames.written(frame, [pieces.get(i, "") for i in range(max(pieces) + 1)])
+    elif name == "GPTNeoX":  # this class drops the file's
+        spec["post_processor"] = None
+    tokenizer = HuggingFace(
+        json.dumps(spec, ensure_ascii=False),
+        named.pop("eos", None),
+        str(path) if stored else f"The vocabulary in {folder}",
+        named,
+        bool(settings.get("split_special_tokens")),
+    )
+    _warn_of_ignored_keys(folder, settings, tokenizer)
+    return tokenizer
+
+
+def _warn_of_ignored_keys(folder: Path, settings: Settings, tokenizer: HuggingFace) -> None:
+    parts = [part for part, _ in tokenizer.frame.single] if tokenizer.frame else ["A"]
+    for role, edge in (("bos", parts[0]), ("eos", parts[-1])):
+        asked = settings.get(key := f"add_{role}_token")
+        if asked is not None and role in tokenizer.roles and asked != (edge == tokenizer.roles[role]):
+            log.warning(
+                f'{folder}: "{key}": {json.dumps(asked)} has no effect, here or in transformers 5. '
+                "The post_processor in tokenizer.json, or the tokenizer's class, decides."
+            )
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """`tokenizer_config.json`, and over it the older `special_tokens_map.json` unless it lists its tokens."""
+    settings = hub.read_settings(folder / hub.TOKENIZER_CONFIG)
+    if "additional_special_tokens" in settings and not settings.get("extra_special_tokens"):
+        settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
+    if isinstance(settings.get("extra_special_tokens"), dict):
+        settings |= {f"{k}_token": v for k, v in settings.pop("extra_special_tokens").items()}
+    if "added_tokens_decoder" in settings:
+        return settings
+    for key, value in hub.read_settings(folder / _MAP).items():
+        if key == "extra_special_tokens" and isinstance(value, dict):
+            settings |= {f"{k}_token": v for k, v in value.items()}
+        elif key == "extra_special_tokens":
+            settings[key] = [*(settings.get(key) or ()), *map(_as_special, value)]
+        else:
+            settings[key] = _as_special(value)
+    return settings
+
+
+def _as_special(token: Any) -> Any:
+    return token | {"special": True} if isinstance(token, dict) else token
+
+
+def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
+    where = folder / hub.TOKENIZER_CONFIG
+    remote = settings.get("auto_map")
+    if remote.get("AutoTokenizer") if isinstance(remote, dict) else remote:
+        raise UserError(
+            f'{where}: "auto_map" asks for a tokenizer in the folder\'s own Python code, which we never run. '
+            f"{_AS_IT_IS}"
+        )
+    if name != classes.GENERIC and name not in classes.CLASSES:
+        raise UserError(
+            f"{folder}: {key} asks for a tokenizer class that we do not have, and a class may change the "
+            f"ids. {_AS_IT_IS}"
+        )
+    for each in _UNSUPPORTED:
+        if settings.get(each):
+            raise UserError(f'{where}: "{each}" changes the ids in a way that we do not follow. {_AS_IT_IS}')
+    for each in _SWITCHES:
+        if not isinstance(settings.get(each), bool | None):
+            raise UserError(f'{where}: "{each}" must be true or false, not {json.dumps(settings[each])}.')
+
+
+def _entry(token: Any) -> Spec:
+    """An added token with all its flags. One that is given as text is special."""
+    given = token if isinstance(token, dict) else {"special": True}
+    defaults = {"normalized": not given.get("special")}
+    flags = {flag: bool(given.get(flag, defaults.get(flag))) for flag in _FLAGS}
+    return {"content": token_text(token)} | flags
+
+
+def _declared(folder: Path, settings: Settings, stored: Spec | None) -> list[tuple[int, Spec, str]]:
+    """The added tokens that the folder gives ids, in their order, each with where it does so."""
+    if "added_tokens_decoder" in settings:
+        where = f'"added_tokens_decoder" in {hub.TOKENIZER_CONFIG}'
+        found = {int(i): (_entry(token), where) for i, token in settings["added_tokens_decoder"].items()}
+    else:
+        special = [*map(settings.get, _NAMED), *(settings.get("extra_special_tokens") or ())]
+        found = {
+            int(i): (_entry({"content": text, "special": text in map(token_text, special)}), _ADDED)
+            for text, i in hub.read_settings(folder / _ADDED).items()
+        }
+        found |= {token["id"]: (_entry(token), "") for token in (stored or {}).get("added_tokens", ())}
+    return [(i, *found[i]) for i in sorted(found)]
+
+
+def _undeclared(name: str, settings: Settings) -> list[Spec]:
+    """The special tokens that the settings name, in the order in which new ones get their ids."""
+    extra = settings.get("additional_special_tokens")
+    if name == "T5" and not any("<extra_id_" in token_text(token) for token in extra or ()):
+        extra = [*(extra or ()), *(f"<extra_id_{n}>" for n in range(settings.get("extra_ids", 100)))]
+    if name == "XLNet" and extra is None:
+        extra = ["<eop>", "<eod>"]
+    if name == "XLNet" and isinstance(mask := settings["mask_token"], str):
+        settings = {**settings, "mask_token": {"content": mask, "lstrip": True, "normalized": True}}
+    others = [key for key in settings if key.endswith("_token") and key not in _NAMED]
+    named = [settings[key] for key in (*_NAMED, *others) if isinstance(settings.get(key), str | dict)]
+    tokens = [*named, *(settings.get("extra_special_tokens", extra) or ())]
+    # A token that is given twice in the same way counts once. Else the later flags win.
+    tokens = list({json.dumps(token, sort_keys=True): token for token in tokens}.values())
+    return [_entry(_as_special(token) if token in named else token) for token in tokens]
+
+
+def _add_tokens(
+    folder: Path, spec: Spec, name: str, settings: Settings, declared: list[tuple[int, Spec, str]]
+) -> dict[str, int]:
+    """Sets the added tokens of `spec`, and returns the ids of all pieces."""
+    vocab = spec["model"]["vocab"]
+    ids = dict(vocab) if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
+    size = len(vocab)
+    added: dict[str, Spec] = {}
+
+    def add(entry: Spec) -> None:
+        nonlocal size
+        if entry["content"] not in ids:
+            ids[entry["content"]] = size
+            size += 1
+        added[entry["content"]] = {"id": ids[entry["content"]]} | entry
+
+    for token in spec.get("added_tokens", ()):
+        add(_entry(token))
+    undeclared = [entry for entry in _undeclared(name, settings) if entry["content"]]
+    special = {token_text(value) for key, value in settings.items() if key.endswith("_token")}
+    if not settings.get("split_special_tokens"):
+        special |= {entry["content"] for entry in undeclared if entry["special"]}
+    for i, entry, where in declared:
+        if added.get(entry["content"]) != {"id": i} | entry:
+            add(entry | {"special": True} if entry["content"] in special else entry)
+        if where and (found := ids[entry["content"]]) != i:
+            raise UserError(
+                f"{folder}: {where} gives {entry['content']!r} the id {i}, but it would get {found}. "
+                "These files are of different tokenizers; copy all of them from one."
+            )
+    if (eos := token_text(settings.get("eos_token"))) and eos not in ids:
+        raise UserError(
+            f'{folder}: the "eos_token" is {eos!r}, which is not in the vocabulary. Set it in '
+            f"{hub.TOKENIZER_CONFIG}, and in {_MAP} if there is one. Added tokens: {list(added)[:10]}."
+        )
+    known = set(added)
+    for entry in undeclared:
+        if entry["content"] not in known:
+            add(entry)
+    if name == "Qwen2":  # this class resets their flags
+        for entry in undeclared:
+            add(_entry(entry["content"]))
+    spec["added_tokens"] = sorted(added.values(), key=lambda entry: entry["id"])
+    return ids
+
+
+def _frame(
+    folder: Path, name: str, settings: Settings, roles: Mapping[str, int], stored: Spec | None
+) -> frames.Frame | None:
+    """None leaves the post-processor as it is."""
+    # With a tokenizer.json, these two keys are ignored.
+    asked = {} if stored else {r: settings[k] for r in ("bos", "eos") if (k := f"add_{r}_token") in settings}
+    own = classes.CLASSES[name].frame if name in classes.CLASSES else None
+    if name == "Albert" and (asked or (stored or {}).get("post_processor")):
+        own = None
+    if own:
+        layout, parts = own
+        for role in parts.values():
+            if role not in roles:
+                raise UserError(f'{folder}: the "{role}_token" is null, and its tokenizer class needs one.')
+        return frames.named(layout, {part: roles[role] for part, role in parts.items()})
+    bos, eos = ([roles[r]] if asked.get(r) and r in roles else [] for r in ("bos", "eos"))
+    if not (bos or eos):
+        return None
+    single = tuple((part, 0) for part in (*bos, "A", *eos))
+    return frames.Frame(single, single + tuple((part, 1) for part in (*bos, "B", *eos)))
