@@ -112,7 +112,7 @@ def _split(name: str) -> tuple[str, Sequence[str | None]]:
 
 
 def _inputs(names: Sequence[str], options: Options, training: bool = True) -> list[Input]:
-    inputs = readers.open_inputs(names, options, training=training)
+    inputs = readers.open_inputs(names, dataclasses.replace(options, all_fields=True), training=training)
     for each in inputs:
         if isinstance(each, File) and each.source.pipe:
             raise UserError(f"{each.name} is a pipe, and curation reads twice. Save it to a file first.")

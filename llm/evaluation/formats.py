@@ -17,7 +17,7 @@ from llm.evaluation import placeholders
 from llm.evaluation.placeholders import expand, has, text, value
 from llm.evaluation.task import Task
 from llm.readers import Options, open_inputs
-from llm.readers.lines import Stream, with_lf
+from llm.readers.lines import Stream
 from llm.readers.records import Entry, read_records
 from llm.readers.text import Text
 
@@ -66,7 +66,7 @@ def _whole_file(task: Task, file: Text) -> Iterator[Entry]:
         yield from (Entry({"text": record.load().text}, file.name) for record in file.records())
         return
     stream = Stream(file.source, task.encoding)
-    whole = stream.decode(with_lf(b"".join(stream.blocks)).removeprefix(stream.bom), 1)
+    whole = stream.decode(stream.whole(), 1)
     yield from (_copa_items if task.format == "copa" else _articles)(whole, file.name)
 
 

@@ -148,7 +148,7 @@ class _Reader:
         self.notes: dict[str, list[str]] = {}
 
     def example(self, entry: Entry) -> Example | None:
-        (fields, where, _), columns = entry, self._columns
+        fields, where, columns = entry.fields, entry.where, self._columns
         values = [lookup(fields, name, where, TEXT)[1] for name in columns.texts]
         texts = tuple(_text(x, where, TEXT) for x in (_words(values[0]) if self._task == "tag" else values))
         values = [lookup(fields, name, where, CHOICES)[1] for name in columns.choices]

@@ -20,6 +20,8 @@ class Options:
     target_field: str | None = None
     split: Split | None = None
     encoding: str = "utf-8"
+    all_fields: bool = False
+    """Whether documents need their whole record. If not, unused columns of a table may be left unread."""
 
     def __post_init__(self) -> None:
         try:
@@ -32,10 +34,13 @@ class Options:
 class Whole(Options):
     """Asks for each record's `fields` and `where`, with no text picked out."""
 
+    all_fields: bool = True
     header: bool | None = None
     """Whether a table has one. None: it is guessed."""
     expected: tuple[str, ...] = ()
     """Names that show a row to be the header."""
+    keep_empty: bool = False
+    """Whether a table's blank rows are records."""
 
 
 class Document(NamedTuple):
@@ -43,7 +48,7 @@ class Document(NamedTuple):
     target: str | None = None
     """The other side of a pair."""
     fields: Mapping[str, Any] = types.MappingProxyType({})
-    """The whole record, if it has fields."""
+    """The record, if it has fields. It is whole if the options ask for `all_fields`."""
     ids: np.ndarray | None = None
     """Of a file that holds tokens. They have no end-of-text id, and `text` is their decoding."""
     where: str = ""

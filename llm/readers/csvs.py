@@ -1,122 +1,372 @@
-"""CSV and TSV: finding the separator, the header and the way of quoting."""
+"""CSV and TSV. Python's `csv` parses the rows, once the separator, the header and the quoting are found."""
 
 import collections
+import contextlib
+import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from llm.errors import UserError
-from llm.readers import fields
+from llm.readers import fields, files
 from llm.readers.base import BadRecord, Document, Options, Record, Whole
-from llm.readers.csv_rows import ONE_COLUMN, Dialect, Row
-from llm.readers.files import File
-from llm.readers.lines import Line, Stream
+from llm.readers.lines import Gathered, Line, Stream, is_blank, with_lf
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS = (b"\t", b";", b",", b"|")  # of two that fit, the first: a comma is also a decimal point
-_STATED = re.compile(rb'"?sep=(.)"?[,;\s]*', re.IGNORECASE)  # Excel's first line
+_SEPARATORS = "\t;,|"  # of two that fit, the first: a comma is also a decimal point
+_ONE_COLUMN = "\ud800"  # as a separator: no text holds it
+_CLOSING = b'\0"'
+_STATED = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?[,;\s]*', re.IGNORECASE)  # Excel's first line
 _EMPTY = re.compile(rb"[,;\s]*")
+_INNER_QUOTE = re.compile(rb'[^\t\r\n"]"[^\t\r\n"]')  # a program that quotes would have doubled it
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 _NAME = re.compile(r"\s*([^\W\d][\w-]{0,29}( \w{1,20})?)?\s*")
+_USUAL_NAMES = ("text", "label", "sentence", "sentence1", "question", "premise", "source", "prompt", "tokens")
+_TEXT_NAMES = ("body", "comment", "content", "document", "input", "message", "review", "tweet")
 _SAMPLE_BYTES, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 18, 60, 20
 
-Sample = list[tuple[int, list[str]]]
-"""The first rows that are not empty, each after its line's number."""
+
+class _Dialect(NamedTuple):
+    separator: str
+    quoted: bool = True
+    spaced: bool = False
+    """Whether spaces after a separator belong to it."""
 
 
-class _Header(NamedTuple):
-    separator: bytes
+class _Row(NamedTuple):
+    offset: int
     number: int
-    """Its line, or 0 if the columns have only numbers."""
-    names: list[str]
+    data: bytes
+    cells: list[str]
+    whole: bool = True
+    """If not, a quote on this line is not closed at the end of a cell."""
 
 
-class Csv(File):
+class _Table(NamedTuple):
+    """A way to read the first rows that are not empty. The one at `top` is the table's first."""
+
+    dialect: _Dialect
+    rows: list[_Row]
+    top: int = 0
+
+    @property
+    def first(self) -> _Row:
+        return self.rows[self.top]
+
+    def column(self, index: int) -> list[str]:
+        """The cells below the first row, which joined files repeat."""
+        below = (row.cells for row in self.rows[self.top + 1 :] if row.cells != self.first.cells)
+        return [cells[index] if index < len(cells) else "" for cells in below]
+
+
+class Csv(files.File):
     def records(self, start: int = 0) -> Iterator[Record]:
+        csv.field_size_limit(max(csv.field_size_limit(), files.MAX_DOCUMENT))
         stream = Stream(self.source, self.options.encoding)
-        stream.recode()
-        lines: Iterator[Line] = itertools.dropwhile(lambda line: _EMPTY.fullmatch(line[2]), stream.lines())
-        head, following = _some(lines)
-        if not head:
+        lines: Iterator[Line] = stream.lines()
+        head = _some(lines)
+        if not any(not _EMPTY.fullmatch(data) for *_, data in head):
             return
-        stated = _STATED.fullmatch(head[0][2])
-        head = head[1:] if stated else head
-        separators = [stated[1]] if stated else _SEPARATORS
-        samples = {each: _sample(head, bool(following), each, stream) for each in separators}
-        whole = self.options if isinstance(self.options, Whole) else None
-        header = _any_header(samples, whole, stream) if whole else _header(samples, self.options, stream)
-        top = b"".join(data for _, number, data in head if number == header.number)
-        try:
-            stream.decode(top, header.number)
-        except BadRecord as error:
-            raise UserError(str(error)) from None
-        lines = itertools.chain((line for line in head if line[1] >= header.number), following, lines)
-        del head, samples
+        table, headed = _find_header(_tables(head, stream), self.options, stream)
+        dialect, first = table.dialect, table.first
+        names = (
+            _names(table, self.options, stream) if headed else [str(n + 1) for n in range(len(first.cells))]
+        )
+        options = fields.settle(dict.fromkeys(names, ""), self.options, stream.where(first.number))
 
-        spaced = all(name.startswith(" ") for name in header.names[1:])  # typed as: id, text
-        dialect = Dialect(header.separator, padding=b" " if spaced else b"")
-        if header.number:
-            next(dialect.rows(lines, stream))
-        tabs = header.separator == b"\t" or (header.separator == ONE_COLUMN and self.source.suffix == ".tsv")
-        if tabs and not top.startswith(b'"'):
-            rows = _tab_rows(lines, header, stream)
+        if len(names) > 1 and all(cell.startswith(" ") for cell in first.cells[1:]):  # typed as: id, text
+            dialect = dialect._replace(spaced=True)
+        head = [
+            line for line in head if line[1] >= first.number or not (headed or _STATED.fullmatch(line[2]))
+        ]
+        lines = itertools.chain(head, lines)
+        tabs = dialect.separator == "\t" or (
+            dialect.separator == _ONE_COLUMN and self.source.suffix == ".tsv"
+        )
+        if tabs and not (headed and first.data.startswith(b'"')):
+            rows = _tab_rows(lines, dialect, len(names), stream)
         else:
-            rows = zip(itertools.repeat(dialect), dialect.rows(lines, stream))
-        names = _distinct(header.names)
-        options = fields.settle(dict.fromkeys(names, ""), self.options, stream.where(header.number or 1))
-        for dialect, row in rows:
-            # Files joined by `cat` repeat their header.
-            repeated = len(names) > 1 and row.data == top
-            if not (repeated or stream.is_blank(row.data)):
-                yield Record(row.offset, partial(_load, stream, dialect, row, header, names, options))
+            rows = _rows(lines, dialect, stream)
+        header = next(rows).cells if headed else None
+        width = _width(first.cells) if headed else len(names)
+        keep_empty = isinstance(options, Whole) and options.keep_empty
+        for row in rows:
+            repeated = len(names) > 1 and row.cells == header  # as in files joined by `cat`
+            if not repeated and (keep_empty or not is_blank(row.data)):
+                yield Record(row.offset, partial(_load, stream, row, names, width, options))
 
 
-def _load(
-    stream: Stream, dialect: Dialect, row: Row, header: _Header, names: list[str], options: Options
-) -> Document:
-    where = stream.where(row.number)
+def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Options) -> Document:
+    where, cells = stream.where(row.number), row.cells
     if not row.whole:
         raise BadRecord(
             f'{where}: a cell starts with a quote and does not end with one. Inside quotes, write " as "".'
         )
-    try:
-        cells = [cell.decode() for cell in dialect.cells(row)]
-    except UnicodeDecodeError:
-        stream.decode(row.data, row.number)
-        raise
-    if not any(cells):
-        return Document("")
-    if len(cells) < _width(header.names) or any(cell.strip() for cell in cells[len(names) :]):
+    stream.decode(row.data, row.number)  # refuses a bad byte
+    if _width(cells) > len(names) or (len(cells) < width and _width(cells)):
         raise BadRecord(
             f"{where}: {len(cells)} cell(s), where the table has {len(names)}. "
             "Put quotes around a cell that holds a separator or a line end."
         )
-    return fields.extract(
-        dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False)), options, where
+    padded = itertools.chain(cells, itertools.repeat(""))
+    return fields.extract(dict(zip(names, padded, strict=False)), options, where)
+
+
+def _parse(lines: Iterable[bytes], dialect: _Dialect) -> list[str] | None:
+    """The cells of the first row, which takes no more lines than it needs. None if a quote is stray."""
+    reader = csv.reader(
+        (_text(line, dialect) for line in lines),
+        delimiter=dialect.separator,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.spaced,
+        strict=True,
     )
+    try:
+        return next(reader) or [""]
+    except csv.Error:
+        return None
 
 
-def _some(lines: Iterator[Line]) -> tuple[list[Line], list[Line]]:
-    """A sample, and the line after it if there is one."""
+def _text(line: bytes, dialect: _Dialect) -> str:
+    text = with_lf(line).decode(errors="surrogateescape")
+    if dialect.quoted and '" ' in text:  # `csv` refuses the spaces that people type after a closing quote
+        separator = re.escape(dialect.separator)
+        return re.sub(rf'(?<=[^" {separator}])("(?:"")*+) ++(?={separator}|$)', r"\1", text)
+    return text
+
+
+def _rows(lines: Iterable[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
+    """The lines that a stray quote swallowed are rows of their own."""
+    lines, taken = iter(lines), Gathered(stream, "Is a quote on this line never closed?")
+
+    def take(first: Line) -> Iterator[bytes]:
+        for _, _, data in itertools.chain([first], lines):
+            taken.add(data, first[1])
+            yield data
+
+    again = None
+    while first := again or next(lines, None):
+        (offset, number, _), again = first, None
+        cells = _parse(take(first), dialect)
+        if cells is not None:
+            yield _Row(offset, number, taken.take(), cells)
+            continue
+        swallowed = taken.take().splitlines(keepends=True) or [b""]
+        # Only the last can begin a row of several lines: a quote that another opens would end as this did.
+        last = swallowed.pop() if len(swallowed) > 1 else None
+        for data in swallowed:
+            cells = _parse([data], dialect)
+            yield _Row(offset, number, data, cells or _split(data, dialect), cells is not None)
+            offset, number = offset + len(data), number + 1
+        again = (offset, number, last) if last else None
+
+
+def _split(line: bytes, dialect: _Dialect) -> list[str]:
+    """With quotes as text."""
+    return _parse([line], _Dialect(dialect.separator, quoted=False)) or [""]
+
+
+def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: Stream) -> Iterator[_Row]:
+    """Some programs quote cells as in CSV, and for others a quote is text. The first quotes show which."""
+    for line in lines:
+        if b'"' in line[2]:
+            ahead = _some(itertools.chain([line], lines))
+            quoted = _is_quoted(ahead, _Dialect(dialect.separator), width, stream)
+            yield from _rows(itertools.chain(ahead, lines), _Dialect(dialect.separator, quoted), stream)
+            return
+        yield _Row(*line, _split(line[2], dialect))
+
+
+def _is_quoted(lines: list[Line], dialect: _Dialect, width: int, stream: Stream) -> bool:
+    rows = list(_first_rows(lines, dialect, stream))
+    towards = sum(len(_split(data, dialect)) != width and not is_blank(data) for *_, data in lines)
+    against = 0
+    for row in rows:
+        if not row.whole or row.data.count(b'"') % 2 or _INNER_QUOTE.search(row.data):
+            against += 1
+        elif not row.data.endswith(_CLOSING):
+            against += len(row.cells) != width and not is_blank(row.data)
+            towards += b'""' in row.data
+    # If each line is a whole row by itself, two quotes that enclose some have met by chance.
+    joins = width > 1 and any(b"\n" in row.data.rstrip() for row in rows)
+    return towards > against or (towards == against and not joins)
+
+
+def _some(lines: Iterator[Line]) -> list[Line]:
+    """A sample. Empty rows do not count towards its size."""
     some, size = [], 0
     while size < _SAMPLE_BYTES and (line := next(lines, None)):
         some.append(line)
-        size += len(line[2])
-    return some, list(itertools.islice(lines, 1))
+        size += 0 if _EMPTY.fullmatch(line[2]) else len(line[2])
+    return some
 
 
-def _sample(head: Sequence[Line], more: bool, separator: bytes, stream: Stream) -> Sample:
-    dialect = Dialect(separator)
-    ended, unended = dialect.first_rows(head, more, stream)
-    rows = (
-        (row.number, [cell[:1000].decode(errors="replace") for cell in dialect.cells(row)])
-        for row in ended or unended
+def _first_rows(lines: list[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
+    """A cell may go on past a full sample, and is closed here so that its quote does not look stray."""
+    full = sum(len(data) for *_, data in lines) >= _SAMPLE_BYTES
+    return (
+        row for row in _rows([*lines, (0, 0, _CLOSING)] if full else lines, dialect, stream) if row.number
     )
-    return list(itertools.islice((row for row in rows if _width(row[1])), _SAMPLE_ROWS)) or [(1, [""])]
+
+
+def _tables(head: list[Line], stream: Stream) -> list[_Table]:
+    """The sample as each separator reads it."""
+    head = list(itertools.dropwhile(lambda line: _EMPTY.fullmatch(line[2]), head))
+    if stated := _STATED.fullmatch(head[0][2]):
+        return [_table(head[1:], stated[1].decode(), stream)]
+    with contextlib.suppress(BadRecord):  # a wrong --encoding is named before a missing field
+        stream.decode(head[0][2], head[0][1])
+    return [_table(head, separator, stream) for separator in _SEPARATORS]
+
+
+def _table(head: list[Line], separator: str, stream: Stream) -> _Table:
+    def read(dialect: _Dialect) -> _Table:
+        rows = (row for row in _first_rows(head, dialect, stream) if _width(row.cells))
+        short = (row._replace(cells=[cell[:1000] for cell in row.cells]) for row in rows)
+        return _Table(dialect, list(itertools.islice(short, _SAMPLE_ROWS)) or [_Row(0, 1, b"", [""])])
+
+    def late_quotes(table: _Table) -> int:
+        return sum(cell[:1] == " " and cell.lstrip()[:1] == '"' for row in table.rows for cell in row.cells)
+
+    table = read(_Dialect(separator))
+    return (
+        min(table, read(_Dialect(separator, spaced=True)), key=late_quotes) if late_quotes(table) else table
+    )
+
+
+def _find_header(tables: list[_Table], options: Options, stream: Stream) -> tuple[_Table, bool]:
+    """The table, and whether its first row is a header.
+
+    The header is the row that names a column that is asked for. Failing that, the first full row is one if
+    it is unlike the rows below, and is data if it is like them. Where neither shows, the user is asked.
+    """
+    table = _likeliest(tables)
+    cells, where = table.first.cells, stream.where(table.first.number)
+    numbers = [str(index) for index in range(len(cells) + 1)]
+    by_pandas = len(cells) > 1 and cells in (numbers[:-1], ["", *numbers[:-2]])
+    whole = options if isinstance(options, Whole) else None
+    asked = [*whole.expected, *_USUAL_NAMES] if whole else [options.text_field or "text"]
+    by_number = any(name in numbers[1:] for name in asked)
+    if by_pandas and not (whole and whole.header is False):
+        return table, True
+    if whole.header is False if whole else by_number:
+        return table, False
+    if named := [each for name in asked if name not in numbers for each in _naming(tables, name, options)]:
+        return max(named, key=lambda each: each[0])[1], True
+    if whole and whole.header:
+        return table, True
+    if not whole and (options.text_field or _width(cells) > 1 or not _NAME.fullmatch(cells[0])):
+        raise UserError(
+            f"{where}: no field '{asked[0]}' among {fields.listed(cells)}; pick one with --text-field. "
+            "If the file has no header, give a column's number, as in --text-field 1."
+        )
+
+    columns = [table.column(index) for index in range(len(cells))]
+    like_names = all(map(_NAME.fullmatch, cells)) and not any(map(_recurs, cells, columns))
+    if like_names and any(cell.strip().lower() in (*_USUAL_NAMES, *_TEXT_NAMES) for cell in cells):
+        return table, True
+    if any(map(_heads_numbers, cells, columns)) or (like_names and any(map(_are_labels, columns[1:]))):
+        log.warning(f"{where} is taken for the header: {fields.listed(cells)}.")
+        return table, True
+    if whole and (by_number or not like_names):
+        return table, False
+    raise UserError(
+        f"{where}: {fields.listed(cells)} may be the header or the first record. If it is the header, name "
+        "the text's column with --text-field, or call it 'text'. If the file has no header, add one, or give "
+        "the column's number, as in --text-field 1."
+    )
+
+
+def _likeliest(tables: list[_Table]) -> _Table:
+    """The one with the most rows of equal width, from the first row that is so wide."""
+    fitting = []
+    for table in tables:
+        widths = collections.Counter(len(row.cells) for row in table.rows)
+        width = max(widths, key=lambda width: (widths[width], width))
+        if width > 1 and 2 * widths[width] >= len(table.rows):
+            tops = [top for top, row in enumerate(table.rows) if len(row.cells) == width]
+            top = next((top for top in tops if _width(table.rows[top].cells) > 1), tops[0])
+            fitting.append((widths[width] / len(table.rows), table._replace(top=top)))
+    if fitting:
+        return max(fitting, key=lambda each: each[0])[1]
+    return _one_column(min(tables, key=lambda table: len(table.first.cells)))
+
+
+def _one_column(table: _Table) -> _Table:
+    rows = [row._replace(cells=[table.dialect.separator.join(row.cells)]) for row in table.rows]
+    return _Table(table.dialect._replace(separator=_ONE_COLUMN), rows, table.top)
+
+
+def _naming(tables: list[_Table], name: str, options: Options) -> Iterator[tuple[tuple[float, ...], _Table]]:
+    """Tables whose first row has this name and may be their header, each after its rank."""
+    for each in tables:
+        for top, row in enumerate(each.rows[: _TITLE_ROWS + 1]):
+            table, cells = each._replace(top=top), row.cells
+            spelled = [cell.strip().lower() for cell in cells]
+            if name.strip().lower() not in spelled:
+                continue
+            # Data may spell a name too, as a label or in a list of words. A title is shorter than the header.
+            index = spelled.index(name.strip().lower())
+            column = table.column(index)
+            views = [table] if len(cells) > 1 else tables
+            above = (
+                _filled(other.cells) for view in views for other in view.rows if other.number < row.number
+            )
+            if (
+                max(above, default=0) >= max(2, _filled(cells))
+                or (_recurs(cells[index], column) and not all(map(_NAME.fullmatch, cells)))
+                or (isinstance(options, Whole) and any(map(_NUMBER.fullmatch, cells)))
+                or (len(cells) == 1 and top and all(map(_NAME.fullmatch, column)))
+            ):
+                continue
+            if len(cells) == 1:  # it fits any rows, so a table that fits most is likelier
+                yield (0.5, 1, -row.number), _one_column(table)
+            else:
+                below = [other.cells for other in table.rows[top + 1 :]]
+                fits = sum(_width(other) <= len(cells) and _width(cells) <= len(other) for other in below)
+                yield (fits / max(1, len(below)), _filled(cells), -row.number), table
+
+
+def _names(table: _Table, options: Options, stream: Stream) -> list[str]:
+    """Those in the header, each made distinct."""
+    header, where = table.first, stream.where(table.first.number)
+    try:
+        stream.decode(header.data, header.number)
+    except BadRecord as error:
+        raise UserError(str(error)) from None
+    if table.top:
+        log.warning(f"{where} is the header; left out {table.top} row(s) above it.")
+    cells = [cell.strip() for cell in header.cells]
+    if _width(cells) == 1 and cells[0].lower() != "text":
+        cells = cells[:1]  # a record's only field needs no --text-field
+    for name in () if isinstance(options, Whole) else (options.text_field or "text", options.target_field):
+        alike = [cell for cell in cells if name and cell.lower() == name.lower()]
+        if len(alike) > 1 and alike.count(name or "") != 1:
+            raise UserError(f"{where}: two columns are called '{name}'. Rename one.")
+    seen: collections.Counter[str] = collections.Counter()
+    names = []
+    for cell in cells:
+        seen[cell] += 1
+        names.append(f"{cell} ({seen[cell]})" if seen[cell] > 1 else cell)
+    return names
+
+
+def _recurs(cell: str, column: list[str]) -> bool:
+    return bool(cell.strip()) and cell in column
+
+
+def _heads_numbers(cell: str, column: list[str]) -> bool:
+    return (
+        bool(cell.strip() and column) and not _NUMBER.fullmatch(cell) and all(map(_NUMBER.fullmatch, column))
+    )
+
+
+def _are_labels(column: list[str]) -> bool:
+    return 1 < len(set(column)) <= len(column) / 4
 
 
 def _width(cells: Sequence[str]) -> int:
@@ -127,134 +377,3 @@ def _width(cells: Sequence[str]) -> int:
 def _filled(cells: Sequence[str]) -> int:
     """The first always counts: pandas gives its index no name."""
     return 1 + sum(bool(cell.strip()) for cell in cells[1:])
-
-
-def _header(samples: dict[bytes, Sample], options: Options, stream: Stream) -> _Header:
-    wanted = [name for name in (options.text_field or "text", options.target_field) if name is not None]
-    guess = _first_row(samples)
-    numbers = [str(column) for column in range(1, len(guess.names) + 1)]
-    if set(wanted) <= set(numbers) and not _by_pandas(guess.names):
-        return _Header(guess.separator, 0, numbers)
-
-    header = max(_naming(samples, wanted[0]), key=lambda scored: scored[0], default=(0, None))[1]
-    only = wanted == ["text"] and options.text_field is None and _width(guess.names) == 1
-    if header is None and only and re.fullmatch(r"[\w-]{1,30}", guess.names[0].strip()):
-        header = guess._replace(names=guess.names[:1])
-    if header is None:
-        raise UserError(
-            f"{stream.where(guess.number)}: no field '{wanted[0]}' among {fields.listed(guess.names)}; pick "
-            "one with --text-field. If the file has no header, give a column's number, as in --text-field 1."
-        )
-    for name in wanted:
-        alike = [other for other in map(str.strip, header.names) if other.lower() == name.lower()]
-        if len(alike) > 1 and alike.count(name) != 1:
-            raise UserError(f"{stream.where(header.number)}: two columns are called '{name}'. Rename one.")
-    return _below_titles(header, samples, stream)
-
-
-def _by_pandas(names: list[str]) -> bool:
-    numbers = [str(column) for column in range(len(names))]
-    return len(names) > 1 and names in (numbers, ["", *numbers[:-1]])
-
-
-def _any_header(samples: dict[bytes, Sample], options: Whole, stream: Stream) -> _Header:
-    """When no field is sure to be there: a row with an expected name, or a first row unlike the others."""
-    guess = _first_row(samples)
-    numbered = _Header(guess.separator, 0, [str(column + 1) for column in range(len(guess.names))])
-    if options.header is False:
-        return numbered
-    named = (each for name in options.expected if not name.isdecimal() for each in _naming(samples, name))
-    likely = [each for each in named if not any(map(_NUMBER.fullmatch, each[1].names))]
-    if likely:
-        return _below_titles(max(likely, key=lambda each: (each[0], -each[1].number))[1], samples, stream)
-    rows = samples.get(guess.separator) or next(iter(samples.values()))
-    below = [row for number, row in rows if number > guess.number and row != guess.names]
-    columns = list(zip(guess.names, itertools.zip_longest(*below, fillvalue=""), strict=False))
-    heads_numbers = any(
-        name.strip() and not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, cells))
-        for name, cells in columns
-    )
-    if not (options.header or heads_numbers or _by_pandas(guess.names)):
-        if not all(map(_NAME.fullmatch, guess.names)) or any(name in cells for name, cells in columns):
-            return numbered
-        log.warning(f"{stream.where(guess.number)} is taken for the header: {fields.listed(guess.names)}.")
-    return _below_titles(guess, samples, stream)
-
-
-def _below_titles(header: _Header, samples: dict[bytes, Sample], stream: Stream) -> _Header:
-    sample = samples.get(header.separator) or next(iter(samples.values()))
-    if titles := sum(number < header.number for number, _ in sample):
-        log.warning(f"{stream.where(header.number)} is the header; left out {titles} row(s) above it.")
-    return header
-
-
-def _first_row(samples: dict[bytes, Sample]) -> _Header:
-    """The first that is as wide as most, with the separator that makes the most rows equally wide."""
-    tables = []
-    for separator, sample in samples.items():
-        widths = collections.Counter(len(cells) for _, cells in sample)
-        width = max(widths, key=lambda width: (widths[width], width))
-        if width > 1 and 2 * widths[width] >= len(sample):
-            rows = [row for row in sample if len(row[1]) == width]
-            first = next((row for row in rows if _width(row[1]) > 1), rows[0])
-            tables.append((widths[width] / len(sample), _Header(separator, *first)))
-    number, cells = min((sample[0] for sample in samples.values()), key=lambda row: len(row[1]))
-    return max(tables, key=lambda table: table[0], default=(0, _Header(ONE_COLUMN, number, cells[:1])))[1]
-
-
-def _naming(samples: dict[bytes, Sample], name: str) -> Iterator[tuple[float, _Header]]:
-    """Rows that may be the header, each after the share of those below that it fits."""
-    for separator, sample in samples.items():
-        for index, (number, cells) in enumerate(sample[: _TITLE_ROWS + 1]):
-            if name.strip().lower() not in (cell.strip().lower() for cell in cells):
-                continue
-            # A title has fewer cells than the header. Otherwise this is data that happens to spell the name.
-            views = [sample] if len(cells) > 1 else samples.values()
-            above = (_filled(row) for view in views for line, row in view if line < number)
-            if max(above, default=0) >= max(2, _filled(cells)):
-                continue
-            if len(cells) == 1:  # it fits any rows, so a table that fits most is likelier
-                yield 0.5, _Header(ONE_COLUMN, number, cells)
-            else:
-                fits = [
-                    _width(row) <= len(cells) and _width(cells) <= len(row) for _, row in sample[index + 1 :]
-                ]
-                yield sum(fits) / max(1, len(fits)), _Header(separator, number, cells)
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    seen: collections.Counter[str] = collections.Counter()
-    distinct = []
-    for name in map(str.strip, names):
-        distinct.append(f"{name} ({seen[name] + 1})" if seen[name] else name)
-        seen[name] += 1
-    return distinct
-
-
-def _tab_rows(lines: Iterator[Line], header: _Header, stream: Stream) -> Iterator[tuple[Dialect, Row]]:
-    """Some programs quote cells as in CSV, and for others a quote is text. The first quotes show which."""
-    dialect = Dialect(header.separator, quotes=False)
-    for line in lines:
-        if b'"' in line[2]:
-            ahead, following = _some(itertools.chain([line], lines))
-            if _is_quoted(ahead, bool(following), header, stream):
-                dialect = Dialect(header.separator)
-            for row in dialect.rows(itertools.chain(ahead, following, lines), stream):
-                yield dialect, row
-            return
-        yield dialect, Row(*line)
-
-
-def _is_quoted(lines: Sequence[Line], more: bool, header: _Header, stream: Stream) -> bool:
-    def ragged(dialect: Dialect, row: Row) -> bool:
-        return len(dialect.cells(row)) != len(header.names) and not stream.is_blank(row.data)
-
-    plain, quoted = Dialect(header.separator, quotes=False), Dialect(header.separator)
-    rows, unended = quoted.first_rows(lines, more, stream)
-    strays = [not row.whole or quoted.has_bare_quote(row) for row in rows]
-    against = sum(stray or ragged(quoted, row) for row, stray in zip(rows, strays, strict=True))
-    doubled = sum(not stray and b'""' in row.data for row, stray in zip(rows, strays, strict=True))
-    towards = doubled + sum(ragged(plain, Row(*line)) for line in lines)
-    # If each line is a whole row by itself, two quotes that enclose some have met by chance.
-    joins = len(header.names) > 1 and any(b"\n" in row.data.rstrip() for row in rows + unended)
-    return towards > against or (towards == against and not joins)

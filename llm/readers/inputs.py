@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from llm.errors import UserError
 from llm.readers import selection, splits, tfds
-from llm.readers.aligned import Aligned
 from llm.readers.base import Input, Options, Tally
 from llm.readers.columns import Arrow, Parquet
 from llm.readers.csvs import Csv
@@ -16,7 +15,7 @@ from llm.readers.files import File
 from llm.readers.formats import RECORDS, TOKENS
 from llm.readers.jsons import Json
 from llm.readers.sources import Source
-from llm.readers.text import Text
+from llm.readers.text import Aligned, Text
 from llm.readers.wet import Wet
 
 log = logging.getLogger(__name__)

@@ -9,20 +9,15 @@ from typing import Any, NamedTuple
 import orjson
 
 from llm.errors import UserError
-from llm.readers import fields
+from llm.readers import fields, files
 from llm.readers.base import BadRecord, Document, Options, Record, Whole
-from llm.readers.files import File
-from llm.readers.lines import Gathered, Line, Stream, keeps_ascii, line_ends
+from llm.readers.lines import BOM, Line, Stream, characters, is_blank, is_utf8, line_ends
 
 _HEAD = 1 << 16
 _LARGE = 1 << 24  # orjson reserves a dozen times its input, and keeps the memory
 _HALF = re.compile("[\ud800-\udfff]")
-_STRING = rb'(?:[^"\\\n]++|\\.)*+'
-_IN_STRING = re.compile(_STRING, re.DOTALL)
-# Before Python 3.11.5, a possessive repeat would here keep a string that has no end.
-_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*' % _STRING, re.DOTALL)
-_TO_COMMA = re.compile(rb'(?:[^"\[\]{},]++|"%s")*' % _STRING, re.DOTALL)
-_GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf)*+")
+_GAP = re.compile(r"(?:[ \t\r\n,]++|\xef\xbb\xbf)*+")
+_TOKEN = 16  # no number's ending, literal or escape is longer
 
 
 class _Shape(NamedTuple):
@@ -34,16 +29,18 @@ class _Shape(NamedTuple):
     """The text's field was taken because there was no other."""
 
 
-class Json(File):
+class Json(files.File):
     @functools.cached_property
     def seeks(self) -> bool:
-        encoding = self.options.encoding
-        return self.source.seeks and keeps_ascii(encoding) and _has_lines(Stream(self.source, encoding))
+        return self.source.seeks and is_utf8(self.options.encoding) and _has_lines(self._top())
 
     @functools.cached_property
     def _shape(self) -> _Shape | None:
-        stream = Stream(self.source, self.options.encoding)
+        stream = self._top()
         return next(filter(None, (self._settle(stream, *line[1:]) for line in stream.lines())), None)
+
+    def _top(self) -> Stream:
+        return Stream(self.source, self.options.encoding, ahead=_HEAD)
 
     def _settle(self, stream: Stream, number: int, data: bytes) -> _Shape | None:
         try:
@@ -63,7 +60,7 @@ class Json(File):
         shape = self._shape if start else None
         load = _loader(stream, shape)
         for offset, number, data in stream.lines() if start or _has_lines(stream) else _values(stream):
-            if offset >= start and (data[:1] == b"{" or not stream.is_blank(data)):
+            if data[:1] == b"{" or not is_blank(data):
                 if not (shape or start):
                     shape = self._settle(stream, number, data)
                     load = _loader(stream, shape)
@@ -71,7 +68,7 @@ class Json(File):
 
 
 def _has_lines(stream: Stream) -> bool:
-    head = stream.peek(_HEAD).removeprefix(stream.bom).lstrip()
+    head = stream.peek(_HEAD).removeprefix(BOM).lstrip()
     if head.startswith(b"["):
         return False
     lines = [line.rstrip() for line in head.splitlines() if line.strip()]
@@ -82,66 +79,89 @@ def _has_lines(stream: Stream) -> bool:
 
 
 def _values(stream: Stream) -> Iterator[Line]:
-    """The members of an array, or objects that follow one another. Only their ends are looked for."""
-    stream.recode()
-    outside = int(stream.peek(_HEAD).removeprefix(stream.bom).lstrip().startswith(b"["))
-    value, offset, number = Gathered(stream), 0, 1
-    depth, quoted, escaped, closed = 0, False, False, False
-
-    def finish() -> Iterator[Line]:
-        nonlocal offset, number
-        data = value.take()
-        gap = _match(_GAP, data, 0)
-        if gap < len(data):
-            line = number + line_ends(data[:gap])
-            if closed:
-                raise UserError(
-                    f"{stream.where(line)}: more follows the array's end. "
-                    'Give one array, or one object on each line, such as {"text": "..."}.'
-                )
-            yield offset + gap, line, data[gap:]
-        offset, number = offset + len(data), number + line_ends(data)
-
-    for block in stream.blocks:
-        begin, at, escaped = 0, int(escaped), False
-        while True:
-            pattern = _IN_STRING if quoted else _TO_COMMA if outside and depth == 1 else _TO_BRACKET
-            if (at := _match(pattern, block, at) + 1) > len(block):
-                break
-            mark = block[at - 1 : at]
-            if mark == b"\\":
-                escaped = True
-            elif mark == b'"':
-                quoted = not quoted
-            elif quoted:
-                line = number + line_ends(value.take() + block[begin : at - 1])
-                raise UserError(f"{stream.where(line)}: not JSON (the line ends inside a string). Mend it.")
-            else:
-                depth += (mark in b"[{") - (mark in b"]}")
-                if depth <= 0 or mark == b"," or (mark == b"[" and depth == outside):
-                    value.add(block[begin : at - (outside and not closed)], number)
-                    yield from finish()
-                    begin, offset, closed = at, offset + outside, bool(outside) and depth <= 0
-                    depth = max(0, depth)
-        value.add(block[begin:], number)
-    if depth:
-        line = number + line_ends(value.take().rstrip())
+    """The members of an array, or objects that follow one another. `json` finds where each one ends."""
+    array = stream.peek(_HEAD).removeprefix(BOM).lstrip().startswith(b"[")
+    window = _Window(stream)
+    if array:
+        window.skip_gap()
+        window.take(1)
+    while (mark := window.skip_gap()) and not (array and mark == "]"):
+        yield window.offset, window.number, window.take_value()
+    if array and not window.take(1):
+        raise UserError(f"{window.where}: not JSON (the array is never closed). Was the file cut short?")
+    if window.skip_gap():
         raise UserError(
-            f"{stream.where(line)}: not JSON (a bracket is never closed). Was the file cut short?"
+            f"{window.where}: more follows the array's end. "
+            'Give one array, or one object on each line, such as {"text": "..."}.'
         )
-    yield from finish()
 
 
-def _match(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:
-    found = pattern.match(data, start)
-    return found.end() if found else start
+class _Window:
+    """The unread start of a stream. It is held as Latin-1, in which a position is a byte's."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._text, self._at = stream, "", 0
+        self._decoder = json.JSONDecoder()
+        self.offset, self.number = 0, 1
+
+    @property
+    def where(self) -> str:
+        return self._stream.where(self.number)
+
+    def take(self, size: int) -> bytes:
+        data = self._text[self._at : self._at + size].encode("latin-1")
+        self._at += len(data)
+        self.offset += len(data)
+        self.number += line_ends(data)
+        return data
+
+    def skip_gap(self) -> str:
+        """Gives the character after it, if there is one."""
+        while True:
+            end = gap.end() if (gap := _GAP.match(self._text, self._at)) else self._at
+            if end + _TOKEN < len(self._text) or not self._grow():
+                self.take(end - self._at)
+                return self._text[self._at : self._at + 1]
+
+    def take_value(self) -> bytes:
+        while True:
+            try:
+                end = self._decoder.raw_decode(self._text, self._at)[1]
+            except json.JSONDecodeError as error:
+                cut = error.pos + _TOKEN > len(self._text) or error.msg.startswith("Unterminated")
+                if cut and self._grow():
+                    continue
+                self.take(error.pos - self._at)
+                fix = "Was the file cut short?" if cut else "Mend it."
+                raise UserError(f"{self.where}: not JSON ({error.msg.removesuffix(' at')}). {fix}") from None
+            except (ValueError, RecursionError):
+                raise UserError(f"{self.where}: not JSON (too large or too deeply nested).") from None
+            if end + _TOKEN < len(self._text) or not self._grow():
+                self._check_size(end)
+                return self.take(end - self._at)
+
+    def _check_size(self, end: int) -> None:
+        large = end - self._at > files.MAX_DOCUMENT
+        if large and characters(self._text[self._at : end].encode("latin-1")) > files.MAX_DOCUMENT:
+            raise files.too_long(self.where)
+
+    def _grow(self) -> bool:
+        """To twice its size at least, so that parsing a long value again and again takes linear time."""
+        self._check_size(len(self._text) - _TOKEN)
+        pieces, wanted = [], len(self._text) - self._at
+        while wanted >= 0 and (block := next(self._stream.blocks, None)):
+            pieces.append(block.decode("latin-1"))
+            wanted -= len(block)
+        if pieces:
+            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+        return bool(pieces)
 
 
 def _parse(stream: Stream, data: bytes, number: int) -> tuple[Any, bool]:
     """The value, and whether its strings are known to hold only whole characters."""
     if len(data) < _LARGE:
         try:
-            return orjson.loads(data if stream.encoding == "utf-8" else stream.decode(data, number)), True
+            return orjson.loads(data), True
         except orjson.JSONDecodeError:
             pass  # Python writes NaN, and reads it
     try:
@@ -156,7 +176,7 @@ def _parse(stream: Stream, data: bytes, number: int) -> tuple[Any, bool]:
 def _loader(stream: Stream, shape: _Shape | None) -> Callable[[bytes, int], Document]:
     """The usual record takes a short cut, since the fastest tokenizers would otherwise wait for it."""
     general = functools.partial(_load, stream, shape)
-    if not shape or shape.guessed or shape.options.target_field is not None or stream.encoding != "utf-8":
+    if not shape or shape.guessed or shape.options.target_field is not None:
         return general
     name = shape.options.text_field
 

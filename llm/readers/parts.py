@@ -1,7 +1,9 @@
 """Cutting inputs into parts that do not depend on the workers, and dealing the parts out to any number."""
 
+import collections
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+import sys
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from llm.readers.base import Input, Record
@@ -9,6 +11,7 @@ from llm.readers.files import File
 
 _PARTS = 256
 _MIN_BYTES, _MAX_BYTES = 1 << 23, 1 << 29
+_Done = Container[tuple[int, int | None]]
 
 
 class Group(NamedTuple):
@@ -27,22 +30,39 @@ class Part:
         self.following: int | None = None
         """Once it is read: the group's next stretch that has a record, if any."""
 
+    @property
+    def input(self) -> Input:
+        """Of the record that was yielded last."""
+        return self._cursor.input
+
     def __iter__(self) -> Iterator[Record]:
-        cursor = self._cursor
-        while cursor.record and cursor.stretch == self.stretch:
-            yield cursor.record
-            cursor.advance()
-        self.following = cursor.stretch if cursor.record else None
+        yield from self._cursor.take(self.stretch)
+        self.following = self._cursor.stretch
 
 
 class _Cursor:
-    def __init__(self, records: Iterator[Record], stretch_bytes: int | None) -> None:
-        self._records, self._bytes = records, stretch_bytes
-        self.advance()
+    """The inputs' records, with the next one drawn already. Without `stretch_bytes`, all are in stretch 0."""
 
-    def advance(self) -> None:
-        self.record = next(self._records, None)
-        self.stretch = self.record.offset // self._bytes if self.record and self._bytes else 0
+    def __init__(self, inputs: Sequence[Input], start: int = 0, stretch_bytes: int = sys.maxsize) -> None:
+        self._records = itertools.chain.from_iterable(self._open(each, start) for each in inputs)
+        self._bytes, self._next = stretch_bytes, next(self._records, None)
+
+    def _open(self, each: Input, start: int) -> Iterator[Record]:
+        self.input = each
+        return each.records(start)
+
+    @property
+    def stretch(self) -> int | None:
+        return self._next.offset // self._bytes if self._next else None
+
+    def take(self, stretch: int) -> Iterator[Record]:
+        end = (stretch + 1) * self._bytes
+        for record in itertools.chain([self._next] if self._next else [], self._records):
+            if record.offset >= end:
+                self._next = record
+                return
+            yield record
+        self._next = None
 
 
 class Plan:
@@ -75,47 +95,48 @@ class Plan:
             return False
         return not (isinstance(group.inputs[0], File) and group.inputs[0].whole)
 
-    def _owner(self, group: Group, stretch: int, workers: int) -> int:
-        """Each worker has an equal span of the input, and those that a group lies across take turns.
+    def parts(self, worker: int = 0, workers: int = 1, done: _Done = ()) -> Iterator[Part]:
+        """A worker's parts, but for those that are `done`: (group, stretch), or (group, None) for all.
 
-        So a compressed file is unpacked by many only where there are more workers than files.
+        Each worker has an equal span of the input, so a file is opened by many only where files are few.
         """
+        for number, group in enumerate(self.groups):
+            first, last = (at * workers for at in (group.start, group.start + group.size))
+            if (number, None) in done or first >= (worker + 1) * self.size or last <= worker * self.size:
+                continue
+            if not self._is_cut(group):
+                if self._in_turn(group, 0, workers) == worker and (number, 0) not in done:
+                    yield Part(number, 0, _Cursor(group.inputs))
+            elif group.inputs[0].seeks:
+                yield from self._by_seeking(number, worker, workers, done)
+            else:
+                yield from self._from_start(number, worker, workers, done)
+
+    def _by_seeking(self, number: int, worker: int, workers: int, done: _Done) -> Iterator[Part]:
+        """A worker's stretches follow one another, so that it opens the file once and reads straight on."""
+        group, cursor = self.groups[number], None
+        for stretch in range(group.size // self.part_bytes + 1):
+            begin = stretch * self.part_bytes
+            middle = min(begin + self.part_bytes // 2, (begin + group.size - 1) // 2)
+            if (group.start + middle) * workers // self.size != worker or (number, stretch) in done:
+                continue
+            if cursor is None or (cursor.stretch is not None and cursor.stretch < stretch):
+                cursor = _Cursor(group.inputs, begin, self.part_bytes)
+            if stretch in (0, cursor.stretch):
+                yield Part(number, stretch, cursor)
+
+    def _from_start(self, number: int, worker: int, workers: int, done: _Done) -> Iterator[Part]:
+        """The file's size is only an estimate, so the workers that share it take turns."""
+        group = self.groups[number]
+        cursor = _Cursor(group.inputs, 0, self.part_bytes)
+        stretch: int | None = 0
+        while stretch is not None:
+            if self._in_turn(group, stretch, workers) == worker and (number, stretch) not in done:
+                yield Part(number, stretch, cursor)
+            collections.deque(cursor.take(stretch), maxlen=0)
+            stretch = cursor.stretch
+
+    def _in_turn(self, group: Group, stretch: int, workers: int) -> int:
         length = group.size * workers
         place = (min(length, self.size) // 2 + stretch * self.size) % length
         return (group.start * workers + place) // self.size
-
-    def parts(
-        self, worker: int = 0, workers: int = 1, done: Container[tuple[int, int | None]] = ()
-    ) -> Iterator[Part]:
-        """A worker's parts, but for those that are `done`: (group, stretch), or (group, None) for all."""
-        for number, group in enumerate(self.groups):
-            if (number, None) in done:
-                continue
-
-            def wanted(stretch: int, number: int = number, group: Group = group) -> bool:
-                return self._owner(group, stretch, workers) == worker and (number, stretch) not in done
-
-            first, last = (at * workers for at in (group.start, group.start + group.size))
-            if not self._is_cut(group):
-                if wanted(0):
-                    records = itertools.chain.from_iterable(each.records() for each in group.inputs)
-                    yield Part(number, 0, _Cursor(records, None))
-            elif first < (worker + 1) * self.size and worker * self.size < last:
-                yield from self._stretches(number, group.inputs[0], wanted)
-
-    def _stretches(self, number: int, source: Input, wanted: Callable[[int], bool]) -> Iterator[Part]:
-        if source.seeks:
-            for stretch in filter(wanted, range(source.size // self.part_bytes + 1)):
-                cursor = _Cursor(source.records(stretch * self.part_bytes), self.part_bytes)
-                if stretch == 0 or (cursor.record and cursor.stretch == stretch):
-                    yield Part(number, stretch, cursor)
-            return
-        cursor, stretch = _Cursor(source.records(), self.part_bytes), 0
-        while stretch == 0 or cursor.record:
-            if wanted(stretch):
-                yield Part(number, stretch, cursor)
-            while cursor.record and cursor.stretch == stretch:
-                cursor.advance()
-            if not cursor.record:
-                return
-            stretch = cursor.stretch

@@ -10,11 +10,10 @@ from llm.readers import conll as columns
 from llm.readers.base import Input, Whole
 from llm.readers.csvs import Csv
 from llm.readers.inputs import open_inputs
-from llm.readers.lines import Stream
+from llm.readers.lines import BLOCK, Stream, is_blank
 from llm.readers.text import Text
 
 _DEPTH = 4  # of the nested fields whose bytes are decoded
-_USUAL = ("text", "label", "sentence", "sentence1", "question", "premise", "source", "prompt", "tokens")
 _SENTENCES_IN_CELLS = re.compile(rb'(^|\t)"?(tokens|words|text|sentence)"?\s*(\t|$)', re.IGNORECASE)
 
 
@@ -24,6 +23,7 @@ class Entry(NamedTuple):
     """The file and the line, for messages."""
     named: bool = True
     """If not, the format has no names, and the fields have ours."""
+    file: str = ""
 
 
 def read_records(
@@ -35,47 +35,53 @@ def read_records(
     targets: Sequence[str] = (),
     conll: bool | None = False,
     training: bool = False,
+    keep_empty: bool = False,
 ) -> Iterator[Entry]:
-    """In order, and without the empty ones.
+    """In order. Blank rows, and blank lines of plain text, are left out unless `keep_empty`.
 
     A table without a `header` has the fields 1, 2 and so on; `expected` names help to guess if it has one.
     SQuAD's JSON gives a record for each question. A line of plain text is a `text`, or with aligned `targets`
     a `source` and a `target`. With `conll`, plain text and TSV give each sentence's `tokens` and `tags`; if
     that is None, they do where they look so.
     """
-    options = Whole(split="line", encoding=encoding, header=header, expected=(*expected, *_USUAL))
+    options = Whole(
+        split="line", encoding=encoding, header=header, expected=tuple(expected), keep_empty=keep_empty
+    )
     for each in open_inputs(names, options, targets=targets, training=training):
         if isinstance(each, Text) or (isinstance(each, Csv) and conll is not False and _is_conll(each)):
-            yield from _plain(Stream(each.source, encoding), conll)
+            entries = _plain(Stream(each.source, encoding), conll, keep_empty)
         else:
-            yield from _fielded(each, named=not targets)
+            entries = _fielded(each, not targets, keep_empty)
+        yield from (entry._replace(file=each.name) for entry in entries)
 
 
 def _is_conll(table: Csv) -> bool:
     if table.source.suffix != ".tsv":
         return False
-    stream = Stream(table.source, table.options.encoding)
-    first = next((line for *_, line in stream.lines() if not stream.is_blank(line)), b"")
+    stream = Stream(table.source, table.options.encoding, ahead=BLOCK)
+    first = next((line for *_, line in stream.lines() if not is_blank(line)), b"")
     return not _SENTENCES_IN_CELLS.search(first)
 
 
-def _plain(stream: Stream, conll: bool | None) -> Iterator[Entry]:
+def _plain(stream: Stream, conll: bool | None, keep_empty: bool) -> Iterator[Entry]:
     if conll or (conll is None and columns.has_columns(stream)):
         yield from (Entry(fields, where, False) for fields, where in columns.sentences(stream))
         return
     for _, number, line in stream.lines():
-        if not stream.is_blank(line):
+        if not is_blank(line):
             yield Entry({"text": stream.decode(line, number).rstrip("\r\n")}, stream.where(number), False)
+        elif keep_empty:
+            yield Entry({"text": ""}, stream.where(number), False)
 
 
-def _fielded(file: Input, named: bool) -> Iterator[Entry]:
+def _fielded(file: Input, named: bool, keep_empty: bool) -> Iterator[Entry]:
     for record in file.records():
         document = record.load()
         fields = {name: _plain_value(value) for name, value in document.fields.items()}
         if fields.keys() <= {"data", "version"} and _are_objects(fields.get("data")):
             for number, inner in enumerate(fields["data"], 1):
                 yield from _questions(inner, f"{file.name}, entry {number}")
-        elif any(not isinstance(value, str) or value.strip() for value in fields.values()):
+        elif keep_empty or any(not isinstance(value, str) or value.strip() for value in fields.values()):
             yield from _questions(fields, document.where) if named else [Entry(fields, document.where, False)]
 
 

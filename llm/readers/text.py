@@ -1,56 +1,121 @@
-"""Plain text, with a document for each file, paragraph or line."""
+"""Plain text: a document for each file, paragraph or line, or a pair for each line of two files."""
 
+import dataclasses
+import itertools
+import os
 from collections.abc import Iterator
 from functools import partial
 
-from llm.readers.base import Document, Record
+from llm.errors import UserError
+from llm.readers.base import Document, Record, Whole
 from llm.readers.files import File
-from llm.readers.lines import Gathered, Stream, keeps_ascii, with_lf
+from llm.readers.lines import Gathered, Line, Stream, is_blank, is_utf8, with_lf
+from llm.readers.sources import Source
 
 
 class Text(File):
     @property
     def seeks(self) -> bool:
-        cut = self.options.split in ("line", "paragraph")
-        return cut and self.source.seeks and keeps_ascii(self.options.encoding)
+        return not self.whole and self.source.seeks and is_utf8(self.options.encoding)
 
     @property
     def whole(self) -> bool:
-        return not self.options.split or self.options.split == "file"
+        return self.options.split in (None, "file")
 
     def records(self, start: int = 0) -> Iterator[Record]:
         stream = Stream(self.source, self.options.encoding, start)
-        if self.options.split == "line":
+
+        def load(data: bytes, number: int) -> Document:
+            return Document(stream.decode(data, number))
+
+        if self.whole:
+            yield Record(
+                0, partial(load, stream.whole("Use --split paragraph or --split line.").rstrip(b"\n"), 1)
+            )
+        elif self.options.split == "line":
             for offset, number, line in stream.lines():
-                if offset >= start and not stream.is_blank(line):
-                    yield Record(offset, partial(_document, stream, line, number))
-        elif self.options.split == "paragraph":
-            yield from (record for record in _paragraphs(stream) if record.offset >= start)
+                if not is_blank(line):
+                    yield Record(offset, partial(load, line.rstrip(b"\r\n"), number))
         else:
-            whole = Gathered(stream, "Use --split paragraph or --split line.").extend(stream.blocks, 1)
-            yield Record(0, partial(_whole, stream, whole.take().rstrip(b"\r\n")))
+            for offset, number, data in _paragraphs(stream, start):
+                yield Record(offset, partial(load, with_lf(data).removesuffix(b"\n"), number))
 
 
-def _paragraphs(stream: Stream) -> Iterator[Record]:
-    text, first, begins = Gathered(stream, "Use --split line."), 0, 0
-    for offset, number, line in stream.lines():
-        if not stream.is_blank(line):
-            if not first:
-                first, begins = number, offset
+def _paragraphs(stream: Stream, start: int) -> Iterator[Line]:
+    """A paragraph has the offset of the blank line above it, so that no seek needs to look back."""
+    lines = stream.lines()
+    if start:
+        lines = itertools.dropwhile(lambda line: not is_blank(line[2]), lines)
+    text, above, first = Gathered(stream, "Use --split line."), 0, 0
+    for offset, number, line in lines:
+        if not is_blank(line):
+            first = first or number
             text.add(line, first)
-        elif first:
-            yield Record(begins, partial(_document, stream, text.take(), first))
-            first = 0
+            continue
+        if first:
+            yield above, first, text.take()
+        above, first = offset, 0
     if first:
-        yield Record(begins, partial(_document, stream, text.take(), first))
+        yield above, first, text.take()
 
 
-def _document(stream: Stream, data: bytes, number: int) -> Document:
-    return Document(stream.decode(with_lf(data).removesuffix(b"\n"), number))
+@dataclasses.dataclass
+class Aligned(File):
+    target: Source
+
+    def __post_init__(self) -> None:
+        one, other = self.source, self.target
+        if os.path.samefile(one.path, other.path) if one.local and other.local else one == other:
+            raise UserError(f"{one.name} is its own --target. Give the file of the other side.")
+
+    @property
+    def size(self) -> int:
+        return super().size + File(self.target, self.options).size
+
+    @property
+    def stamp(self) -> str:
+        return f"{super().stamp} {File(self.target, self.options).stamp}"
+
+    @property
+    def pipe(self) -> bool:
+        return self.source.pipe or self.target.pipe
+
+    def records(self, start: int = 0) -> Iterator[Record]:
+        one, other = (Stream(side, self.options.encoding) for side in (self.source, self.target))
+
+        def pair(left: bytes, right: bytes, number: int) -> Document:
+            source, target = one.decode(left, number), other.decode(right, number)
+            if isinstance(self.options, Whole):
+                return Document("", fields={"source": source, "target": target}, where=one.where(number))
+            return Document(source, target)
+
+        offset = source_lines = target_lines = last_text = 0
+        for left, right in itertools.zip_longest(_sentences(one), _sentences(other)):
+            source_lines += left is not None
+            target_lines += right is not None
+            if is_blank(left or b"") and is_blank(right or b""):
+                continue
+            number = max(source_lines, target_lines)
+            if left is not None and right is not None:
+                # Blank lines are pairs only once text follows them.
+                for _ in range(number - last_text - 1):
+                    yield Record(offset, partial(Document, "", ""))
+                yield Record(offset, partial(pair, left, right, number))
+                offset += len(left) + len(right) + 2
+            last_text = number
+        if last_text > min(source_lines, target_lines):
+            raise UserError(
+                f"{self.name} has {source_lines:,} line(s) and {self.target.name} has {target_lines:,}, so "
+                "they are not aligned. Check that they belong together, and that no line is missing or split."
+            )
 
 
-def _whole(stream: Stream, data: bytes) -> Document:
-    data = with_lf(data)
-    if stream.bom:
-        data = data.removeprefix(stream.bom).replace(b"\n" + stream.bom, b"\n")
-    return Document(stream.decode(data, 1))
+def _sentences(stream: Stream) -> Iterator[bytes]:
+    only_cr = False
+    # Scraped sentences hold stray CRs, and ending a line at one would shift every pair after it.
+    for _, number, line in stream.lines(cr_ends=False):
+        if not is_blank(line):
+            only_cr = number == 1 and "\r" in line.decode(errors="replace").strip()
+        yield line.rstrip(b"\r\n")
+    if only_cr:
+        raise UserError(f"{stream.where(1)}: the lines end in CR alone. Convert the file to LF or CRLF.")

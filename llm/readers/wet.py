@@ -2,99 +2,70 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
-from llm.errors import UserError
+from llm.errors import Damaged, UserError
 from llm.readers import fields, files
-from llm.readers.base import Document, Options, Record
-from llm.readers.lines import BLOCK, Gathered, Stream, with_lf
-from llm.readers.sources import DAMAGE, damaged, is_damage
+from llm.readers.base import BadRecord, Document, Options, Record
+from llm.readers.lines import BLOCK, BOM, at_line, not_text, with_lf
+from llm.readers.sources import REQUEST, damaged
 
 _FIELDS = {
-    "url": b"warc-target-uri",
-    "id": b"warc-record-id",
-    "date": b"warc-date",
-    "language": b"warc-identified-content-language",
+    "url": "WARC-Target-URI",
+    "id": "WARC-Record-ID",
+    "date": "WARC-Date",
+    "language": "WARC-Identified-Content-Language",
 }
-_MAX_HEADERS = 1000
 
 
 class Wet(files.File):
     def records(self, start: int = 0) -> Iterator[Record]:
-        stream = Stream(self.source, self.options.encoding)
         options = fields.settle(dict.fromkeys(["text", *_FIELDS], ""), self.options, self.name)
-        with self.source.open() as file:
-            reader = _Reader(file, stream)
-            try:
-                while (headers := reader.headers()) is not None:
-                    offset, number = reader.offset, reader.number
-                    body, kind = reader.body(headers), headers.get(b"warc-type")
-                    if kind == b"conversion":
-                        yield Record(offset, partial(_load, stream, headers, body, number, options))
-                    elif kind not in (b"warcinfo", b"metadata"):
+        offset, number = 0, 1
+        try:
+            with self.source.open(REQUEST) as file:
+                while line := file.readline(BLOCK):
+                    if not line.strip():
+                        number += 1
+                        continue
+                    headers, body = self._read(file, line.removeprefix(BOM), number)
+                    number += len(headers.headers) + 2
+                    if headers["WARC-Type"] == "conversion":
+                        yield Record(offset, partial(self._load, headers, body, number, options))
+                    elif headers["WARC-Type"] not in ("warcinfo", "metadata"):
                         raise UserError(
-                            f"{stream.where(number)}: this record holds no extracted text, so the file is "
+                            f"{self.name}:{number}: this record holds no extracted text, so the file is "
                             "not WET. Give the crawl's .warc.wet.gz files."
                         )
-            except DAMAGE as error:
-                if is_damage(error):
-                    raise damaged(stream.where(reader.number), error) from None
-                raise
+                    offset += headers.total_len + len(body)
+                    number += body.count(b"\n") + 1
+        except Damaged as error:
+            raise at_line(error, self.source, number) from None
 
+    def _read(self, file: IO[bytes], first: bytes, number: int) -> tuple[Any, bytes]:
+        """warcio parses the header. Its `ArchiveIterator` would take a file that is cut short for whole."""
+        from warcio.limitreader import LimitReader
+        from warcio.statusandheaders import StatusAndHeadersParser
 
-def _load(
-    stream: Stream, headers: dict[bytes, bytes], body: bytes, number: int, options: Options
-) -> Document:
-    record = {
-        name: headers[key].decode(errors="replace") if key in headers else None
-        for name, key in _FIELDS.items()
-    }
-    text = stream.decode(with_lf(body).removeprefix(stream.bom), number)
-    return fields.extract({"text": text, **record}, options, stream.where(number))
+        if not first.startswith(b"WARC/"):
+            raise damaged(self.name, "a record should start here, with WARC/1.0.")
+        headers = StatusAndHeadersParser(["WARC/"]).parse(LimitReader(file, BLOCK), first)
+        length = headers.get_header("Content-Length", "")
+        if not length.isdecimal() or len(length) > 20:
+            raise damaged(self.name, "the record has no Content-Length.")
+        if int(length) > 4 * files.MAX_DOCUMENT:
+            raise files.too_long(f"{self.name}:{number}")
+        body = file.read(int(length))
+        if len(body) < int(length) or file.readline(BLOCK).strip():
+            raise damaged(self.name, f"the record is not the {int(length):,} bytes long that it says.")
+        return headers, body
 
-
-class _Reader:
-    """warcio would hand over a truncated record as if it were whole, and knows no line numbers."""
-
-    def __init__(self, file: IO[bytes], stream: Stream) -> None:
-        self._file, self._stream = file, stream
-        self.offset, self.number = 0, 1
-
-    def _count(self, data: bytes) -> bytes:
-        self.offset += len(data)
-        self.number += data.count(b"\n")
-        return data
-
-    def _line(self) -> bytes:
-        return self._count(self._file.readline(BLOCK))
-
-    def headers(self) -> dict[bytes, bytes] | None:
-        while True:
-            self._where, line = self._stream.where(self.number), self._line()
-            if not line:
-                return None
-            if line.removeprefix(self._stream.bom).startswith(b"WARC/"):
-                break
-            if line.strip():
-                raise damaged(self._where, "a record should start here, with WARC/1.0.")
-        headers: dict[bytes, bytes] = {}
-        for _ in range(_MAX_HEADERS):
-            if (line := self._line()) in (b"\r\n", b"\n"):
-                return headers
-            name, _, value = line.partition(b":")
-            headers[name.lower()] = value.strip()
-        raise damaged(self._where, "the record's header has no end.")
-
-    def body(self, headers: dict[bytes, bytes]) -> bytes:
-        length = headers.get(b"content-length", b"")
-        if not length.isdigit() or len(length) > 20:
-            raise damaged(self._where, "the record has no Content-Length.")
-        if (left := int(length)) > 4 * files.MAX_DOCUMENT:
-            raise files.too_long(self._where)
-        body, number = Gathered(self._stream), self.number
-        while left and (piece := self._count(self._file.read(min(left, BLOCK)))):
-            body.add(piece, number)
-            left -= len(piece)
-        if left or self._line().strip():
-            raise damaged(self._where, f"the record is not the {int(length):,} bytes long that it says.")
-        return body.take()
+    def _load(self, headers: Any, body: bytes, number: int, options: Options) -> Document:
+        body = with_lf(body).removeprefix(BOM)
+        try:
+            text = body.decode(options.encoding)
+        except UnicodeDecodeError as error:
+            number += body.count(b"\n", 0, error.start)
+            raise BadRecord(not_text(f"{self.name}:{number}", options.encoding)) from None
+        record = {"text": text} | {name: headers[key] for name, key in _FIELDS.items()}
+        return fields.extract(record, options, f"{self.name}:{number}")

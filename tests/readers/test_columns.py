@@ -28,7 +28,7 @@ def saved(name, table=TABLE):
 @pytest.mark.parametrize("name", NAMES)
 def test_documents_have_the_whole_row(tmp_path, monkeypatch, name):
     monkeypatch.setattr(columns, "_BATCH_ROWS", 2)
-    documents = [record.load() for record in opened(tmp_path, name, saved(name)).records()]
+    documents = [record.load() for record in opened(tmp_path, name, saved(name), all_fields=True).records()]
     assert [document.text for document in documents] == [row["Text"] for row in ROWS]
     assert [pickle.loads(pickle.dumps(document.fields)) for document in documents[::-1]] == ROWS[::-1]
     assert read(tmp_path, name, saved(name), text_field="t.en", target_field="t.de")[:4] == [*"a0a1"]
@@ -74,11 +74,10 @@ def test_a_file_that_was_cut_short(tmp_path, name, end):
         salvage(tmp_path, name, saved(name)[:end])
 
 
-def test_a_column_is_not_decoded_until_it_is_used(tmp_path):
+def test_a_column_is_not_decoded_unless_it_is_used(tmp_path):
     content = bytearray(saved("a.parquet"))
     start = pq.read_metadata(io.BytesIO(content)).row_group(0).column(0).dictionary_page_offset
     content[start : start + 8] = b"\xff" * 8
-    document = next(opened(tmp_path, "a.parquet", content).records()).load()
-    assert document.text == ROWS[0]["Text"]
+    assert read(tmp_path, "a.parquet", content) == [row["Text"] for row in ROWS]
     with pytest.raises(UserError, match="damaged"):
-        document.fields["id"]
+        read(tmp_path, "a.parquet", content, all_fields=True)

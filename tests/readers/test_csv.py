@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.readers import csvs
+from llm.readers.records import read_records
 from tests.readers.helpers import named, opened, read, salvage
 
 TEXTS = ["One, two; three", 'She said "no".\n\nThen\tleft.', "é 三"]
@@ -45,6 +46,8 @@ CLEAN = written(ROWS)
         ("padded.csv", written([*row, "", ""] for row in ROWS)),
         ("joined.csv", written(ROWS[:2]) + "\ufeff" + written([ROWS[0], *ROWS[2:]])),
         ("spaces.csv", CLEAN.replace(',"', ', "')),
+        ("aligned.csv", CLEAN.replace('",', '"  ,').replace('5"\n', '5" \n')),
+        ("padded title like a name.csv", "Text,,\n" + CLEAN),
         ("typed.csv", CLEAN.replace(',"', ', "').replace(",é", ", é").replace(",text,", ", text, ")),
         ("two headers.csv", "About,,Values\n" + CLEAN),
         ("one column.csv", written(row[1:2] for row in ROWS)),
@@ -129,6 +132,10 @@ def test_a_bad_row_is_named_or_skipped_alone(tmp_path, row, message, last):
         (",body,kind\n0,a,text\n1,b,text\n", "a.csv:1: no field 'text'"),
         ('id,body\n1,"a\ntext\nb"\n', "a.csv:1: no field 'text'"),
         ("A first sentence\nA second\n", "no header.*--text-field 1"),
+        ("hello\nworld\nagain\n", r"a.csv:1: \['hello'\] may be the header or the first record"),
+        ("hello\nworld\ntext\nagain\n", "a.csv:1: .*may be the header or the first record"),
+        ("Thanks\nA longer sentence.\n", "a.csv:1: .*may be the header or the first record"),
+        ("A cat sleeps here.,text\nA dog,image\nA bird,text\n", "a.csv:1: no field 'text'"),
         ("text,text\na,b\n", "a.csv:1: two columns are called 'text'"),
         (b"caf\xe9,text\na,b\n", "a.csv:1: not utf-8"),
     ],
@@ -145,6 +152,49 @@ def test_columns_without_a_header_have_numbers(tmp_path):
     assert read(tmp_path, "a.csv", "A first\nA second, too\nA third", text_field="1")[1] == "A second, too"
     assert read(tmp_path, "a.csv", ",0,1\n0,a,x\n", text_field="1") == ["x"]
     assert read(tmp_path, "a.csv", "2023,2024\na,x\n", text_field="2024") == ["x"]
+
+
+def test_either_answer_settles_whether_a_row_is_the_header(tmp_path):
+    assert read(tmp_path, "a.csv", "hello\nworld\n", text_field="hello") == ["world"]
+    assert read(tmp_path, "a.csv", "hello\nworld\n", text_field="1") == ["hello", "world"]
+
+
+def records(folder, content, name="a.csv", **options):
+    (folder / name).write_text(content)
+    return [entry.fields for entry in read_records([str(folder / name)], **options)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "first"),
+    [
+        ("review,mood\nGood,up\n", {}, {"review": "Good", "mood": "up"}),
+        ("phrase,stars\nGood,5\n", {}, {"phrase": "Good", "stars": "5"}),
+        ("phrase,mood\n" + "Good,up\nBad,down\n" * 4, {}, {"phrase": "Good", "mood": "up"}),
+        ("Good,up\nBad,down\nFine,up\n", {}, {"1": "Good", "2": "up"}),
+        ("Who is it?,question\nGo!,order\nWhy?,question\n", {}, {"1": "Who is it?", "2": "question"}),
+        ("cat,Katze\ndog,Hund\n", {"expected": ["1"]}, {"1": "cat", "2": "Katze"}),
+        ("cat,Katze\ndog,Hund\n", {"header": False}, {"1": "cat", "2": "Katze"}),
+        ("cat,Katze\ndog,Hund\n", {"header": True}, {"cat": "dog", "Katze": "Hund"}),
+        ("cat,Katze\ndog,Hund\n", {"expected": ["katze"]}, {"cat": "dog", "Katze": "Hund"}),
+    ],
+)
+def test_the_first_record_of_a_table_whose_fields_are_not_known(tmp_path, content, options, first):
+    assert records(tmp_path, content, **options)[0] == first
+
+
+@pytest.mark.parametrize("content", ["cat,Katze\ndog,Hund\n", "hello\nworld\n"])
+def test_a_first_row_that_may_be_a_record_is_asked_about(tmp_path, content):
+    with pytest.raises(UserError, match=r"a\.csv:1: .*may be the header or the first record"):
+        records(tmp_path, content)
+
+
+def test_blank_rows_can_be_kept(tmp_path):
+    blank, filled = {"id": "", "text": ""}, {"id": "1", "text": "a"}
+    assert records(tmp_path, "\nid,text\n,\n\n1,a\n") == [filled]
+    assert records(tmp_path, "\nid,text\n,\n\n1,a\n", keep_empty=True) == [blank, blank, filled]
+    assert records(tmp_path, "\na\n", header=False, keep_empty=True) == [{"1": ""}, {"1": "a"}]
+    assert records(tmp_path, "\na\n", "a.txt", keep_empty=True) == [{"text": ""}, {"text": "a"}]
+    assert records(tmp_path, '{"text": ""}\n\n', "a.jsonl", keep_empty=True) == [{"text": ""}]
 
 
 def test_rows_above_the_header_are_not_dropped_in_silence(tmp_path, caplog):

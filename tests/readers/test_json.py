@@ -52,6 +52,7 @@ VALUES = st.recursive(
         ("array.jsonl", "\ufeff\n" + PRETTY.replace("\n", "\r\n")),
         ("array.json.gz", gzip.compress(PRETTY.encode())),
         ("comma.json", PRETTY[:-2] + ",\n]"),
+        ("python.json", json.dumps([{"n": [float("nan"), 2**70], **record} for record in RECORDS])),
         ("strings.json", json.dumps(TEXTS, indent=1)),
         ("jq.jsonl", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),
     ],
@@ -110,11 +111,20 @@ def test_a_broken_first_line_is_one_bad_record(tmp_path, line):
     assert salvage(tmp_path, "a.jsonl", line + b"\n" + CLEAN) == (TEXTS, 1)
 
 
-def test_a_bad_member_of_an_array_is_named_or_skipped(tmp_path):
-    content = PRETTY.replace('"text": "First', 'text: "First')
-    with pytest.raises(UserError, match=r"a\.json:4: not JSON.*--skip-bad"):
+def test_a_member_of_an_array_with_a_bad_byte_is_named_or_skipped(tmp_path):
+    content = PRETTY.encode().replace(b"First", b"\xe9")
+    with pytest.raises(UserError, match=r"a\.json:4: not utf-8.*--skip-bad"):
         read(tmp_path, "a.json", content)
     assert salvage(tmp_path, "a.json", content) == (TEXTS[1:], 1)
+
+
+def test_a_long_member_is_parsed_in_linear_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK", 100)
+    with mock.patch.object(
+        json.JSONDecoder, "raw_decode", autospec=True, side_effect=json.JSONDecoder.raw_decode
+    ) as parsed:
+        assert read(tmp_path, "a.json", json.dumps(["x" * 10**6])) == ["x" * 10**6]
+    assert sum(len(call.args[1]) for call in parsed.call_args_list) < 4 * 10**6
 
 
 @pytest.mark.parametrize(
@@ -136,8 +146,10 @@ def test_a_bad_member_of_an_array_is_named_or_skipped(tmp_path):
         ("a.jsonl", '["a", "b"]\n["c", "d"]', "a.jsonl:2: more follows the array's end"),
         ("a.jsonl", '["a", "b"]\nc', "a.jsonl:2: more follows the array's end"),
         ("a.json", PRETTY[:-2], "a.json:13: .*cut short"),
-        ("a.json", PRETTY.replace('First, \\u00e9."', "First"), "a.json:4: .*inside a string"),
-        ("a.json", "[" * 200_000, "a.json:1: .*never closed"),
+        ("a.json", PRETTY.replace('First, \\u00e9."', "First"), "a.json:4: not JSON.*Mend it"),
+        ("a.json", PRETTY.replace('"text": "First', 'text: "First'), "a.json:4: not JSON.*Mend it"),
+        ("a.json", PRETTY[: PRETTY.index("First")], "a.json:4: .*cut short"),
+        ("a.json", "[" * 200_000, "a.json:1: .*too deeply nested"),
         ("a.jsonl.gz", gzip.compress(CLEAN, mtime=0)[:-12], "a.jsonl.gz:3: .*cut short"),
         ("a.jsonl.zst", zstd.compress(CLEAN)[:-5], "cut short"),
         ("a.jsonl.zst", CLEAN, "a.jsonl.zst:1: .*damaged"),

@@ -55,3 +55,9 @@ def test_shares_are_even_and_few_workers_open_each_file(files, workers, seeks):
     for worker in range(workers):
         assert 0.8 <= len(read(plan.parts(worker, workers))) * workers / 336 <= 1.2
     assert sum(map(len, opened.values())) < files + workers
+
+
+def test_a_part_names_the_input_of_each_record():
+    files = [Strings(texts, size=2, seeks=False) for texts in (["a", "b"], [], ["c"])]
+    (part,) = Plan(files, 100).parts()
+    assert [part.input.texts for _ in part] == [["a", "b"], ["a", "b"], ["c"]]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from llm.readers import columns, lines
 from llm.readers.base import BadRecord
+from llm.readers.parts import Plan
 from tests.readers.helpers import named, opened
 
 PIECES = [b"\n", b"\r", b"\r\n", b" ", b"a", "é".encode(), "\u3000".encode(), "\ufeff".encode(), b"\xe9"]
@@ -43,8 +44,7 @@ def check_tails(file, starts):
     data=st.data(),
 )
 def test_text_from_any_offset_is_the_tail(tmp_path_factory, pieces, split, block, data):
-    file = opened(tmp_path_factory.getbasetemp(), "a.txt", b"".join(pieces), split=split)
-    lines._marks.cache_clear()  # the same name may be written twice within one tick of the clock
+    file = opened(tmp_path_factory.getbasetemp(), "a.txt", b" " + b"".join(pieces), split=split)
     with mock.patch.object(lines, "BLOCK", block):
         check_tails(file, data.draw(st.permutations(range(file.size + 2))))
 
@@ -52,7 +52,6 @@ def test_text_from_any_offset_is_the_tail(tmp_path_factory, pieces, split, block
 @given(first=st.sampled_from(RECORDS[:3]), pieces=st.lists(st.sampled_from(PIECES + RECORDS), max_size=8))
 def test_json_lines_from_any_offset_are_the_tail(tmp_path_factory, first, pieces):
     file = opened(tmp_path_factory.getbasetemp(), "a.jsonl", b"".join([b"broken\n", first, *pieces]))
-    lines._marks.cache_clear()
     check_tails(file, range(file.size + 2))
 
 
@@ -68,7 +67,6 @@ def parquet(groups):
 def test_parquet_from_any_offset_is_the_tail(tmp_path_factory, sizes, data):
     groups = [[f"{group} {row}" for row in range(size)] for group, size in enumerate(sizes)]
     file = opened(tmp_path_factory.getbasetemp(), "a.parquet", parquet(groups))
-    columns._kept.cache_clear()
     near = [offset + step for offset, _ in outcomes(file) for step in (0, 1)]
     with mock.patch.object(columns, "_BATCH_ROWS", 2):
         check_tails(file, data.draw(st.lists(st.sampled_from([*near, file.size]), max_size=4)))
@@ -79,15 +77,22 @@ def test_a_worker_decodes_a_large_row_group_once(tmp_path):
     with mock.patch.object(
         pq.ParquetFile, "iter_batches", autospec=True, side_effect=pq.ParquetFile.iter_batches
     ) as passes:
-        texts = [next(file.records(file.size * tenth // 10)).load().text for tenth in range(1, 10)]
-    assert (texts, passes.call_count) == ([str(500 * tenth) for tenth in range(1, 10)], 1)
+        parts = [
+            [record.load().text for record in part] for part in Plan([file], file.size // 10).parts(1, 2)
+        ]
+    texts = [text for part in parts for text in part]
+    assert len(parts) >= 5 and passes.call_count == 1
+    assert 2400 < len(texts) < 2600 and texts == [str(n) for n in range(5000 - len(texts), 5000)]
 
 
-def test_lines_are_counted_once_however_many_are_bad(tmp_path):
-    file = opened(tmp_path, "a.txt", b"\xe9\n" * 100, split="line")
+def test_a_worker_counts_lines_once_however_many_are_bad(tmp_path):
+    file = opened(tmp_path, "a.txt", b"a\xe9\n" * 100, split="line")
     with mock.patch.object(lines, "line_ends", side_effect=lines.line_ends) as counted:
-        for start in range(20, 200, 20):
-            assert f"a.txt:{start // 2 + 1}: not utf-8" in outcomes(file, start)[0][1]
+        for part in Plan([file], 30).parts(1, 2):
+            for number, record in enumerate(part, 10 * part.stretch + 1):
+                with pytest.raises(BadRecord, match=f"a.txt:{number}: not utf-8"):
+                    record.load()
+    assert number == 100
     assert sum(len(call.args[0]) for call in counted.call_args_list) < file.size
 
 
@@ -96,7 +101,7 @@ def test_lines_are_counted_once_however_many_are_bad(tmp_path):
     [
         ("a.txt", b"a\n", {}),
         ("a.txt", "a\n".encode("utf-16"), {"split": "line", "encoding": "utf-16"}),
-        ("a.txt", b"a\n", {"split": "line", "encoding": "iso2022_kr"}),
+        ("a.txt", b"a\n", {"split": "line", "encoding": "cp1252"}),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), {}),
         ("a.jsonl", b'[\n{"text": "a"}\n]', {}),
         ("a.jsonl", b'{\n"text": "a"\n}', {}),

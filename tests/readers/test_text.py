@@ -49,14 +49,25 @@ def test_lines_are_those_of_python(tmp_path_factory, text, encoding, block):
 
 
 @pytest.mark.parametrize(("split", "kept"), [("file", []), ("paragraph", ["a", "d"]), ("line", [*"abd"])])
-@pytest.mark.parametrize(
-    ("encoding", "bad"), [("utf-8", b"\xe9"), ("cp1252", b"\x81"), ("utf-16-le", b"\0\xdc")]
-)
+@pytest.mark.parametrize(("encoding", "bad"), [("utf-8", b"\xe9"), ("cp1252", b"\x81"), ("euc-jp", b"\xff")])
 def test_a_bad_byte_costs_one_document(tmp_path, split, kept, encoding, bad):
     content = "a\r\n\r\nb\r\nc".encode(encoding) + bad + "\r\n\r\nd".encode(encoding)
     with pytest.raises(UserError, match=f"a.txt:4: not {encoding} text.*--encoding.*--skip-bad"):
         read(tmp_path, "a.txt", content, split=split, encoding=encoding)
     assert salvage(tmp_path, "a.txt", content, split=split, encoding=encoding) == (kept, 1)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv"])
+@pytest.mark.parametrize("split", ["file", "paragraph", "line"])
+def test_a_file_whose_first_character_does_not_decode_is_not_skipped(tmp_path, name, split):
+    with pytest.raises(UserError, match=f"{name}:1: not utf-8.*--encoding utf-16"):
+        salvage(tmp_path, name, '"text"\n\n"b"\n'.encode("utf-16"), split=split)
+
+
+def test_half_of_a_character_of_utf_16_stops_the_file(tmp_path):
+    content = "a\n上\nc".encode("utf-16") + b"\0\xdc" + "\nd".encode("utf-16-le")
+    with pytest.raises(UserError, match=r"a\.txt:3: not utf-16 text.*--encoding"):
+        salvage(tmp_path, "a.txt", content, split="line", encoding="utf-16")
 
 
 @pytest.mark.parametrize("encoding", ["utf-9", "base64"])
