@@ -16,7 +16,7 @@ from llm import failures, hosts, storage
 from llm.data import checksums
 from llm.data.layout import CANDIDATES, MANIFEST, RECEIPT, TOKENIZER_FILES, UNFINISHED
 from llm.errors import UserError
-from llm.lock import NAMES, acquire
+from llm.lock import NAMES, holding
 
 REQUESTS_AT_ONCE = 16
 _LOCK, _STAGING = ".lock", ".staging-"
@@ -34,7 +34,7 @@ class Destination:
 
     out: Path
     writer: str
-    """A corpus in a bucket is not locked: the mark names the last job, and others stop."""
+    """The mark names the last job. One that has lost its lock, or has none as on S3, then stops."""
 
     def is_ours(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -87,11 +87,14 @@ def claim(out: Path) -> Iterator[Destination]:
     """A failure leaves the folder unfinished if it has a finished shard, and else leaves nothing."""
     destination, mark = Destination(out, uuid.uuid4().hex), out / UNFINISHED
     remote = storage.is_remote(out)
-    found = [name for name in storage.sizes(out) if not any(fnmatch.fnmatch(name, p) for p in _LEFTOVERS)]
-    with storage.explained(out):
-        if UNFINISHED not in found and (found or (out.is_file() if remote else storage.is_file(out))):
-            raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
-    with contextlib.nullcontext() if remote else _locked(out):
+    _refuse_existing(out)
+    with contextlib.ExitStack() as stack:
+        if not str(out).startswith("s3://"):  # which has no leases
+            busy = f"Another process is writing {out}. Wait for it, or choose another --out."
+            stack.enter_context(holding(out, busy))
+            if not remote:
+                stack.callback(_remove_lock, out)
+            _refuse_existing(out)  # the lock's last holder may have just finished
         storage.write(mark, destination.writer.encode())
         try:
             yield destination
@@ -114,18 +117,14 @@ def claim(out: Path) -> Iterator[Destination]:
             log.warning(f"The corpus is whole. Its {left} files are left, and can be deleted: {error}")
 
 
-@contextlib.contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    new = storage.status(out) is None
-    storage.make_folder(out)
-    storage.retrying((out / UNFINISHED).touch, out)
-    lock = acquire(out / _LOCK, f"Another process is writing {out}. Wait for it, or choose another --out.")
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            (out / _LOCK).unlink()
-        lock.release()
-        if new:
-            with contextlib.suppress(OSError):  # unless it is empty
-                out.rmdir()
+def _remove_lock(out: Path) -> None:
+    with contextlib.suppress(OSError):
+        (out / _LOCK).unlink()
+
+
+def _refuse_existing(out: Path) -> None:
+    remote = storage.is_remote(out)
+    found = [name for name in storage.sizes(out) if not any(fnmatch.fnmatch(name, p) for p in _LEFTOVERS)]
+    with storage.explained(out):
+        if UNFINISHED not in found and (found or (out.is_file() if remote else storage.is_file(out))):
+            raise UserError(f"{out} already exists. Choose another --out, or remove it first.")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from llm import UserError
-from llm.data import shards
+from llm.data import destination, shards
 from llm.data.corpus import Corpus
 from llm.data.prepare import prepare
 from llm.errors import Fault, local_path
@@ -208,6 +208,19 @@ def test_an_early_failure_leaves_nothing_and_nothing_else_is_overwritten(tmp_pat
     with pytest.raises(UserError, match="already exists"):
         prepare_texts(["a"], BYTES, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_corpus_that_is_finished_while_the_lock_is_awaited_is_not_overwritten(tmp_path, monkeypatch):
+    def after_the_holder(out, busy):
+        monkeypatch.undo()
+        prepare_texts(["first"], BYTES, out)
+        return destination.holding(out, busy)
+
+    monkeypatch.setattr(destination, "holding", after_the_holder)
+    with pytest.raises(UserError, match="already exists"):
+        prepare_texts(["second"], BYTES, tmp_path)
+    assert [BYTES.decode(ids.tolist()) for ids in Corpus(tmp_path)] == ["first"]
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_the_command_counts_what_it_leaves_out(cli, tmp_path, monkeypatch):

@@ -142,14 +142,26 @@ def test_a_killed_preparation_is_unfinished_and_can_be_run_again(url, traffic, t
     assert contents(folder)["notes.txt"] == b"mine"
 
 
-def test_of_two_preparations_the_later_is_kept(url):
+def test_of_two_preparations_one_is_kept(url, monkeypatch):
+    """The earlier where there is a lease, and on S3 the later."""
+    monkeypatch.setattr("llm.lock.stores.BucketStore.renew_seconds", 0.5)
+
     def overtaken():
         prepare_texts(["later"], BYTES, storage.resolve(url))
         yield "earlier"
 
-    with pytest.raises(UserError, match="taken over"):
-        prepare_texts(overtaken(), BYTES, storage.resolve(url))
-    assert [BYTES.decode(ids.tolist()) for ids in Corpus(url)] == ["later"]
+    def undisturbed():
+        with pytest.raises(UserError, match="Another process is writing"):
+            prepare_texts(["later"], BYTES, storage.resolve(url))
+        yield "earlier"
+
+    if url.startswith("s3://"):
+        with pytest.raises(UserError, match="taken over"):
+            prepare_texts(overtaken(), BYTES, storage.resolve(url))
+    else:
+        prepare_texts(undisturbed(), BYTES, storage.resolve(url))
+    kept = "later" if url.startswith("s3://") else "earlier"
+    assert [BYTES.decode(ids.tolist()) for ids in Corpus(url)] == [kept]
 
 
 def test_each_block_is_fetched_once(url, local, traffic):
