@@ -67,7 +67,7 @@ def encoded(records: Records, suffix: str, spread: str = "") -> bytes:
         return "".join(json_lines(records)).encode()
     rows = [
         {name: x for name, x in record.items() if name != spread}
-        | {f"{spread}.{name}": x for name, x in record.get(spread, {}).items()}
+        | {f"{spread}.{name}": x for name, x in (record.get(spread) or {}).items()}
         for record in records
     ]
     names, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()

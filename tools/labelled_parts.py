@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from llm.evaluation.metrics import of_answers
 from llm.finetuning.config import FinetuneConfig
 from llm.finetuning.examples import read_examples
-from llm.finetuning.scores import of_answers
 
 SOURCES = ("books", "wikipedia", "web_c4")
 

@@ -53,6 +53,7 @@ def evaluate(
     ] = None,
     label_field: Annotated[str | None, typer.Option(metavar="NAME", help="For a head.")] = None,
     encoding: options.OtherEncoding = None,
+    special_tokens: options.SpecialTokens = None,
     records: Annotated[
         str | None, typer.Option(metavar="FILE", help="A new JSON Lines file, with a line for each example.")
     ] = None,
@@ -71,18 +72,20 @@ def evaluate(
         "window": window,
         "stride": stride,
     }
+    of_files: dict[str, Any] = {"encoding": encoding, "special_tokens": special_tokens}
     if task in _HEADS:
         _refuse(few_shot | {"language": language, "target-language": target_language}, task)
         if not data:
             raise UserError("Give the labelled examples: --data FILE.")
-        predictor = open_predictor(model, step, task, overrides or (), text_field, label_field, encoding)
+        flags = {"text_fields": text_field, "label_field": label_field} | of_files
+        predictor = open_predictor(model, step, task, overrides or (), flags)
         examples = predictor.read(data, True, target or ()).limited(limit)
         with counting() as progress:
             result = predictor.evaluate(examples, options.mesh_config(mesh), progress)
     else:
         from llm.evaluation.task import load_task
 
-        given = few_shot | {"data": data, "target": target, "limit": limit, "encoding": encoding}
+        given = few_shot | of_files | {"data": data, "target": target, "limit": limit}
         loaded = load_task(task, overrides or (), **given)
         if loaded.documents and text_field and len(text_field) == 1:
             overrides = [*(overrides or ()), f"answer={{{text_field.pop()}}}"]
@@ -112,10 +115,11 @@ def _refuse(flags: dict[str, Any], task: str, advice: str = "") -> None:
 def _run(task: "Task", load: Callable[[], "Engine"]) -> "Result":
     from llm.evaluation import scoring
     from llm.evaluation.context import Fitter
-    from llm.evaluation.examples import read_examples
+    from llm.evaluation.examples import check_special_tokens, read_examples
 
     examples = read_examples(task)  # a mistake in them should not wait for the model
     engine = load()
+    check_special_tokens(task, examples, engine.tokenizer)
     with counting() as progress:
         fitter = Fitter(engine, progress)
         result = scoring.evaluate(fitter, task, examples)

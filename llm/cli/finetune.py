@@ -28,6 +28,7 @@ def finetune(
     text_field: options.TextFields = None,
     label_field: options.LabelField = None,
     encoding: options.OtherEncoding = None,
+    special_tokens: options.SpecialTokens = None,
     lora: Annotated[
         int | None, typer.Option(min=1, metavar="RANK", help="Train only adapters of this rank.")
     ] = None,
@@ -54,6 +55,7 @@ def finetune(
         "text_fields": text_field,
         "label_field": label_field,
         "encoding": encoding,
+        "special_tokens": special_tokens,
         "lora": lora and {"rank": lora},
         "from_step": step,
     }

@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -28,16 +28,18 @@ def predict(
     task: Annotated[TaskName | None, typer.Option(help="Default: the model's.")] = None,
     text_field: options.TextFields = None,
     encoding: options.OtherEncoding = None,
+    special_tokens: options.SpecialTokens = None,
     step: options.Step = None,
     mesh: options.Mesh = None,
 ) -> None:
     """Label a file with a fine-tuned model. Each record keeps its fields, and gains a prediction."""
     if out and hosts.is_lead():
         results.new_file(out, "--out", results.SUFFIXES)
-    predictor = open_predictor(model, step, task, overrides or (), text_field, None, encoding)
+    flags = {"text_fields": text_field, "encoding": encoding, "special_tokens": special_tokens}
+    predictor = open_predictor(model, step, task, overrides or (), flags)
     examples = predictor.read(data, labelled=False)
     with counting() as progress:
-        predictions = predictor.predict(examples, options.mesh_config(mesh), progress)
+        predictions = predictor.predict_rows(examples, options.mesh_config(mesh), progress)
     if not hosts.is_lead():
         return
     key = "prediction"
@@ -54,21 +56,13 @@ def predict(
 
 
 def open_predictor(
-    model: str,
-    step: int | None,
-    task: str | None,
-    overrides: Sequence[str],
-    text_fields: list[str] | None,
-    label_field: str | None,
-    encoding: str | None,
+    model: str, step: int | None, task: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> "Predictor":
+    """`flags` are keys of `finetune`, or None where they were not given."""
     from llm.experiment.predict import Predictor
     from llm.schema import as_overrides
 
-    flags = as_overrides(
-        finetune={"text_fields": text_fields, "label_field": label_field, "encoding": encoding}
-    )
-    return Predictor.open(model, step, task, [*flags, *overrides])
+    return Predictor.open(model, step, task, [*as_overrides(finetune=dict(flags)), *overrides])
 
 
 @contextlib.contextmanager

@@ -5,12 +5,13 @@ import collections
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from llm.errors import UserError
 from llm.inference.sampling import Sampling, Score
 from llm.model.config import ModelConfig
+from llm.tokenizer import prompts
 
 if TYPE_CHECKING:
     from llm.inference.engine import Engine
@@ -66,14 +67,26 @@ class Fitter:
     def warnings(self) -> list[str]:
         return [_LOSSES[name].format(n, self.engine.context) + "." for name, n in self.losses.items() if n]
 
+    def ids(self, text: str) -> list[int]:
+        """Of a `prompts.Prompt`, or of plain text."""
+        ids = self.engine.encode(text)  # refuses what the model cannot read
+        if prompts.token_spans(self.engine.tokenizer, text):
+            ids = prompts.encode(self.engine.tokenizer, text)
+        return ids
+
+    def encode(self, prompt: str) -> list[int]:
+        """Without the tokens that the engine puts around it, in case it spells them."""
+        return prompts.unframed(self.ids(prompt), self.engine.framing.opening, self.engine.framing.closing)
+
     def split(self, context: str, continuation: str) -> Pair:
         """As lm-evaluation-harness: encoded as one text, with the space between them in the continuation."""
-        bare, encode = context.rstrip(), self.engine.encode
+        bare, joined = prompts.rstrip(context), prompts.join(context, continuation)
         if self.has_source:
-            return encode(bare), encode(context[len(bare) :] + continuation)
-        whole = encode(context + continuation)
+            target = self.ids(prompts.cut(joined, len(bare)))
+            return self.encode(bare), prompts.unframed(target, self.engine.framing.target_opening)
+        whole = self.encode(joined)
         # A token that spans the two counts as continuation.
-        shared = sum(itertools.takewhile(bool, map(operator.eq, encode(bare), whole)))
+        shared = sum(itertools.takewhile(bool, map(operator.eq, self.encode(bare), whole)))
         return whole[:shared], whole[shared:]
 
     def fits(self, pair: Pair) -> bool:
@@ -101,10 +114,21 @@ class Fitter:
         self, texts: Sequence[str], window: int | None = None, stride: int | None = None
     ) -> list[list[Score]]:
         """Each token once. A text's first window scores all it holds, and a later one its last `stride`."""
+        framing = self.engine.framing
+        before = framing.target_opening if self.has_source else framing.opening or [self.engine.tokenizer.eos]
+        documents = (prompts.unframed(self.ids(text), before) for text in texts)
+        return self.score_rolling([], documents, window, stride)
+
+    def score_rolling(
+        self,
+        prompt: list[int],
+        documents: Iterable[list[int]],
+        window: int | None = None,
+        stride: int | None = None,
+    ) -> list[list[Score]]:
         check_window(self.longest, window, stride)
         first = window or self.longest
-        documents = map(self.engine.encode, texts)
-        return self._score([self._windows([], ids, first, stride or first, window) for ids in documents])
+        return self._score([self._windows(prompt, ids, first, stride or first, window) for ids in documents])
 
     def _windows(
         self, prompt: list[int], ids: list[int], first: int, stride: int, window: int | None
@@ -122,14 +146,20 @@ class Fitter:
         scored = iter(self.engine.score(pairs, lambda done: self._progress(done, len(pairs))))
         return [list(itertools.islice(scored, len(group))) for group in groups]
 
-    def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[str]:
+    def generate(self, inputs: Sequence[list[int]], sampling: Sampling) -> list[str]:
         assert sampling.max_tokens
         room = self.engine.room(sampling.max_tokens)
-        self.losses["prompts"] += sum(len(prompt) > room for prompt in prompts)
-        cut = [prompt[max(0, len(prompt) - room) :] for prompt in prompts]
+        self.losses["prompts"] += sum(len(prompt) > room for prompt in inputs)
+        cut = [prompt[max(0, len(prompt) - room) :] for prompt in inputs]
         completions = self.engine.generate(cut, sampling, lambda done: self._progress(done, len(cut)))
         self.losses["outputs"] += sum(each.finish == "length" for each in completions)
         return [each.text for each in completions]
+
+
+def from_one_place(pairs: Sequence[Pair]) -> list[Pair]:
+    """The choices after one context. If one merges with its last tokens, all are scored from before those."""
+    start = min(len(prompt) for prompt, _ in pairs)
+    return [(prompt[:start], prompt[start:] + ids) for prompt, ids in pairs]
 
 
 def total(scores: Sequence[Score]) -> Score:

@@ -22,8 +22,9 @@ from llm.readers.records import Entry, read_records
 from llm.readers.text import Text
 
 
-def read(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterator[Entry]:
-    entries = _entries(task, names, targets)
+def read(task: Task, names: Sequence[str], targets: Sequence[str], training: bool = False) -> Iterator[Entry]:
+    """With `training`, a folder or a dataset of several splits gives its training split."""
+    entries = _entries(task, names, targets, training)
     if task.format is None:
         yield from entries
         return
@@ -32,16 +33,18 @@ def read(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterator[E
             rows = list(_FORMATS[task.format](entry))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{entry.where}: not a record of {task.format}: {error!r}.") from None
-        yield from (Entry({**entry.fields, **row}, entry.where) for row in rows)
+        yield from (entry._replace(fields={**entry.fields, **row}) for row in rows)
 
 
-def _entries(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterator[Entry]:
+def _entries(task: Task, names: Sequence[str], targets: Sequence[str], training: bool) -> Iterator[Entry]:
     templates = (task.prompt, task.answer, *task.choices)
     expected = [name for template in templates for name in placeholders.names(template)]
     if task.format == "piqa":
-        yield from _with_labels(task, names, targets)
+        yield from _with_labels(task, names, targets, training)
     elif targets or not (task.documents or task.format == "copa"):
-        for entry in read_records(names, task.encoding, expected=expected, targets=targets):
+        for entry in read_records(
+            names, task.encoding, expected=expected, targets=targets, training=training
+        ):
             if "target" in expected and not entry.named and entry.fields.keys() == {"text"}:
                 raise UserError(
                     f"{entry.where}: plain lines hold no answers. Name the file that is aligned with this "
@@ -50,9 +53,9 @@ def _entries(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterat
             yield entry
     else:
         for name in names:
-            inputs = open_inputs([name], Options(encoding=task.encoding), training=False)
+            inputs = open_inputs([name], Options(encoding=task.encoding), training=training, quiet=True)
             if not any(isinstance(each, Text) for each in inputs):
-                yield from read_records([name], task.encoding, expected=expected)
+                yield from read_records([name], task.encoding, expected=expected, training=training)
                 continue
             for each in inputs:
                 if isinstance(each, Text):
@@ -70,14 +73,14 @@ def _whole_file(task: Task, file: Text) -> Iterator[Entry]:
     yield from (_copa_items if task.format == "copa" else _articles)(whole, file.name)
 
 
-def _with_labels(task: Task, names: Sequence[str], targets: Sequence[str]) -> Iterator[Entry]:
+def _with_labels(task: Task, names: Sequence[str], targets: Sequence[str], training: bool) -> Iterator[Entry]:
     """PIQA keeps the labels of valid.jsonl in valid-labels.lst."""
     if targets and len(targets) != len(names):
         raise UserError(
             f"There are {len(names)} file(s) of data and {len(targets)} of labels; give one each."
         )
     for name, target in itertools.zip_longest(names, targets):
-        entries = list(read_records([name], task.encoding))
+        entries = list(read_records([name], task.encoding, training=training))
         if not target and all(has(entry, "label") for entry in entries):
             yield from entries
             continue
@@ -92,7 +95,8 @@ def _with_labels(task: Task, names: Sequence[str], targets: Sequence[str]) -> It
                 "Check that they belong together."
             )
         for entry, label in zip(entries, labels, strict=True):
-            yield Entry({**entry.fields, "label": text(label, "text")}, f"{entry.where} with {label.where}")
+            fields = {**entry.fields, "label": text(label, "text")}
+            yield entry._replace(fields=fields, where=f"{entry.where} with {label.where}")
 
 
 def _copa_items(xml: str, name: str) -> Iterator[Entry]:
@@ -209,7 +213,8 @@ def _wsc(entry: Entry) -> Rows:
     if not (found := re.search(re.escape(pronoun), rest, re.IGNORECASE)):
         raise UserError(f"{entry.where}: the text has no '{pronoun}' at word {place}, counting from 0.")
     passage = " ".join([*before, f"{rest[: found.start()]}*{found[0]}*{rest[found.end() :]}"])
-    yield {"passage": re.sub(r" (?=n't|[)'.,])|(?<=\() ", "", passage), "noun": noun, "pronoun": pronoun}
+    passage = re.sub(r""" (?=n't|[)"'.,])|(?<=[("]) """, "", passage)
+    yield {"passage": passage, "noun": noun, "pronoun": pronoun}
 
 
 _FORMATS: dict[str, Callable[[Entry], Rows]] = {

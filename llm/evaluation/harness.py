@@ -1,6 +1,7 @@
 """A model as lm-evaluation-harness wants it. Importing this needs the extra `harness`."""
 
 import collections
+import dataclasses
 import json
 import logging
 import sys
@@ -8,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lm_eval.__main__ import cli_evaluate
-from lm_eval.api.model import LM
+from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from llm.errors import UserError
-from llm.evaluation.context import Fitter, longest_output, total
+from llm.evaluation.context import Fitter, Pair, from_one_place, longest_output, total
 from llm.inference.sampling import Sampling
+from llm.tokenizer import prompts
 
 log = logging.getLogger(__name__)
 
@@ -25,21 +27,62 @@ _OPTIONS = {name: name for name in ("temperature", "top_k", "top_p", "length_pen
 }
 
 
-class HarnessModel(LM):
+class HarnessModel(TemplateLM):
+    """Gives a model the ids that the harness's own `HFLM` would. All that the harness sends is a prompt."""
+
     def __init__(self, fitter: Fitter) -> None:
         super().__init__()
+        engine = fitter.engine
+        self.backend = "seq2seq" if fitter.has_source else "causal"
+        self._opening = () if fitter.has_source else engine.framing.opening
+        self._prefix = (*self._opening, engine.tokenizer.eos)[0]
+        if (
+            self._opening
+        ):  # to the harness, BOS is part of the text: it is cut off with the start of a long one
+            fitter = Fitter(
+                dataclasses.replace(engine, framing=dataclasses.replace(engine.framing, opening=()))
+            )
         self._fitter = fitter
+        self._no_context = [] if fitter.has_source else [self._prefix]
 
-    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        scores = self._fitter.score([self._fitter.split(*request.args) for request in requests])
+    @property
+    def eot_token_id(self) -> int:
+        return self._fitter.engine.tokenizer.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._prefix
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
+        if add_special_tokens is False:
+            return self._fitter.ids(prompts.fixed(string))
+        return [*self._opening, *prompts.unframed(self._fitter.encode(prompts.fixed(string)), self._opening)]
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
+        pairs: list[Pair] = [
+            (ids if context else self._no_context, new) for (context, _), ids, new in requests
+        ]
+        # The harness scores what follows as many tokens as the context has. If a continuation has merged into
+        # the last of those, that is nothing, and its own models fail.
+        merged = {context: list[int]() for (context, text), _, new in requests if text and not new}
+        for number, ((context, _), *_) in enumerate(requests):
+            if context in merged:
+                merged[context].append(number)
+        for numbers in merged.values():
+            split = [self._fitter.split(*map(prompts.fixed, requests[n][0])) for n in numbers]
+            for number, (ids, new) in zip(numbers, from_one_place(split), strict=True):
+                pairs[number] = [*self._opening, *prompts.unframed(ids, self._opening)], new
+        scores = self._fitter.score(pairs)
         self._warn()
         return [(score.log_probability, score.greedy) for score in scores]
 
-    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        documents = self._fitter.score_documents([request.args[0] for request in requests])
-        return [total(windows).log_probability for windows in documents]
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        documents = (self.tok_encode(request.args[0]) for request in requests)
+        return [
+            total(each).log_probability for each in self._fitter.score_rolling(self._no_context, documents)
+        ]
 
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Sampling, list[int]] = {}
         repeats: collections.Counter[str] = collections.Counter()
         for number, request in enumerate(requests):
@@ -48,8 +91,8 @@ class HarnessModel(LM):
             repeats[prompt] += 1  # so the harness asks for several samples, and each needs its own seed
         texts: dict[int, str] = {}
         for sampling, numbers in groups.items():
-            prompts = [self._fitter.engine.encode(requests[n].args[0]) for n in numbers]
-            texts.update(zip(numbers, self._fitter.generate(prompts, sampling), strict=True))
+            inputs = [self.tok_encode(requests[n].args[0]) for n in numbers]
+            texts.update(zip(numbers, self._fitter.generate(inputs, sampling), strict=True))
         self._warn()
         return [texts[n] for n in range(len(requests))]
 

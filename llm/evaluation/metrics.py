@@ -1,12 +1,13 @@
-"""Scores with their standard errors. A share, BLEU and ROUGE among them, lies between 0 and 1. No JAX."""
+"""The metrics of evaluation and fine-tuning, with standard errors. BLEU and ROUGE lie in [0, 1]. No JAX."""
 
 import collections
+import functools
 import math
 import re
 import string
 import types
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,3 +109,87 @@ def rouge(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> di
 def _any_script(text: str) -> list[str]:
     """On ASCII, the library's own words. It drops every other letter, and would score Russian 0."""
     return "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower()).split()
+
+
+def _over(above: float, below: float) -> float:
+    return float(above / below) if below else 0.0
+
+
+def _by_class(statistic: Callable[..., float], true: Sequence[int], predicted: Sequence[int]) -> Estimate:
+    """`statistic` takes three counts for each class: right, true and predicted."""
+    seen, inverse = np.unique([true, predicted], return_inverse=True)
+    both = inverse.reshape(2, -1)
+
+    def of_rows(rows: np.ndarray) -> float:
+        gold, ours = both[:, rows]
+        counts = (np.bincount(x, minlength=len(seen)) for x in (gold[gold == ours], gold, ours))
+        return statistic(*(x.astype(float) for x in counts))
+
+    return bootstrap(of_rows, len(true))
+
+
+def macro_f1(true: Sequence[int], predicted: Sequence[int]) -> Estimate:
+    """As scikit-learn: the mean over the classes that are true or predicted anywhere."""
+
+    def statistic(right: np.ndarray, gold: np.ndarray, ours: np.ndarray) -> float:
+        present = gold + ours > 0
+        return float(np.mean(2 * right[present] / (gold + ours)[present]))
+
+    return _by_class(statistic, true, predicted)
+
+
+def of_classes(true: Sequence[int], predicted: Sequence[int]) -> dict[str, Estimate]:
+    def matthews(right: np.ndarray, gold: np.ndarray, ours: np.ndarray) -> float:
+        n = len(true)
+        return _over(right.sum() * n - gold @ ours, np.sqrt((n * n - gold @ gold) * (n * n - ours @ ours)))
+
+    return {
+        "accuracy": mean(np.equal(true, predicted)),
+        "macro_f1": macro_f1(true, predicted),
+        "matthews": _by_class(matthews, true, predicted),
+    }
+
+
+def of_scores(true: Sequence[float], predicted: Sequence[float]) -> dict[str, Estimate]:
+    """A correlation with a constant counts as 0."""
+    both = np.array([true, predicted], np.float64)
+    orders = np.array([np.unique(x, return_inverse=True)[1] for x in both])
+
+    def pearson(x: np.ndarray, y: np.ndarray) -> float:
+        varies = np.ptp(x) != 0 and np.ptp(y) != 0
+        x, y = x - x.mean(), y - y.mean()
+        return _over(x @ y, np.sqrt((x @ x) * (y @ y)) * varies)
+
+    def ranks(order: np.ndarray) -> np.ndarray:
+        ties = np.bincount(order)
+        return (ties.cumsum() - ties / 2)[order]
+
+    return {
+        "pearson": bootstrap(lambda rows: pearson(*both[:, rows]), len(true)),
+        "spearman": bootstrap(lambda rows: pearson(*map(ranks, orders[:, rows])), len(true)),
+        "mse": mean((both[0] - both[1]) ** 2),
+    }
+
+
+def of_entities(
+    true: Sequence[Iterable[Hashable]], predicted: Sequence[Iterable[Hashable]]
+) -> dict[str, Estimate]:
+    """Micro F1, precision and recall over the entities of all sentences. Sentences are resampled."""
+    pairs = ((set(gold), set(ours)) for gold, ours in zip(true, predicted, strict=True))
+    counts = np.array([(len(gold & ours), len(gold), len(ours)) for gold, ours in pairs])
+
+    def share(below: tuple[float, ...], rows: np.ndarray) -> float:
+        sums = counts[rows].sum(0)
+        return _over(sums[0], sums @ below)
+
+    totals = {"f1": (0, 0.5, 0.5), "precision": (0, 0, 1), "recall": (0, 1, 0)}
+    return {name: bootstrap(functools.partial(share, below), len(counts)) for name, below in totals.items()}
+
+
+def of_answers(true: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, Estimate]:
+    """SQuAD's. A question without an answer wants the empty text."""
+    pairs = [(ours, gold or [""]) for gold, ours in zip(true, predicted, strict=True)]
+    return {
+        "exact_match": mean(exact_match(*pair) for pair in pairs),
+        "f1": mean(token_f1(*pair) for pair in pairs),
+    }

@@ -7,6 +7,7 @@ from typing import Any
 from llm.errors import UserError
 from llm.readers.fields import find_key, listed
 from llm.readers.records import Entry
+from llm.tokenizer import prompts
 
 _FIELD = re.compile(r"\{(\w[\w .-]*)\}")
 _PARTS = re.compile(r"\{\{|\}\}|" + _FIELD.pattern)
@@ -24,11 +25,19 @@ def names(template: str) -> list[str]:
     return [name for name in _PARTS.findall(template) if name]
 
 
-def fill(template: str, entry: Entry) -> str:
-    return _PARTS.sub(lambda part: text(entry, part[1]) if part[1] else part[0][0], template)
+def fill(template: str, entry: Entry, parse: bool = False) -> str:
+    """With `parse`, a special token in a field is that token, as one in the template is."""
+    parts: list[str] = []
+    end = 0
+    for match in _PARTS.finditer(template):
+        parts.append(prompts.fixed(template[end : match.start()]))
+        parts.append(text(entry, match[1]) if match[1] else prompts.fixed(match[0][0]))
+        end = match.end()
+    filled = prompts.join(*parts, prompts.fixed(template[end:]))
+    return prompts.fixed(filled) if parse else filled
 
 
-def expand(templates: Sequence[str], entry: Entry) -> list[str]:
+def expand(templates: Sequence[str], entry: Entry, parse: bool = False) -> list[str]:
     """As `fill`, but a placeholder that stands alone gives every item of a list."""
     found = []
     for template in templates:
@@ -36,7 +45,7 @@ def expand(templates: Sequence[str], entry: Entry) -> list[str]:
             found += [_as_text(item, alone[1], entry.where) for item in items]
         else:
             found.append(fill(template, entry))
-    return found
+    return [prompts.fixed(each) for each in found] if parse else found
 
 
 def has(entry: Entry, name: str) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 
 from llm.errors import UserError
 from llm.evaluation import metrics, placeholders
-from llm.evaluation.context import Fitter, Pair, longest_output, total
+from llm.evaluation.context import Fitter, Pair, from_one_place, longest_output, total
 from llm.evaluation.examples import Example
 from llm.evaluation.metrics import Estimate, Result, mean
 from llm.evaluation.task import Task
 from llm.inference.sampling import Sampling
+from llm.tokenizer import prompts
 
 Records = list[dict[str, Any]]
 Found = tuple[dict[str, Estimate], Records]
@@ -32,16 +33,18 @@ def _context(fitter: Fitter, task: Task, example: Example, shots: int) -> str:
     """All that comes before the answer, with the `shots` demonstrations that are nearest to it."""
     # An encoder-decoder's answer starts a text of its own. Only demonstrations give the delimiter a meaning.
     delimited = example.prompt and (shots or not fitter.has_source)
-    parts = (*example.demos[len(example.demos) - shots :], example.prompt + task.delimiter * bool(delimited))
-    context = task.separator.join([task.description, *parts] if task.description else parts)
-    return context.rstrip() if fitter.has_source else context
+    earlier = [prompts.fixed(task.description)] if task.description else []
+    earlier += example.demos[len(example.demos) - shots :]
+    parts = (part for each in earlier for part in (each, prompts.fixed(task.separator)))
+    context = prompts.join(*parts, example.prompt, prompts.fixed(task.delimiter if delimited else ""))
+    return prompts.rstrip(context) if fitter.has_source else context
 
 
 def _pairs(fitter: Fitter, example: Example, context: str, answers: Sequence[str]) -> list[Pair]:
-    pairs = [fitter.split(context, answer.lstrip() if fitter.has_source else answer) for answer in answers]
+    pairs = [fitter.split(context, prompts.lstrip(each) if fitter.has_source else each) for each in answers]
     if not all(ids for _, ids in pairs):
         raise UserError(f"{example.entry.where}: the tokenizer makes no token of the answer, or of a choice.")
-    return pairs
+    return from_one_place(pairs)
 
 
 def _posed(fitter: Fitter, task: Task, example: Example, answers: Sequence[str]) -> tuple[dict, list[Pair]]:
@@ -107,7 +110,9 @@ def _choice(fitter: Fitter, task: Task, examples: Sequence[Example]) -> Found:
     posed = [_posed(fitter, task, each, each.choices) for each in examples]
     pairs = [pair for _, own in posed for pair in own]
     if neutral := task.normalize == "unconditional":
-        context = task.neutral + task.delimiter * bool(task.neutral and not fitter.has_source)
+        context = prompts.fixed(
+            task.neutral + (task.delimiter if task.neutral and not fitter.has_source else "")
+        )
         pairs += [pair for each in examples for pair in _pairs(fitter, each, context, each.choices)]
     scores = fitter.score(pairs)
     logs, tokens = np.array([each.log_probability for each in scores]), [each.tokens for each in scores]
@@ -158,15 +163,7 @@ def _of_the_data_set(task: Task, examples: Sequence[Example], records: Records) 
         }
     if any(map(placeholders.names, task.choices)):
         return {}
-
-    def macro_f1(own: np.ndarray) -> float:
-        hits, *sizes = (
-            np.bincount(each, minlength=len(task.choices))
-            for each in (true[own][picked[own] == true[own]], picked[own], true[own])
-        )
-        return float(np.mean(2 * hits / np.maximum(1, sum(sizes))))
-
-    return {"macro_f1": metrics.bootstrap(macro_f1, len(records))}
+    return {"macro_f1": metrics.macro_f1(true.tolist(), picked.tolist())}
 
 
 _OVERLAPS = {
@@ -183,16 +180,17 @@ def _generation(fitter: Fitter, task: Task, examples: Sequence[Example]) -> Foun
 
     def posed(example: Example) -> dict[str, Any]:
         def prompt(shots: int) -> str:  # the space before the answer is the model's to write
-            return _context(fitter, task, example, shots).rstrip(" ")
+            return prompts.rstrip(_context(fitter, task, example, shots), " ")
 
         room = fitter.engine.room(longest)
-        shots = fitter.most_demos(len(example.demos), lambda n: len(fitter.engine.encode(prompt(n))) <= room)
+        shots = fitter.most_demos(len(example.demos), lambda n: len(fitter.encode(prompt(n))) <= room)
         return {"prompt": prompt(shots), "shots": shots}
 
     records = [posed(example) for example in examples]
-    outputs = fitter.generate([fitter.engine.encode(record["prompt"]) for record in records], sampling)
+    outputs = fitter.generate([fitter.encode(record["prompt"]) for record in records], sampling)
     predictions = [_extracted(output, task.extract) for output in outputs]
-    references = [[answer.strip() for answer in example.answers] for example in examples]
+    tokenizer = fitter.engine.tokenizer
+    references = [[prompts.without_tokens(tokenizer, x).strip() for x in each.answers] for each in examples]
     overlaps = [name for name in task.metrics if name in _OVERLAPS]
     for record, output, prediction, answers in zip(records, outputs, predictions, references, strict=True):
         record |= {"output": output, "prediction": prediction, "answers": answers}

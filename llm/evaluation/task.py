@@ -1,7 +1,6 @@
 """Task files. No JAX."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 from llm import schema, storage
-from llm.errors import UserError, nearest
+from llm.errors import UserError, expand_home, nearest
 from llm.evaluation import placeholders
+from llm.evaluation.choices import LabelFormat
 from llm.schema import Config, Count, CountOrZero, Texts
+from llm.tokenizer import markers
 
 Template = Annotated[str, pydantic.BeforeValidator(placeholders.checked)]
 Format = Literal["lambada", "wikitext", "piqa", "hellaswag", "copa", "multirc", "record", "wic", "wsc"]
@@ -26,7 +27,7 @@ class Task(Config):
     names = ("choices", "labels", "stop")
     only = {  # noqa: RUF012
         "likelihood": ("window", "stride"),
-        "choice": ("choices", "labels", "normalize", "neutral"),
+        "choice": ("choices", "labels", "label_format", "normalize", "neutral"),
         "generation": ("metrics", "stop", "max_tokens", "beams", "length_penalty", "extract"),
     }
 
@@ -37,6 +38,8 @@ class Task(Config):
     demos: Texts = ()
     demo_target: Texts = ()
     encoding: str = "utf-8"
+    special_tokens: markers.Mode = None
+    """Whether one in a field stays text or is that token. One in the task's own text is always the token."""
     format: Format | None = None
     """A data set whose records need more than placeholders can do."""
     shots: CountOrZero = 0
@@ -59,6 +62,8 @@ class Task(Config):
     choices: tuple[Template, ...] = ()
     labels: tuple[Template, ...] = ()
     """What `answer` holds for each of the choices."""
+    label_format: LabelFormat | None = None
+    """How `answer` names a choice. Unset: in the one way that fits the whole file."""
     normalize: Literal["none", "token", "character", "unconditional"] = "token"
     neutral: str = "Answer:"
     """The prompt after which `unconditional` scores each choice once more."""
@@ -75,6 +80,10 @@ class Task(Config):
     def documents(self) -> bool:
         """Whether each answer is a whole text, scored in windows."""
         return self.kind == "likelihood" and not self.prompt
+
+    @property
+    def parses(self) -> bool:
+        return self.special_tokens == "parse"
 
     @pydantic.field_validator("extract")
     @classmethod
@@ -114,7 +123,7 @@ def load_task(name: str, overrides: Sequence[str] = (), **given: object) -> Task
     """A bundled name or a path. Of `given`, the keys that are not None replace the file's."""
     if name in (bundled := bundled_tasks()):
         name = f"tasks/{name}"
-    elif not storage.is_file(Path(os.path.expanduser(name))):
+    elif not storage.is_file(Path(expand_home(name))):
         raise UserError(
             f"'{name}' is neither a task file nor a bundled task. Did you mean '{nearest(name, bundled)}'? "
             f"The bundled ones: {', '.join(bundled)}."

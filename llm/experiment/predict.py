@@ -19,7 +19,7 @@ from llm.finetuning.judge import Judge, Progress
 from llm.finetuning.objective import FineTune
 from llm.finetuning.settling import named
 from llm.finetuning.tasks import TASKS, Task
-from llm.finetuning.tasks.base import Prediction
+from llm.finetuning.tasks.base import Prediction, warn_of
 from llm.inference.placing import inference_options
 from llm.model.transformer import Transformer
 from llm.objectives.config import ObjectiveConfig
@@ -70,7 +70,20 @@ class Predictor:
         )
 
     def read(self, names: Sequence[str], labelled: bool, targets: Sequence[str] = ()) -> Examples:
-        return read_examples(names, self.task.config, labelled, targets, self.stored.description.task)
+        examples = read_examples(names, self.task.config, labelled, targets, self.stored.description.task)
+        examples.check_special_tokens(self.task.template.tokenizer, self.task.config)
+        return examples
+
+    def predict_rows(
+        self, examples: Examples, sizes: MeshConfig, progress: Progress
+    ) -> list[Prediction | None]:
+        """None for a row that has no text."""
+        asked = dataclasses.replace(examples, items=[each for each in examples if not each.empty])
+        warn_of(
+            examples, (n for n, each in enumerate(examples) if each.empty), "have no text, and no prediction"
+        )
+        found = iter(self.predict(asked, sizes, progress) if asked else ())
+        return [None if each.empty else next(found) for each in examples]
 
     def predict(self, examples: Examples, sizes: MeshConfig, progress: Progress) -> list[Prediction]:
         runtime.configure()
@@ -111,7 +124,7 @@ def _as_trained(stored: StoredModel, name: str | None) -> _Settings:
     if not trained and origin and origin.config.get("problem_type") == "multi_label_classification":
         raise UserError(f"{stored.name} gives each text several labels, and we predict exactly one.")
     if not trained or trained.task != name:
-        return _Settings.model_validate({"finetune": {"task": name}})
+        return _Settings.model_validate({"finetune": {"task": name, "parse_prefix": True}})
     # This file may be saved in another way. The names of the fields serve as a hint.
     kept = FinetuneConfig.model_fields.keys() - set(OF_THE_FILES)
     lengths = _Lengths(seq_len=trained.seq_len, target_len=trained.target_len)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from llm.errors import UserError
 from llm.evaluation.context import Fitter, check_window, check_writes, longest_output
-from llm.evaluation.examples import Example, read_examples
+from llm.evaluation.examples import Example, check_special_tokens, read_examples
 from llm.evaluation.scoring import evaluate
 from llm.evaluation.task import Task, load_task
 from llm.experiment.framing import framing_of
@@ -17,6 +17,7 @@ from llm.hosts.watchdog import doing
 from llm.inference.engine import Engine
 from llm.inference.placing import inference_options, make_engine
 from llm.model.transformer import Transformer
+from llm.tokenizer import Tokenizer
 from llm.training.loop import Evaluation
 from llm.training.trainer import Trainer
 from llm.types import Params
@@ -27,16 +28,21 @@ _FIRST_EXAMPLES = 2
 _CHARS_PER_POSITION = 16  # enough of a document for several windows
 
 
-def open_tasks(recipe: Recipe) -> Callable[[Run, Trainer, Params | None], Evaluation]:
+def open_tasks(
+    recipe: Recipe, tokenizer: Tokenizer | None = None
+) -> Callable[[Run, Trainer, Params | None], Evaluation]:
     """Reads and checks them all at once. The evaluation gives what to log, as `eval/NAME/METRIC`.
 
     Given the parameters that training starts from, the returned function first tries each task on a few
-    examples, so that a task that cannot run fails before any step is spent.
+    examples, so that a task that cannot run fails before any step is spent. A new run gives its
+    `tokenizer`, for a check of the special tokens in the data.
     """
     opened, warned = {}, set()
     for name in recipe.eval.tasks:
         with _naming(name):
             opened[name] = _open(recipe, name)
+            if tokenizer:
+                check_special_tokens(*opened[name], tokenizer)
 
     def evaluation(run: Run, trainer: Trainer, first_params: Params | None = None) -> Evaluation:
         if not opened:
@@ -77,7 +83,8 @@ def _naming(task: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"eval.tasks.{task}: {error}") from None
+        message = str(error).replace("--special-tokens ", f"eval.tasks.{task}.special_tokens=")
+        raise UserError(f"eval.tasks.{task}: {message}") from None
 
 
 def _fitter(engine: Engine, activity: str) -> Fitter:

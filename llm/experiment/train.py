@@ -105,7 +105,7 @@ class _Job:
         if not (steps := _steps_to_train(work.inputs, folder, expected, self.until)):
             return None
         recipe = work.inputs.recipe
-        tasks = open_tasks(recipe)
+        tasks = open_tasks(recipe, None if resumed else work.inputs.tokenizer)
 
         watchdog.doing("setting up its devices")
         runtime.configure(on_all_hosts=True)

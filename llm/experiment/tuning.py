@@ -25,7 +25,8 @@ from llm.experiment.models import exact_name, open_on_all_hosts, weightless
 from llm.experiment.recipe import Recipe
 from llm.experiment.run import MODEL, ORIGIN, Run
 from llm.finetuning import batches
-from llm.finetuning.examples import read_examples
+from llm.finetuning.config import TuningConfig
+from llm.finetuning.examples import Examples, check_overlap, read_examples
 from llm.finetuning.judge import Judge
 from llm.finetuning.lora import Lora
 from llm.finetuning.objective import FineTune
@@ -63,24 +64,48 @@ def _with_length(recipe: Recipe, length: int) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.replace(seq_len=length)})
 
 
+def _as_begun(config: TuningConfig, stored: TuningConfig | None) -> TuningConfig:
+    """A run goes on reading special tokens as it began to. `stored` is its own config."""
+    if not stored:
+        return config.replace(parse_prefix=config.parse_prefix is not False)
+    if config.parse_prefix is None:
+        config = config.replace(parse_prefix=stored.parse_prefix)
+    if config.special_tokens in (None, stored.special_tokens or "text"):
+        config = config.replace(special_tokens=stored.special_tokens)
+    return config
+
+
 class FineTuning:
     def __init__(self, recipe: Recipe, past: Past, resumed: Run | None) -> None:
         recipe = resuming(recipe, resumed) if resumed else recipe
-        config = recipe.finetune
-        assert config and recipe.init_from
-        train = read_examples(config.train_files, config, targets=config.train_targets)
-        if resumed and resumed.recipe.finetune:
+        assert recipe.finetune and recipe.init_from
+        stored = resumed.recipe.finetune if resumed else None
+        config = _as_begun(recipe.finetune, stored)
+        by_record = bool(stored and not stored.label_format)
+        train = read_examples(
+            config.train_files, config, True, config.train_targets, stored, training=True, by_record=by_record
+        )
+        if resumed and stored:
             self._base = weightless(resumed)
         else:
             self._base = open_on_all_hosts(recipe.init_from, [config.from_step] if config.from_step else ())
         self._loads_weights = not resumed and not config.from_scratch
-        self._adapted = adapt(self._base, recipe, train)
-        task, valid = self._adapted.task, None
+        self._adapted = adapt(self._base, recipe.replace(finetune=config), train)
+        task = self._adapted.task
+        valid: Examples | None = None
+        if config.valid_files:
+            own = config.replace(label_format=None)  # the training files' holds, where it fits
+            valid = read_examples(
+                config.valid_files, own, True, config.valid_targets, task.config, by_record=by_record
+            )
+        if not stored:  # the examples of a run cannot change
+            train.check_special_tokens(task.template.tokenizer, config)
+            if valid:
+                valid.check_special_tokens(task.template.tokenizer, config)
+                check_overlap(train, valid)
         if config.hold_out:  # the questions about one context give each other away
             train, valid = train.split(config.hold_out, slice(1 if config.task == "span" else 0, None))
             log.info("Held out %s examples for validation.", f"{len(valid):,}")
-        elif config.valid_files:
-            valid = read_examples(config.valid_files, config, targets=config.valid_targets, like=task.config)
         self._batch, self._valid, digests = task.encode(train).batch, None, {EXAMPLES: train.digest}
         if valid:
             self._valid, digests[VALID] = (valid, task.encode(valid)), valid.digest

@@ -6,35 +6,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llm.errors import UserError
+from llm.evaluation.choices import OPTION_FIELD
 from llm.finetuning.config import FinetuneConfig
 from llm.finetuning.labels import number
 from llm.readers.fields import find_key, listed, lookup
 from llm.readers.records import Entry
 
 TEXT, CHOICES, LABEL = "--text-field", "finetune.choice_fields", "--label-field"
-_WRITTEN = ("target", "completion", "output", "response", "answer", "summary", "tgt", "label")
-_LABELS = {
-    "classify": (
-        "label",
-        "labels",
-        "gold_label",
-        "class",
-        "category",
-        "sentiment",
-        "target",
-        "rating",
-        "score",
-    ),
-    "regress": ("label", "labels", "score", "similarity", "rating", "target"),
-    "choice": ("label", "labels", "answer", "answerkey", "target"),
-    "tag": ("tags", "ner_tags", "labels", "label"),
-    "span": ("answers", "answer"),
+_WRITTEN = "target completion output response answer summary tgt label"
+_LABELS = {  # the first wins over the others
+    "classify": "label labels gold_label class category sentiment target rating score",
+    "regress": "label labels score similarity rating target",
+    "choice": "label labels answer answerkey target",
+    "tag": "tags ner_tags labels label",
+    "span": "answers answer",
     "seq2seq": _WRITTEN,
     "complete": _WRITTEN,
 }
 _ID = re.compile(r"(?i:|#|idx|ind|index|unnamed.*|(.*[_. -]|g?u{0,2}|q)id\d?)|.*[a-z]I[Dd]")
-_CHOICE = re.compile(r"(choice|option|ending|sol|solution|answer|alternative|)[_ ]?(\d|[a-h])", re.IGNORECASE)
 _CHOICE_LISTS = ("choices", "options", "endings", "choices.text")
+_PAIR = re.compile(  # two names, sorted
+    r"(.*)[1a] \1[2b]|hypothesis premise|input instruction|context instruction"
+    r"|(answer|article|context|document|paragraph|passage|premise) (query|question)|question (sentence|text)"
+)
 _FIRST_OF_A_PAIR = ("premise", "sentence1", "question1", "text1", "text_a", "instruction")
 
 
@@ -73,19 +67,17 @@ def choose(sample: Sequence[Entry], config: FinetuneConfig, labelled: bool) -> C
         chosen = config.label_field or _label(first, free, task)
         taken.add(lookup(first.fields, chosen, first.where, LABEL)[0])
     else:
-        names = [config.label_field] if config.label_field else _LABELS[task]
+        names = [config.label_field] if config.label_field else _LABELS[task].split()
         chosen, taken = None, taken | {find_key(first.fields, name) or "" for name in names}
     free = {n: column for n, column in free.items() if not {n, n.partition(".")[0]} & taken}
     if task == "choice" and not choices:
         choices = _choices(first, free)
         free = {name: column for name, column in free.items() if name not in choices}
     texts = texts or _texts(first, free, task)
-    if len(texts) not in {"classify": (1, 2), "regress": (1, 2), "tag": (1,), "span": (2,)}.get(
-        task, [len(texts)]
-    ):
-        wanted = {"tag": "one field of words", "span": "a question and a context"}.get(
-            task, "a text or a pair"
-        )
+    if task == "span" and len(texts) != 2:
+        raise UserError(f"span reads a question and a context, and {TEXT} names {listed(texts)}.")
+    if len(texts) > {"tag": 1, "classify": 2, "regress": 2}.get(task, len(texts)):
+        wanted = "one field of words" if task == "tag" else "a text or a pair"
         raise UserError(f"{task} reads {wanted}, and {TEXT} names {listed(texts)}.")
     if chosen and find_key(texts, chosen):
         raise UserError(f"{TEXT} and {LABEL} are both '{chosen}'; name two fields.")
@@ -103,13 +95,12 @@ def remembered(first: Entry, config: FinetuneConfig, like: FinetuneConfig) -> Fi
     return config.replace(**changes)
 
 
-def _leaves(fields: Mapping[str, Any], parents: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in fields.items():
-        yield from (
-            _leaves(value, f"{name}.")
-            if isinstance(value, dict) and not parents
-            else [(parents + name, value)]
-        )
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
+        else:
+            yield name, value
 
 
 def _split(names: Iterable[str], first: Entry) -> tuple[str, ...]:
@@ -120,16 +111,16 @@ def _split(names: Iterable[str], first: Entry) -> tuple[str, ...]:
 
 def _unclear(first: Entry, what: str, fix: str) -> UserError:
     names = [name for name, _ in _leaves(first.fields)]
-    numbered = " The columns have numbers, as no header was found; see finetune.header." * (
-        names[:1] == ["1"]
-    )
-    return UserError(f"{first.where}: cannot tell which of {listed(names)} {what}. {fix}.{numbered}")
+    if names[:1] == ["1"]:
+        fix += ". The columns have numbers, as no header was found; see finetune.header"
+    return UserError(f"{first.where}: cannot tell which of {listed(names)} {what}. {fix}.")
 
 
 def _label(first: Entry, free: Mapping[str, list[Any]], task: str) -> str:
     names = [name for name in first.fields if name in free or isinstance(first.fields[name], dict)]
-    found = [key for name in _LABELS[task] if (key := find_key(names, name))]
-    if found and found[0].lower() == _LABELS[task][0]:
+    usual = _LABELS[task].split()
+    found = [key for name in usual if (key := find_key(names, name))]
+    if found and found[0].lower() == usual[0]:
         return found[0]
     if all(name.isdecimal() for name in first.fields):  # no header
         if task in ("seq2seq", "complete"):
@@ -156,7 +147,7 @@ def _choices(first: Entry, free: Mapping[str, list[Any]]) -> tuple[str, ...]:
     for name in free:
         if name.lower() in _CHOICE_LISTS:
             families[name].append(name)
-        elif (match := _CHOICE.fullmatch(name)) and not name.isdecimal():
+        elif (match := OPTION_FIELD.fullmatch(name)) and not name.isdecimal():
             families[match[1].lower()].append(name)
     if len(families) != 1:
         raise _unclear(first, "are the choices", f"Name them, or the field that lists them: {CHOICES}=a,b")
@@ -176,12 +167,17 @@ def _texts(first: Entry, free: Mapping[str, list[Any]], task: str) -> tuple[str,
         names = [n for n in names if any(isinstance(x, str) for x in free[n]) and not _are_numbers(free[n])]
     if len(names) == 1:
         return (names[0],)
-    # Beside a text, a column of single words may well give the label away. COPA's question is such a word.
-    odd = [
-        n for n in names if n.lower().startswith("label") or (_are_words(free[n]) and n.lower() != "question")
-    ]
-    if len(names) != 2 or task == "tag" or len(odd) == 1:
-        raise _unclear(
-            first, "is the text", f"Name it with {TEXT}" + f", or a pair with {TEXT} a,b" * (task != "tag")
+    if task == "tag":
+        raise _unclear(first, "is the text", f"Name it with {TEXT}")
+    # A second column may be a comment, which can give the label away. Only names or places show a pair.
+    if all(map(str.isdecimal, names)) and len(names) == 2:
+        is_pair = int(names[0]) + 1 == int(names[1]) and _are_words(free[names[0]]) == _are_words(
+            free[names[1]]
         )
+    else:
+        is_pair = len(names) == 2 and bool(
+            _PAIR.fullmatch(" ".join(sorted(x.strip().lower() for x in names)))
+        )
+    if not is_pair:
+        raise _unclear(first, "is the text", f"Name it with {TEXT}, or a pair with {TEXT} a,b")
     return tuple(sorted(names, key=lambda name: name.lower() not in _FIRST_OF_A_PAIR))

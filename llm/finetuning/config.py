@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from llm.evaluation.choices import LabelFormat
 from llm.finetuning import TaskName
 from llm.schema import Config, Count, Positive, Texts, listed
+from llm.tokenizer import markers
 
 
 def _name(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("YAML reads yes, no, true and false as truth values; put quotes around the name")
     return str(value) if isinstance(value, int | float) else value
 
 
@@ -21,9 +21,11 @@ def _several(value: Any) -> Any:
 Name = Annotated[str, pydantic.BeforeValidator(_name)]
 Names = pydantic.BeforeValidator(_several)
 
-OF_THE_FILES = ("text_fields", "choice_fields", "label_field", "header", "encoding")  # and not of the task
+OF_THE_FILES = ("text_fields", "choice_fields", "label_field", "label_format", "header", "encoding")
+"""The keys that say how to read a file, and are not of the task."""
 _READ_BY = {
     "choice_fields": ("choice",),
+    "label_format": ("choice",),
     "labels": ("classify", "tag"),
     "label_map": ("classify", "regress", "choice", "tag"),
     "text_to_text": ("classify", "regress", "choice", "span"),
@@ -48,14 +50,22 @@ class FinetuneConfig(Config):
     label_map: dict[Name, Name | None] = pydantic.Field(default_factory=dict)
     """What each label in the files stands for, as in `{1: bad, 2: bad, 3: null, 4: good, 5: good}`. `null`
     leaves those examples out."""
+    label_format: LabelFormat | None = None
+    """How a label names a choice. Unset: in the one way that fits all of the training files."""
     header: bool | None = None
     """Whether CSV and TSV files have one. Unset: it is guessed."""
     encoding: str = "utf-8"
     """Of the files."""
+    special_tokens: markers.Mode = None
+    """Whether a special token in a file stays text or is that token. Unset: text, but a file in which most
+    records have one is refused."""
     text_to_text: bool | None = None
     """Write the label as text, with no head. Unset: for an encoder-decoder that has no head."""
     prefix: str = ""
     """Text before each input, when the answer is written as text."""
+    parse_prefix: bool | None = None
+    """Whether a special token in `prefix` is that token. Unset: it is, except in a run that began without
+    this key."""
     beams: Count = 1
     """Of the search for a written answer. Above 1, the length penalty is 0.6."""
     language: str | None = None

@@ -1,5 +1,6 @@
 """A task's examples, from users' files."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -11,15 +12,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llm.errors import UserError
+from llm.evaluation.choices import FORMATS, LabelFormat, Question, label_format
 from llm.finetuning import labels
 from llm.finetuning.columns import CHOICES, LABEL, TEXT, Columns, choose, remembered
 from llm.finetuning.config import FinetuneConfig
 from llm.readers.fields import listed, lookup
 from llm.readers.records import Entry, read_records
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.markers import MarkerCount
 
 log = logging.getLogger(__name__)
 
 _SAMPLE = 200  # records by which the fields are chosen
+_WRITTEN = ("seq2seq", "complete")
 _HALF = re.compile("[\ud800-\udfff]")
 
 
@@ -32,6 +37,11 @@ class Example(NamedTuple):
     and start; or the texts that would be right. None if labels were not read."""
     where: str
     fields: Mapping[str, Any]
+    file: str = ""
+
+    @property
+    def empty(self) -> bool:
+        return not "".join((*self.texts, *self.choices)).strip()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Examples:
     items: Sequence[Example]
     columns: Columns | None
     """None if the format gives the fields no names."""
+    label_format: LabelFormat | None = None
+    """How the labels named their choices."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,7 +72,16 @@ class Examples:
         return hashlib.sha256(json.dumps([example[:3] for example in self]).encode()).hexdigest()[:16]
 
     def limited(self, count: int | None) -> "Examples":
-        return Examples(self.items[:count], self.columns)
+        return dataclasses.replace(self, items=self.items[:count])
+
+    def check_special_tokens(self, tokenizer: Tokenizer, config: FinetuneConfig) -> None:
+        """Counts the examples that spell one, and refuses a file that is written in them."""
+        counts: dict[str, MarkerCount] = collections.defaultdict(MarkerCount)
+        for each in self:
+            targets = each.label or () if config.task in _WRITTEN else ()
+            counts[each.file].add(tokenizer, *each.texts, *each.choices, *targets)
+        for name, count in counts.items():
+            count.check(name, config.special_tokens)
 
     def split(self, share: float, by: slice = slice(None)) -> tuple["Examples", "Examples"]:
         """Those to train on, and those held out. Examples whose texts `by` are the same stay together."""
@@ -76,7 +97,29 @@ class Examples:
         sides = (
             [each for each, is_held in zip(self, held, strict=True) if is_held == x] for x in (False, True)
         )
-        return Examples(next(sides), self.columns), Examples(next(sides), self.columns)
+        return dataclasses.replace(self, items=next(sides)), dataclasses.replace(self, items=next(sides))
+
+
+def check_overlap(train: Examples, valid: Examples) -> None:
+    """Refuses validation examples that are mostly training examples, and reports a smaller overlap."""
+
+    def key(example: Example) -> tuple[str, ...]:
+        texts, choices = ([" ".join(x.casefold().split()) for x in each] for each in example[:2])
+        return *texts, *sorted(choices)
+
+    trained, held = collections.Counter(map(key, train)), collections.Counter(map(key, valid))
+    shared = [each for each in valid if key(each) in trained]
+    if not shared:
+        return
+    found = f"{len(shared):,} of {len(valid):,} validation examples are also training examples"
+    # Where most texts recur within the training files, as short commands do, any fair sample shares them.
+    recurring = 2 * sum(count for count in trained.values() if count > 1) > len(train)
+    if trained == held or (2 * len(shared) > len(valid) and not recurring):
+        raise UserError(
+            f"{found}, such as {shared[0].where}, so their score would reward memorising. Give --valid other "
+            "examples, or split one file with --hold-out 0.1."
+        )
+    log.warning(f"{found}, which flatters their score. The first is at {shared[0].where}.")
 
 
 def read_examples(
@@ -85,9 +128,16 @@ def read_examples(
     labelled: bool = True,
     targets: Sequence[str] = (),
     like: FinetuneConfig | None = None,
+    *,
+    training: bool = False,
+    by_record: bool = False,
 ) -> Examples:
-    """`targets` hold a label or a target on each line. `like` names the fields of the training file."""
-    writes = config.task in ("seq2seq", "complete")
+    """`targets` hold a label or a target on each line. `like` says how the training file was read.
+
+    Without labels, every row is an example, even an empty one. With `training`, a folder gives that split.
+    `by_record` reads each choice's label on its own, for a run that began without `finetune.label_format`.
+    """
+    writes = config.task in _WRITTEN
     given = [
         name
         for each in (config, like or config)
@@ -98,21 +148,30 @@ def read_examples(
     aligned = targets if writes else ()
     entries = list(
         read_records(
-            names, config.encoding, header=config.header, expected=expected, targets=aligned, conll=conll
+            names,
+            config.encoding,
+            header=config.header,
+            expected=expected,
+            targets=aligned,
+            conll=conll,
+            training=training,
+            keep_empty=not labelled,
         )
     )
-    if not entries:
+    sample = list(itertools.islice(itertools.filterfalse(_is_blank, entries), _SAMPLE))
+    if not sample:
         raise UserError(f"There is no example in {', '.join(names)}.")
     if targets and not writes:
         entries, config = _with_labels(entries, targets, config.encoding), config.replace(label_field="label")
-    config = remembered(entries[0], config, like) if like else config
-    columns = choose(entries[:_SAMPLE], config, labelled)
+        sample = entries[:_SAMPLE]
+    config = remembered(sample[0], config, like) if like else config
+    columns = choose(sample, config, labelled)
     if like and like.text_fields and len(like.text_fields) != len(columns.texts):
         raise UserError(
             f"{names[0]}: the model learned from {listed(like.text_fields)}, and would read "
             f"{listed(columns.texts)} here. Name as many fields, with {TEXT}."
         )
-    if entries[0].named and not (config.text_fields and (config.label_field or not labelled)):
+    if sample[0].named and not (config.text_fields and (config.label_field or not labelled)):
         said = (
             f"{name} {listed(filter(None, each))}"
             for name, each in zip(columns._fields, (*columns[:2], [columns.label]), strict=True)
@@ -126,7 +185,39 @@ def read_examples(
         log.warning(f"{len(places):,} example(s) {what}; the first is at {places[0]}.")
     if not examples:
         raise UserError(f"No example is left of the {len(entries):,} in {', '.join(names)}.")
-    return Examples(examples, columns if entries[0].named else None)
+    found = Examples(examples, columns if sample[0].named else None)
+    if config.task == "choice" and labelled:
+        return _with_right_choices(found, config, like and like.label_format, by_record)
+    return found
+
+
+def _is_blank(entry: Entry) -> bool:
+    return all(x is None or (isinstance(x, str) and not x.strip()) for x in entry.fields.values())
+
+
+def _with_right_choices(
+    examples: Examples, config: FinetuneConfig, known: LabelFormat | None, by_record: bool
+) -> Examples:
+    """With each label as its choice's index."""
+    fields = examples.columns.choices if examples.columns else ()
+    spelled = labels.folded if by_record else labels.spelled
+    questions = [
+        Question([spelled(each.label)], list(map(spelled, each.choices)), each.where, fields)
+        for each in examples
+    ]
+    form, forms = None, list[LabelFormat](["from_0", "text", "field", "letter"])
+    if not by_record or not all(any(map(each.indices, forms)) for each in questions):
+        named = len(fields) > 1 and not fields[0].isdecimal()
+        allowed = (
+            [config.label_format] if config.label_format else [x for x in FORMATS if named or x != "field"]
+        )
+        form = label_format(questions, "finetune.label_format", allowed, known)
+        forms = [form]
+    items = [
+        each._replace(label=next(filter(None, map(question.indices, forms)))[0])
+        for each, question in zip(examples, questions, strict=True)
+    ]
+    return Examples(items, examples.columns, form)
 
 
 def _with_labels(entries: list[Entry], names: Sequence[str], encoding: str) -> list[Entry]:
@@ -149,23 +240,27 @@ class _Reader:
 
     def example(self, entry: Entry) -> Example | None:
         fields, where, columns = entry.fields, entry.where, self._columns
+        if columns.label is None and _is_blank(entry):
+            return Example((), (), None, where, fields, entry.file)
         values = [lookup(fields, name, where, TEXT)[1] for name in columns.texts]
         texts = tuple(_text(x, where, TEXT) for x in (_words(values[0]) if self._task == "tag" else values))
         values = [lookup(fields, name, where, CHOICES)[1] for name in columns.choices]
         choices = [_text(x, where, CHOICES) for each in values for x in _listed(each, len(values) == 1)]
         while choices and not choices[-1].strip():  # a table has columns for the most choices
             choices.pop()
+        example = Example(texts, tuple(choices), None, where, fields, entry.file)
+        if columns.label is None and example.empty:
+            return example
         if self._task == "choice" and len(choices) < 2:
             raise UserError(f"{where}: there are fewer than two choices; see {CHOICES}.")
         if self._task == "span" and len(texts) != 2:
             raise UserError(f"{where}: span needs a question and a context, as in SQuAD's JSON.")
-        example = Example(texts, tuple(choices), None, where, fields)
         if columns.label is None:
             return example
         label = getattr(self, f"_{self._task}")(lookup(fields, columns.label, where, LABEL)[1], example)
         if label is None:
             return None
-        if not "".join((*texts, *choices)).strip() and self._task != "complete":
+        if example.empty and self._task != "complete":
             self._note("are left out, as they have no text", where)
             return None
         if self._task != "complete" and not all(map(str.strip, texts)):
@@ -189,23 +284,7 @@ class _Reader:
             )
         return score
 
-    def _choice(self, value: Any, example: Example) -> int | None:
-        if (label := self._classify(value, example)) is None:
-            return None
-        count = len(example.choices)
-        spellings = (
-            [str(n) for n in range(count)],
-            example.choices,
-            self._columns.choices,
-            "abcdefgh"[:count],
-        )
-        for names in spellings:
-            if label.casefold() in (keys := [labels.spelled(name).casefold() for name in names][:count]):
-                return keys.index(label.casefold())
-        raise UserError(
-            f"{example.where}: the label {label!r:.60} is none of {count} choices. Give one's number from "
-            "0, its letter or its text. For numbers from 1, set finetune.label_map='{1: 0, 2: 1}' and so on."
-        )
+    _choice = _classify
 
     def _tag(self, value: Any, example: Example) -> tuple[str, ...]:
         tags, where = _words(value), example.where

@@ -33,6 +33,10 @@ def spelled(value: Any) -> str:
     return text.lower() if text.lower() in _TRUTH else text
 
 
+def folded(value: Any) -> str:
+    return spelled(value).casefold()
+
+
 def whole(label: str) -> int | None:
     return int(label) if _WHOLE.fullmatch(label) else None
 

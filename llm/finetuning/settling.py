@@ -20,6 +20,8 @@ def settled(config: FinetuneConfig, train: Examples, head: HeadConfig | None = N
     if columns := train.columns:
         label = columns.label or config.label_field
         changes = {"text_fields": columns.texts, "choice_fields": columns.choices, "label_field": label}
+    if train.label_format:
+        changes["label_format"] = train.label_format
     if config.task == "span" and config.unanswerable is None:
         changes["unanswerable"] = any(example.label == () for example in train)
     if config.task in ("classify", "tag"):

@@ -245,6 +245,8 @@ class EvalTaskConfig(Config):
     """Demonstrations in each prompt."""
     limit: Count | None = None
     """Score only the first examples."""
+    special_tokens: Literal["text", "parse"] | None = None
+    """Whether a special token in the data stays text or is that token. Unset: as in the task."""
 
     @pydantic.field_validator("task")
     @classmethod

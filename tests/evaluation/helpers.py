@@ -29,22 +29,24 @@ def own_task(folder, text, records, *overrides, **given):
 class Scripted(Engine):
     """Over bytes, with functions of text for a model. It keeps what it was asked."""
 
-    def __init__(self, likelihood=None, write=None, context=1000, source=False, opening=()):
-        config = model_config("gpt", vocab_size=BYTES.vocab_size, max_positions=context)
+    def __init__(self, likelihood=None, write=None, context=1000, source=False, opening=(), tokenizer=BYTES):
+        config = model_config("gpt", vocab_size=tokenizer.vocab_size, max_positions=context)
         config = config.replace(encoder=GPT) if source else config
         framing = Framing((), (BYTES.eos,), BYTES.eos) if source else Framing(opening)
-        super().__init__(types.SimpleNamespace(config=config), {}, BYTES, None, framing)
+        super().__init__(types.SimpleNamespace(config=config), {}, tokenizer, None, framing)
         self.likelihood, self.write, self.asked = likelihood or (lambda prompt, text: -len(text)), write, []
 
     def score(self, pairs, progress=None):
         assert all(len(prompt) <= self.room(len(ids) - 1) for prompt, ids in pairs)
-        texts = [(BYTES.decode(prompt), BYTES.decode(ids)) for prompt, ids in pairs]
+        decode, self.ids = self.tokenizer.decode, pairs
+        texts = [(decode(prompt), decode(ids)) for prompt, ids in pairs]
         self.asked += texts
         logs = [self.likelihood(*pair) for pair in texts]
         return [Score(log, len(ids), log > -1) for log, (_, ids) in zip(logs, pairs, strict=True)]
 
     def generate(self, prompts, sampling, progress=None):
         assert all(len(prompt) <= self.room(sampling.max_tokens) for prompt in prompts)
+        self.ids = prompts
         self.asked, self.sampling = [BYTES.decode(prompt) for prompt in prompts], sampling
         return [Completion(self.write(prompt), []) for prompt in self.asked]
 

@@ -98,8 +98,9 @@ CASES = {
 @pytest.mark.parametrize("name", bundled_tasks())
 def test_prompts_and_answers(name, tmp_path):
     prompt, answer, *records = CASES[name]
-    examples = read_examples(load_task(name, data=jsonl(tmp_path / "a.jsonl", *records)))
-    assert [(each.prompt, each.answers[0]) for each in examples] == [(prompt, answer)] * len(records)
+    for record in records:
+        (example,) = read_examples(load_task(name, data=jsonl(tmp_path / "a.jsonl", record)))
+        assert (example.prompt, example.answers[0]) == (prompt, answer)
     with pytest.raises(UserError, match=r"b.jsonl"):
         read_examples(load_task(name, data=jsonl(tmp_path / "b.jsonl", {"passage": {}, "qas": 1})))
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -74,7 +75,7 @@ def test_the_harness_with_its_own_tasks_gives_our_scores(tmp_path):
     theirs = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"]
 
     fitter = Fitter(load_engine(MODEL))
-    as_theirs = ["description=Answer these questions:", "beams=1", "max_tokens=8", 'stop=["\\n", ".", ","]']
+    as_theirs = ["beams=1", "max_tokens=8", 'stop=["\\n", ".", ","]']
     for name, (_, _, names) in cases.items():
         task = load_task(name, as_theirs * (name == "nq_open"), data=[str(tmp_path / f"{name}.jsonl")])
         ours = evaluate(fitter, task, read_examples(task))
@@ -86,3 +87,49 @@ def test_the_harness_with_its_own_tasks_gives_our_scores(tmp_path):
     outputs = [record["output"] for record in ours.records]
     assert any(outputs)
     assert [json.loads(line)["resps"][0][0] for line in samples] == outputs
+
+
+def test_the_adapter_scores_the_ids_that_the_harness_gives_a_hugging_face_model(tmp_path, monkeypatch):
+    import tokenizers
+    import torch
+    import transformers
+    from lm_eval.api.instance import Instance
+
+    from llm.evaluation.harness import HarnessModel
+
+    pieces = ["<s>", "</s>", "<|turn|>", *"abc ", "bc"]
+    library = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(pieces)}, [("b", "c")]))
+    library.add_special_tokens(pieces[:3])
+    library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=library, bos_token="<s>", eos_token="</s>"
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=8,
+        max_position_embeddings=8,
+        bos_token_id=0,
+        eos_token_id=1,
+        initializer_range=0.5,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    for name in ("accelerate", "accelerate.utils"):  # imported there, and not used for a model that is loaded
+        monkeypatch.setitem(sys.modules, name, mock.MagicMock())
+    from lm_eval.models.huggingface import HFLM
+
+    ours, theirs = HarnessModel(Fitter(load_engine(tmp_path))), HFLM(model, tokenizer=tokenizer)
+
+    def scores(model, *pairs):
+        return [log for log, _ in model.loglikelihood([Instance("", {}, pair, 0) for pair in pairs])]
+
+    pairs = [("a<|turn|>", "b</s>"), ("<s>a ", "b"), ("", "ab"), ("", "<s>a"), ("ab" * 9, " c"), ("ab", "ca")]
+    assert scores(ours, *pairs) == pytest.approx(scores(theirs, *pairs), abs=1e-4)
+    texts = [Instance("", {}, (text,), 0) for text in ("ab<|turn|>" * 7, "<s>ab")]
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), abs=1e-4)
+    # The harness finds no token of the first continuation, and fails.
+    merged = scores(ours, ("ab", "c"), ("ab", "a"))
+    assert merged == pytest.approx(scores(theirs, ("a", "bc"), ("a", "ba")), abs=1e-4)

@@ -1,5 +1,6 @@
 """Task files, prompts and metrics, with a script for a model."""
 
+import json
 import math
 
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 
 from llm import Score, UserError
 from llm.evaluation.context import Fitter
-from llm.evaluation.examples import read_examples
+from llm.evaluation.examples import check_special_tokens, read_examples
 from llm.evaluation.task import load_task
-from tests.evaluation.helpers import Scripted, jsonl, own_task, run
+from llm.tokenizer import load_tokenizer
+from tests.evaluation.helpers import BYTES, Scripted, jsonl, own_task, run
 
 SUMS = [{"q": f"{n}+1", "a": n + 1, "why": f"After {n}."} for n in range(10, 30)]
 LIKELIHOOD = 'kind: likelihood\ndescription: Add.\nprompt: "Q: {q}\\nA:"\nanswer: "{a}"\n'
@@ -91,6 +93,65 @@ def test_a_token_that_spans_the_prompt_and_the_answer_is_scored():
     assert Fitter(engine).split("a b", "c d") == (["a"], [" bc", " d"])
 
 
+def test_choices_are_scored_from_one_place_when_one_merges_with_the_prompt(tmp_path):
+    pieces = ["<|endoftext|>", *"abcxy", "bc"]
+    model = {"type": "BPE", "vocab": {piece: n for n, piece in enumerate(pieces)}, "merges": [["b", "c"]]}
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps({"version": "1.0", "added_tokens": [], "model": model})
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    engine = Scripted(tokenizer=load_tokenizer(str(tmp_path / "tokenizer.json")))
+    records = [{"q": "ab", "options": options, "a": 0} for options in (["c", "x"], ["x", "y"])]
+    run(engine, own_task(tmp_path, CHOICE, records, "delimiter="))
+    found = [tuple(" ".join(pieces[i] for i in side) for side in pair) for pair in engine.ids]
+    assert found == [("a", "bc"), ("a", "b x"), ("a b", "x"), ("a b", "y")]
+
+
+def test_a_special_token_is_one_in_the_task_and_text_in_a_field(tmp_path):
+    bos, sep, mask, cls = (BYTES.special_tokens[name] for name in ("<s>", "<sep>", "<mask>", "<cls>"))
+    text = 'kind: generation\ndescription: <s>D\nprompt: "<{q}>"\nanswer: "{a}</s>"\nshots: 1\nlimit: 1\n'
+    text += "delimiter: <sep>\nseparator: <cls>\nmetrics: [accuracy]"
+    records = [{"q": "mask", "a": "x"}, {"q": "y", "a": "<mask>"}]
+    engine = Scripted(write=lambda _: "x", opening=(bos,))
+    found, *_ = run(engine, own_task(tmp_path, text, records))
+    assert engine.ids == [[*b"D", cls, *b"<y>", sep, *b"<mask>", BYTES.eos, cls, *b"<mask>", sep]]
+    assert found == {"accuracy": 1}
+    run(engine, own_task(tmp_path, text, records, special_tokens="parse"))
+    assert engine.ids == [[*b"D", cls, *b"<y>", sep, mask, BYTES.eos, cls, mask, sep]]
+
+
+def test_a_file_that_is_written_in_special_tokens_needs_a_word(tmp_path, caplog):
+    def check(texts, **given):
+        task = load_task(
+            "perplexity", data=jsonl(tmp_path / "a.jsonl", *({"text": x} for x in texts)), **given
+        )
+        check_special_tokens(task, read_examples(task), BYTES)
+        run(engine := Scripted(), task)
+        return engine.ids[0][1]
+
+    with pytest.raises(UserError, match=r"a.jsonl: 2 of 3 records .* --special-tokens parse"):
+        check(["a</s>", "b</s>", "c"])
+    caplog.set_level("INFO", "llm")
+    assert check(["a</s>", "b", "c"]) == check(["a</s>"], special_tokens="text") == list(b"a</s>")
+    assert "1 of 3 records" in caplog.text
+    assert check(["</s>a</s>"], special_tokens="parse") == [*b"a", BYTES.eos]
+
+
+@pytest.mark.parametrize("prompt", ["{q}", "{q} A. {A} B. {option2}"])
+def test_the_same_question_with_other_choices_is_no_demonstration(tmp_path, prompt):
+    asked = [("Who?", "x"), ("who", "y"), ("Why?", "z")]
+    records = [{"q": q, "options": ["a", other], "A": "a", "option2": other, "a": 0} for q, other in asked]
+    for seed in range(4):
+        examples = read_examples(own_task(tmp_path, CHOICE, records, f"prompt={prompt}", shots=1, seed=seed))
+        assert [each.demos[0][:4] for each in examples[:2]] == ["Why?"] * 2
+
+
+def test_macro_f1_is_over_the_classes_that_occur(tmp_path):
+    text = 'kind: choice\nprompt: "{q}"\nchoices: [x, y, z]\nanswer: "{a}"'
+    task = own_task(tmp_path, text, [{"q": name, "a": name} for name in "xy"])
+    assert run(Scripted(lambda prompt, text: -(prompt != text[1])), task)[0]["macro_f1"] == 1
+
+
 def test_each_normalisation_picks_its_own_choice(tmp_path):
     logs = {" a": -3, " ééé": -7, " bbbbbb": -10, " cc": -20}
 
@@ -98,7 +159,7 @@ def test_each_normalisation_picks_its_own_choice(tmp_path):
         return logs[text] if prompt == "Q" else {"Answer:": -50 if text == " cc" else -5}[prompt]
 
     records = [{"q": "Q", "options": [text.strip() for text in logs], "a": n} for n in (0, 1, 1, 2, 2, 2)]
-    records += [records[0] | {"a": "CC"}] * 4
+    records += [records[0] | {"a": 3}] * 4
     expected = {"sum": 0.1, "per_token": 0.2, "per_character": 0.3, "unconditional": 0.4}
     found, *_ = run(Scripted(likelihood), own_task(tmp_path, CHOICE, records, "normalize=unconditional"))
     assert found == {"accuracy": 0.4} | {f"accuracy_{name}": value for name, value in expected.items()}
@@ -110,7 +171,7 @@ def test_each_normalisation_picks_its_own_choice(tmp_path):
     [
         ({"a": -1}, "'-1' is not among"),
         ({"a": None}, "holds nothing"),
-        ({"options": ["1", "2"]}, "text or its number"),
+        ({"a": "y"}, "as a number from 0. All labels are read in one way"),
         ({"options": ["x", " "]}, "is empty"),
     ],
 )

@@ -25,11 +25,11 @@ def read(path, task="classify", labelled=True, **settings):
     return read_examples([str(path)], FinetuneConfig(task=task, **settings), labelled)
 
 
-def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, **settings):
+def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, opening=(), **settings):
     """The task for a model of that family, and the file's examples."""
     stacks = {name: GPT | {"token_types": 2 * (family == "encoder")} for name in family.split("-")}
     model = ModelConfig(vocab_size=tokenizer.vocab_size, width=32, max_positions=128, **stacks)
-    framing = Framing((), (tokenizer.eos,), 0) if len(stacks) == 2 else Framing()
+    framing = Framing((), (tokenizer.eos,), 0) if len(stacks) == 2 else Framing(opening)
     config, examples = FinetuneConfig(task=task, **settings), read(path, task, **settings)
     template = Template.of(tokenizer, model, framing, config)
     return TASKS[task](settled(config, examples), template, seq_len), examples

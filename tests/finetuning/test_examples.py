@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.finetuning.config import FinetuneConfig
-from llm.finetuning.examples import Example, Examples, read_examples
+from llm.finetuning.examples import Example, Examples, check_overlap, read_examples
 from llm.finetuning.settling import fits, settled
 from llm.model.config import HeadConfig
 from llm.results import encoded
@@ -98,7 +98,9 @@ def test_another_file_may_name_its_fields_otherwise(tmp_path):
         (example,) = read_examples([str(written(tmp_path, "a.csv", text))], config, like=like)
         assert example[:3] == (("a b",), (), "1")
     with pytest.raises(UserError, match=r"learned from \['body'\], and would read"):
-        read_examples([str(written(tmp_path, "a.csv", "a,b,label\nx y,a b,1\n"))], config, like=like)
+        read_examples(
+            [str(written(tmp_path, "a.csv", "text_a,text_b,label\nx y,a b,1\n"))], config, like=like
+        )
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,12 @@ def test_another_file_may_name_its_fields_otherwise(tmp_path):
         ("classify", "text,label\na b,x\n", "two labels or more"),
         ("classify", "text,mood\na b,1\n", "which of .* is the label. Name it with --label-field"),
         ("classify", "text,label_name,label\na b,good,1\n", "is the text. Name it with --text-field"),
+        ("classify", "text,label,comment\na b,1,so sad\n", "is the text. Name it with --text-field"),
+        ("classify", "a b,1,so sad\nc d,0,so glad\n", "is the text. Name it with --text-field"),
+        ("seq2seq", "source,target,note\na b,c d,by me\n", "is the text. Name it with --text-field"),
         ("classify", "text,label\n", "no example"),
         ("regress", "text,score\na b,1\nc d,high\n", r"a.csv:3: the score 'high'"),
-        ("choice", "premise,choice1,choice2,label\na b,c,d,2\n", r"a.csv:2: .*none of 2 choices"),
+        ("choice", "premise,choice1,choice2,label\na b,c,d,3\n", r"a.csv:2: .*not among the 2 choices"),
         ("tag", "tokens,tags\na b,O\n", r"a.csv:2: there are 2 word\(s\) and 1 tag"),
         ("span", "question,context,answer\nWho?,A cat.,dog\n", r"a.csv:2: the answer 'dog' is not in"),
     ],
@@ -153,3 +158,45 @@ def test_questions_are_held_out_by_their_context():
     assert len(valid) == 5 and len({each.texts[1] for each in valid}) == 1
     with pytest.raises(UserError, match=r"0\.1 of 4 different text"):
         examples.split(0.1, slice(1, None))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "premise,hypothesis",
+        "sentence_A,sentence_B",
+        "question1,question2",
+        "question,sentence",
+        "question,passage",
+    ],
+)
+def test_the_usual_names_of_a_pair(tmp_path, names):
+    (example,) = read(written(tmp_path, "a.csv", f"id,{names},label\n1,a b,c d,0\n"))
+    assert example.texts == ("a b", "c d")
+
+
+def test_validation_examples_are_not_the_training_examples(caplog):
+    def examples(texts):
+        return Examples([Example((text,), (), "a", f"line {n}", {}) for n, text in enumerate(texts, 1)], None)
+
+    for train, valid in (("abcd", "abcd"), ("abcd", "xAb"), ("aabb", "abab")):
+        with pytest.raises(UserError, match=r"also training examples.*--hold-out"):
+            check_overlap(examples(train), examples(valid))
+    check_overlap(examples("abcd"), examples("xyz"))
+    assert not caplog.text
+    check_overlap(examples("abcd"), examples("xay"))
+    assert "1 of 3 validation examples" in caplog.text and "line 2" in caplog.text
+    check_overlap(examples("aaabbbc"), examples("ab"))  # texts that recur anyway
+    assert "2 of 2 validation examples" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "id,text\n,\n1,a b\n\n2,\n3,c d\n"),
+        ("a.jsonl", '{}\n{"text": "a b"}\n{"text": " "}\n{"text": null}\n{"text": "c d"}\n'),
+    ],
+)
+def test_without_labels_every_row_is_kept(tmp_path, name, text):
+    examples = read(written(tmp_path, name, text), labelled=False)
+    assert [example.empty for example in examples] == [True, False, True, True, False]

@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ import pytest
 import llm
 from llm.checkpoint import saved_steps
 from llm.experiment.convert import Options, convert
+from llm.experiment.course import Past
 from llm.experiment.models import open_model
+from llm.experiment.run import Run
+from llm.experiment.tuning import FineTuning
 from tests.convert.models import arrays, stored
 from tests.finetuning.helpers import NOUNS, jsonl, records
 from tests.helpers import metrics, reproducible, thorough
@@ -151,12 +155,26 @@ def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, me
         (["finetune.lora.matrices=gate"], "no 'gate' matrix"),
         (["--label-field", "kind"], "no field 'kind'"),
         (["--hold-out", 0.1], "only one of --hold-out and --valid"),
+        (["finetune.label_format=text"], "label_format is for the task choice"),
         (["--step", 5], "it has 4, 8, 12"),
     ],
 )
 def test_mistakes_leave_no_folder(finetune, trained, tmp_path, arguments, message):
     assert message in finetune(trained, "classify", *arguments, status=2).err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_began_without_a_check_resumes_on_its_examples(tmp_path):
+    record = {"text": "<s> a", "comment": "x y", "choices": ["1", "2"]}
+    data = (str(jsonl(tmp_path / "a.jsonl", [record | {"label": label} for label in "1b"])),)
+    run = Run(Path(__file__).parents[1] / "stored/writing")
+    files = {"train_files": data, "valid_files": data, "hold_out": None, "text_fields": ()}
+    typed = run.recipe.finetune.replace(task="choice", text_to_text=True, prefix="<s>", **files)
+    begun = typed.replace(text_fields=("text", "comment"), choice_fields=("choices",))
+    run.recipe = run.recipe.replace(finetune=begun)
+    work = FineTuning(run.recipe.replace(finetune=typed), Past(), run)
+    assert work.inputs.recipe.finetune == begun
+    assert [example.label for example in work._valid[0]] == [1, 1]
 
 
 def test_one_file_in_another_encoding_is_enough(cli, trained, tmp_path):
@@ -171,3 +189,11 @@ def test_one_file_in_another_encoding_is_enough(cli, trained, tmp_path):
     predicted = cli("predict", tmp_path / "run", "--data", new).out
     assert json.loads(predicted.splitlines()[0])["text"] == "The café sees the river."
     assert cli("predict", tmp_path / "run", "--data", old, "--encoding", "cp1252").out == predicted
+
+    (tmp_path / "gaps.txt").write_text("\nThe cat sees the café.\n \nThe café sees the river.\n")
+    cli("predict", tmp_path / "run", "--data", tmp_path / "gaps.txt", "--out", tmp_path / "out.csv")
+    found = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert [bool(row["prediction.label"]) for row in found] == [False, True, False, True]
+    same = tmp_path / ".." / tmp_path.name / "new.csv"
+    again = *command[:5], new, "--valid", same, "--out", tmp_path / "other"
+    assert "16 of 16 validation examples" in cli(*again, status=2).err

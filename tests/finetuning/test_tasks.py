@@ -8,11 +8,13 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.finetuning import batches, scores
+from llm import UserError
+from llm.evaluation import metrics
+from llm.finetuning import batches
 from llm.finetuning.entities import entities
 from llm.tokenizer import load_tokenizer
 from llm.training.best import Best
-from tests.finetuning.helpers import CLS, EOS, SEP, START, jsonl, prepared, rows
+from tests.finetuning.helpers import BYTES, CLS, EOS, SEP, START, jsonl, prepared, rows
 
 WORDS = st.lists(st.sampled_from(["The", "cat", "naïve", "雪が", "x-1", "mountain.", "🙂"]), min_size=1)
 PAIR = {"sentence1": "ab", "sentence2": "c"}
@@ -117,19 +119,61 @@ def test_entities_are_a_begin_and_what_follows_inside(letters):
     assert entities(tags) == expected
 
 
+@pytest.mark.parametrize("end", ["", "</s>", "</s>\n"])
+def test_a_parsed_completion_has_one_start_and_one_end(tmp_path, end):
+    path = jsonl(tmp_path / "a.jsonl", [{"prompt": "<s>a<sep>", "completion": f"b{end}"}])
+    task, examples = prepared(path, "complete", "decoder", opening=(START,), special_tokens="parse")
+    batch, expected = task.encode(examples).batch, [START, *b"a", SEP, *b"b", EOS, *b"\n" * end.count("\n")]
+    assert rows(batch.tokens) == [expected[:-1]]
+    assert batch.targets[batch.weights["next_token"] > 0].tolist() == expected[3:]
+    assert task.prompts(examples) == [expected[1:3]]
+    assert task.metrics(examples, [{"text": "b"}])["exact_match"].value == 1
+
+
+def test_a_prefix_has_special_tokens_and_a_field_cannot_forge_one(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"source": "p><sep>", "target": "b"}])
+    for parsed, start in ((True, [CLS]), (None, b"<cls>")):
+        task, examples = prepared(path, "seq2seq", "encoder-decoder", prefix="<cls><se", parse_prefix=parsed)
+        assert rows(task.encode(examples).batch.source) == [[*start, *b"<sep><sep>", EOS]]
+
+
+@pytest.mark.parametrize(
+    ("name", "record"),
+    [
+        ("classify", {"text": "a<mask>b", "label": 1}),
+        ("choice", {"text": "a", "choices": ["<mask>", "b"], "label": 0}),
+        ("tag", {"tokens": ["a", "<mask>"], "tags": ["x", "y"]}),
+        ("span", {"question": "q", "context": "a<mask>bc", "answer": "b"}),
+    ],
+)
+def test_a_head_reads_special_tokens_only_if_told_to(tmp_path, name, record):
+    path, mask = jsonl(tmp_path / "a.jsonl", [record]), BYTES.special_tokens["<mask>"]
+    for mode in ("text", "parse"):
+        task, examples = prepared(path, name, special_tokens=mode)
+        batch = task.encode(examples).batch
+        assert (mask in batch.tokens.ids) == (mode == "parse")
+        if name == "span":
+            assert batch.tokens.ids[0, batch.targets[0]].tolist() == list(b"bb")
+    with pytest.raises(UserError, match="--special-tokens parse"):
+        examples.check_special_tokens(BYTES, task.config.replace(special_tokens=None))
+
+
 def test_the_metrics():
     true, ours = [["B-a", "I-a", "O", "B-b"], ["B-a"]], [["B-a", "O", "O", "B-b"], ["O"]]
-    found = {name: each.value for name, each in scores.of_entities(true, ours).items()}
+    found = {
+        name: each.value
+        for name, each in metrics.of_entities(*([entities(x) for x in side] for side in (true, ours))).items()
+    }
     assert found == pytest.approx({"precision": 1 / 2, "recall": 1 / 3, "f1": 0.4})
 
     x, y = np.random.default_rng(0).integers(5, size=(2, 30))
-    found = scores.of_scores(x, x + y)
+    found = metrics.of_scores(x, x + y)
     assert found["pearson"].value == pytest.approx(scipy.stats.pearsonr(x, x + y)[0])
     assert found["spearman"].value == pytest.approx(scipy.stats.spearmanr(x, x + y)[0])
-    assert scores.of_classes(x > 1, x + y > 3)["matthews"].value == pytest.approx(
+    assert metrics.of_classes(x > 1, x + y > 3)["matthews"].value == pytest.approx(
         np.corrcoef(x > 1, x + y > 3)[0, 1]
     )
-    assert scores.of_classes([0, 0, 1, 2], [0, 1, 1, 1])["macro_f1"].value == pytest.approx(
+    assert metrics.of_classes([0, 0, 1, 2], [0, 1, 1, 1])["macro_f1"].value == pytest.approx(
         (2 / 3 + 1 / 2) / 3
     )
 

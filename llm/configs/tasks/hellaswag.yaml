@@ -4,3 +4,4 @@ format: hellaswag
 prompt: "{context}"
 choices: ["{endings}"]
 answer: "{label}"
+label_format: from_0

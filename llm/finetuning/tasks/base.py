@@ -13,6 +13,7 @@ from llm.evaluation.metrics import Estimate
 from llm.finetuning.config import FinetuneConfig
 from llm.finetuning.examples import Examples
 from llm.finetuning.template import Template
+from llm.tokenizer import prompts
 from llm.types import Batch
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,13 @@ class Task(abc.ABC):
     @property
     def head_labels(self) -> tuple[str, ...]:
         return self.config.labels
+
+    def field(self, text: str) -> str:
+        """A file's text, as part of a prompt."""
+        return prompts.fixed(text) if self.config.special_tokens == "parse" else text
+
+    def field_ids(self, text: str) -> list[int]:
+        return prompts.encode(self.template.tokenizer, self.field(text))
 
     @abc.abstractmethod
     def encode(self, examples: Examples) -> Encoded:

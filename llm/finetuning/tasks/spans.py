@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from llm.errors import UserError
-from llm.evaluation.metrics import Estimate
-from llm.finetuning import scores
+from llm.evaluation.metrics import Estimate, of_answers
 from llm.finetuning.config import SPAN_WINDOW
 from llm.finetuning.examples import Example, Examples
 from llm.finetuning.tasks.base import Encoded, Prediction, Task, softmax, warn_of, width, with_targets
 from llm.finetuning.template import Row
+from llm.tokenizer import prompts
 
 QUESTION = 64  # tokens
 
@@ -29,15 +29,29 @@ class Span(Task):
     def _null(self, row: Row) -> int:
         return 0 if self.template.model.family == "encoder-decoder" else self.template.read_at(row)
 
+    def _locate(self, context: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and the characters of each. A special token has none, so it is no answer."""
+        tokenizer, done = self.template.tokenizer, 0
+        ids, spans = [], []
+        for start, end in [*prompts.token_spans(tokenizer, self.field(context)), (len(context),) * 2]:
+            own, places = tokenizer.locate(context[done:start])
+            ids.append(own)
+            spans.append(places + done)
+            if start < end:
+                ids.append(np.array([tokenizer.special_tokens[context[start:end]]]))
+                spans.append(np.array([[start, start]]))
+            done = end
+        return np.concatenate(ids), np.concatenate(spans)
+
     def encode(self, examples: Examples) -> Encoded:
         template, room = self.template, self.template.room(self.longest, 2)
-        locate = functools.lru_cache(16)(template.tokenizer.locate)  # questions share their contexts
+        locate = functools.lru_cache(16)(self._locate)  # questions share their contexts
         # Where the last token of an encoder's input is its summary, the context comes first, as in XLNet.
         side = int(template.place == "first" or template.model.family != "encoder")
         rows, owners, notes, targets = list[Row](), [], [], []
         cut, lost, overlong = [], [], []
         for number, example in enumerate(examples):
-            whole, (context, spans) = template.encode(example.texts[0]), locate(example.texts[1])
+            whole, (context, spans) = self.field_ids(example.texts[0]), locate(example.texts[1])
             question, answer = whole[: min(QUESTION, room // 2)], _tokens_of(example, spans)
             size, held = room - len(question), False
             step = min(self.config.stride, size)
@@ -101,7 +115,7 @@ class Span(Task):
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         true = [[text for text, _ in example.label] for example in examples]
-        return scores.of_answers(true, [each["answer"] for each in predictions])
+        return of_answers(true, [each["answer"] for each in predictions])
 
 
 def _tokens_of(example: Example, spans: np.ndarray) -> tuple[int, int] | None:

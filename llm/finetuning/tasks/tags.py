@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from llm.data.vocabulary import Vocabulary
-from llm.evaluation.metrics import Estimate, ratio
-from llm.finetuning import scores
+from llm.evaluation.metrics import Estimate, of_entities, ratio
 from llm.finetuning.entities import as_bio, entities, marks_entities
 from llm.finetuning.examples import Example, Examples
 from llm.finetuning.labels import Outputs
@@ -26,9 +25,14 @@ class Tag(Task):
         encode, tokenizer = self.template.encode, self.template.tokenizer
         space = "" if encode("a") + encode("b") == encode("a b") else " "
         unknown = Vocabulary(tokenizer).find("<unk>")
-        return functools.cache(
-            lambda text: encode(space + text) or [tokenizer.eos if unknown is None else unknown]
-        )
+
+        @functools.cache
+        def word(text: str) -> list[int]:
+            is_token = self.config.special_tokens == "parse" and text in tokenizer.special_tokens
+            ids = self.field_ids(text if is_token else space + text)
+            return ids or [tokenizer.eos if unknown is None else unknown]
+
+        return word
 
     @functools.cached_property
     def _outputs(self) -> Outputs:
@@ -95,7 +99,9 @@ class Tag(Task):
         true, ours = [as_bio(self._gold(x)) for x in examples], [as_bio(x["tags"]) for x in predictions]
         right = [sum(map(str.__eq__, *pair)) for pair in zip(true, ours, strict=True)]
         accuracy = {"accuracy": ratio(right, [len(tags) for tags in true])}
-        return scores.of_entities(true, ours) | accuracy if self.main == "f1" else accuracy
+        if self.main != "f1":
+            return accuracy
+        return of_entities([entities(tags) for tags in true], [entities(tags) for tags in ours]) | accuracy
 
 
 def _first_subwords(notes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from llm.errors import UserError
-from llm.evaluation.metrics import Estimate, mean
-from llm.finetuning import scores
+from llm.evaluation.metrics import Estimate, mean, of_classes, of_scores
 from llm.finetuning.examples import Example, Examples
 from llm.finetuning.labels import Outputs
 from llm.finetuning.tasks.base import Encoded, Prediction, Task, softmax, warn_of, width, with_targets
@@ -17,7 +16,7 @@ from llm.finetuning.tasks.base import Encoded, Prediction, Task, softmax, warn_o
 class _Whole(Task):
     def _inputs(self, example: Example) -> Sequence[Sequence[list[int]]]:
         """The texts of each of its rows."""
-        texts = [self.template.encode(text) for text in example.texts]
+        texts = [self.field_ids(text) for text in example.texts]
         both = self.config.both_orders
         if both and len(texts) == 1:
             raise UserError("finetune.both_orders needs a pair of texts; name them with --text-field a,b.")
@@ -67,9 +66,7 @@ class Classify(_Whole):
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         places = {name: n for n, name in enumerate(self.config.labels)}
-        return scores.of_classes(
-            self._targets(examples).tolist(), [places.get(x["label"], -1) for x in predictions]
-        )
+        return of_classes(self._targets(examples).tolist(), [places.get(x["label"], -1) for x in predictions])
 
 
 class Regress(_Whole):
@@ -84,15 +81,15 @@ class Regress(_Whole):
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         unread = (n for n, each in enumerate(predictions) if each["score"] is None)
         warn_of(examples, unread, "got a text that is no number, which counts as 0")
-        return scores.of_scores([x.label for x in examples], [x["score"] or 0.0 for x in predictions])
+        return of_scores([x.label for x in examples], [x["score"] or 0.0 for x in predictions])
 
 
 class Choice(_Whole):
     main, head_labels = "accuracy", ("score",)
 
     def _inputs(self, example: Example) -> Sequence[Sequence[list[int]]]:
-        context = self.template.encode(" ".join(example.texts))
-        return [[context, self.template.encode(choice)] for choice in example.choices]
+        context = self.field_ids(" ".join(example.texts))
+        return [[context, self.field_ids(choice)] for choice in example.choices]
 
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
         found = []

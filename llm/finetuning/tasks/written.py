@@ -13,6 +13,7 @@ from llm.finetuning.tasks.base import Encoded, Prediction, Task, warn_of, width
 from llm.finetuning.tasks.spans import Span
 from llm.finetuning.tasks.texts import Choice, Classify, Regress
 from llm.finetuning.template import padded
+from llm.tokenizer import prompts
 from llm.types import Batch
 
 _WRITTEN = 256  # tokens, unless a target's length is given
@@ -51,16 +52,43 @@ class Written(Task):
             raise UserError(f"A data.seq_len of {self.longest} leaves no room for a text. Raise it.")
         return source[-room:] if self.template.keeps_end else source[:room]
 
+    def _prompt(self, example: Example) -> str:
+        prefix = prompts.fixed(self.config.prefix) if self.config.parse_prefix else self.config.prefix
+        return prompts.join(prefix, self.field(self._source(example)))
+
+    def _prompt_ids(self, text: str) -> list[int]:
+        framing = self.template.framing
+        return prompts.unframed(
+            prompts.encode(self.template.tokenizer, text), framing.opening, framing.closing
+        )
+
     def _sides(self, example: Example) -> tuple[list[int], list[int]]:
-        encode, prompt, target = self.template.encode, self.config.prefix + self._source(example), ""
-        source = encode(prompt)
+        prompt, target = self._prompt(example), ""
+        source = self._prompt_ids(prompt)
         if example.label is not None:
             # A decoder writes a line end first, so that its prompt needs no mark that users must know of.
-            target = "\n" * (self._alone and self.config.task != "complete") + self._target(example)
+            target = "\n" if self._alone and self.config.task != "complete" else ""
+            target += self._target(example)
+        if self.config.task != "classify":  # a class's name is read back from the decoded text
+            target = self.field(target)
         # Some tokenizers would put a space before a text that stands alone.
-        if self._alone and (joined := encode(prompt + target))[: len(source)] == source:
+        if (
+            self._alone
+            and (joined := self._prompt_ids(prompts.join(prompt, target)))[: len(source)] == source
+        ):
             return source, joined[len(source) :]
-        return source, encode(target)
+        ids = prompts.encode(self.template.tokenizer, target)
+        return source, prompts.unframed(ids, self.template.framing.target_opening)
+
+    def _end(self, target: list[int]) -> list[int]:
+        """The end-of-text id, unless the target spells an end. Chat formats put a line end after theirs."""
+        tokenizer = self.template.tokenizer
+        ends = {tokenizer.eos, *self.template.framing.ends}
+        if self.config.special_tokens == "parse":
+            last = max((n for n, i in enumerate(target) if i in ends), default=None)
+            if last is not None and not tokenizer.decode(target[last + 1 :]).strip():
+                return []
+        return [tokenizer.eos]
 
     def encode(self, examples: Examples) -> Encoded:
         framing, eos = self.template.framing, self.template.tokenizer.eos
@@ -68,7 +96,7 @@ class Written(Task):
         sources, targets, cut = [], [], []
         for number, example in enumerate(examples):
             source, target = self._sides(example)
-            target = [*framing.target_opening, *target, eos]  # one that is cut has no end
+            target = [*framing.target_opening, *target, *self._end(target)]  # one that is cut has no end
             if self._alone:  # the last token is no input; a long target leaves its prompt a quarter
                 kept = target[: min(most, room + 1 - max(1, min(len(source), room // 4)))]
                 prompt = self._within(source, room + 1 - len(kept))
@@ -85,8 +113,8 @@ class Written(Task):
         weights = {name: x.astype(np.float32) * examples.labelled for name, x in batch.weights.items()}
         return Encoded(batch._replace(weights=weights), np.arange(len(examples)))
 
-    def _continued(self, prompts: list[list[int]], targets: list[list[int]]) -> Batch:
-        pairs = list(zip(prompts, targets, strict=True))
+    def _continued(self, sources: list[list[int]], targets: list[list[int]]) -> Batch:
+        pairs = list(zip(sources, targets, strict=True))
         rows = [prompt + target[:-1] for prompt, target in pairs]
         T = width(rows, self.longest)
         tokens = self.template.tokens(rows, T, 1)
@@ -113,7 +141,7 @@ class Written(Task):
     def prompts(self, examples: Examples) -> list[list[int]]:
         template = self.template
         longest = min(self.longest, template.limit - self.max_tokens) if self._alone else self.longest
-        whole = [template.encode(self.config.prefix + self._source(example)) for example in examples]
+        whole = [self._prompt_ids(self._prompt(example)) for example in examples]
         room = longest - len(template.framing.around(()))
         warn_of(
             examples,
@@ -127,10 +155,12 @@ class Written(Task):
         return [self._prediction(*pair) for pair in zip(examples, texts, strict=True)]
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
-        ours, true = (
-            [x["text"].strip() for x in predictions],
-            [list(map(str.strip, x.label)) for x in examples],
-        )
+        tokenizer = self.template.tokenizer
+        ours = [each["text"].strip() for each in predictions]
+        true = [
+            [prompts.without_tokens(tokenizer, self.field(x)).strip() for x in each.label]
+            for each in examples
+        ]
         same = mean(map(exact_match, ours, true))
         return {"exact_match": same, "bleu": bleu(ours, true), **rouge(ours, true)}
 
