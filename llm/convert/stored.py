@@ -186,8 +186,9 @@ class StoredModel:
         return tokenizer
 
     def _foreign_tokenizer(self) -> Tokenizer | None:
+        origin = self.description.origin
         try:
-            found = find_tokenizer(self.folder)
+            found = find_tokenizer(self.folder, origin.config if origin else None)
         except UserError as error:  # its files can still be copied, and the weights used
             log.warning("%s", error)
             return None

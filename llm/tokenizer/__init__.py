@@ -1,6 +1,8 @@
 """Text to ids and back: SentencePiece, Hugging Face `tokenizer.json`, or bytes."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from llm import hub, storage
 from llm.errors import UserError
@@ -16,7 +18,7 @@ HOW_TO_GET_ONE = (
 )
 _FILES = (*hub.TOKENIZER_FILES, hub.CONFIG)
 # transformers knows this one by its name: it has no model beside it, and names a wrong class.
-_MODEL_TYPES = {"hf:allenai/dolma2-tokenizer": "olmo2"}
+_CONFIGS = {"hf:allenai/dolma2-tokenizer": {"model_type": "olmo2"}}
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -28,7 +30,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         path = path.parent
     if not path.is_dir():
         return _from_file(path, name)
-    if found := find_tokenizer(path, _MODEL_TYPES.get(name.partition("@")[0])):
+    if found := find_tokenizer(path, _CONFIGS.get(name.partition("@")[0])):
         return found
     raise UserError(f"{name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
 
@@ -51,9 +53,9 @@ def _from_file(path: Path, name: str) -> Tokenizer:
     return HuggingFace.from_file(path) if path.suffix.lower() == ".json" else SentencePiece.from_file(path)
 
 
-def find_tokenizer(folder: Path, model_type: str | None = None) -> Tokenizer | None:
-    """The tokenizer of a folder, with all its settings. `model_type` overrules that of `config.json`."""
-    if found := folders.load(folder, model_type):
+def find_tokenizer(folder: Path, config: Mapping[str, Any] | None = None) -> Tokenizer | None:
+    """The tokenizer of a folder, with all its settings. `config` stands for the model's `config.json`."""
+    if found := folders.load(folder, config):
         return found
     path = folder / SentencePiece.stored_name
     return SentencePiece.from_file(path) if path.is_file() else None

@@ -33,13 +33,10 @@ _UNSUPPORTED = (
 _AS_IT_IS = "To use a tokenizer.json as it is, copy it to an empty folder and give that."
 
 
-def load(folder: Path, model_type: str | None = None) -> HuggingFace | None:
+def load(folder: Path, config: Settings | None = None) -> HuggingFace | None:
     """None if there is no vocabulary, or only a SentencePiece model with nothing of Hugging Face's."""
-    config = hub.read_settings(folder / hub.CONFIG)
-    if "format" in config:  # `llm convert` wrote it
-        config = (config.get("origin") or {}).get("config", {})
-    if model_type:
-        config["model_type"] = model_type
+    if config is None:
+        config = _model_config(folder)
     try:
         return _load(folder, config)
     except UnicodeDecodeError as error:
@@ -50,9 +47,17 @@ def load(folder: Path, model_type: str | None = None) -> HuggingFace | None:
         ) from None
 
 
+def _model_config(folder: Path) -> Settings:
+    """Of a folder from `llm convert`, that of the imported model whose tokenizer files it holds."""
+    config = hub.read_settings(folder / hub.CONFIG)
+    if "format" not in config:
+        return config
+    return {} if config.get("tokenizer") else (config.get("origin") or {}).get("config", {})
+
+
 def _load(folder: Path, config: Settings) -> HuggingFace | None:
     path = folder / HuggingFace.stored_name
-    stored = json.loads(read_source(path)) if path.is_file() else None
+    stored = _read_json(path) if path.is_file() else None
     settings = _settings(folder)
     name, key = classes.choose(settings, config, stored)
     if stored is None:
@@ -114,6 +119,16 @@ def _warn_of_ignored_keys(folder: Path, settings: Settings, tokenizer: HuggingFa
                 f'{folder}: "{key}": {json.dumps(asked)} has no effect, here or in transformers 5. '
                 "The post_processor in tokenizer.json, or the tokenizer's class, decides."
             )
+
+
+def _read_json(path: Path) -> Spec:
+    try:
+        spec = json.loads(read_source(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
+    if not (isinstance(spec, dict) and isinstance(spec.get("model"), dict)):
+        raise UserError(f'{path} is not a Hugging Face tokenizer.json: it has no "model".')
+    return spec
 
 
 def _settings(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Tokenizers in Hugging Face's `tokenizer.json` format, from a file or the hub."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -78,6 +79,10 @@ class HuggingFace(Tokenizer):
         self._special = {token: self._ids[token] for token in (*special, eos_token)}
         self._processor = spec.get("post_processor")
         self._byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+        self._skipped = {self._ids[t["content"]] for t in spec.get("added_tokens", []) if t["special"]}
+        high = {self._ids.get(f"<0x{byte:02X}>", -1): byte for byte in range(128, 256)}
+        falls_back = '"ByteFallback"' in json.dumps(spec.get("decoder")) and -1 not in high
+        self._high_bytes = high if falls_back else {}
         self._affixes = [
             spec["model"].get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")
         ]
@@ -141,7 +146,21 @@ class HuggingFace(Tokenizer):
         return type(self), (self._source, self._named.get("eos"), "", self._named, self._splits_special)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._library.decode(list(ids), skip_special_tokens=True)
+        ids = list(ids)
+        if self._high_bytes and not self._high_bytes.keys().isdisjoint(ids):
+            ids = self._valid_bytes([i for i in ids if i not in self._skipped])
+        return self._library.decode(ids, skip_special_tokens=True)
+
+    def _valid_bytes(self, ids: list[int]) -> list[int]:
+        """For one stray byte the library would replace a whole run of byte tokens, its characters too."""
+        high, valid = self._high_bytes, []
+        for is_byte, run in itertools.groupby(ids, high.__contains__):
+            if is_byte:
+                text = bytes(high[i] for i in run).decode(errors="replace")
+                valid += [self._ids[f"<0x{byte:02X}>"] for byte in text.encode()]
+            else:
+                valid += run
+        return valid
 
     def vocabulary(self) -> list[str]:
         pieces = {i: piece for piece, i in self._ids.items()}

@@ -30,14 +30,20 @@ class MarkerCount:
                 self.example = self.example or token
                 return
 
-    def check(self, where: str, mode: Mode) -> None:
-        """Refuses a file that is written in special tokens, unless the user has said how to read them."""
-        if not self.marked or mode == "parse":
-            return
-        found = f"{where}: {self.marked:,} of {self.records:,} records hold a special token"
+    def refuse(self, where: str, mode: Mode) -> None:
+        """Raises for a file that is written in special tokens, unless the user has said how to read them."""
         if mode is None and 2 * self.marked > self.records:
             raise UserError(
-                f"{found}, such as {self.example}. Give --special-tokens parse to read each as that token, "
+                f"{self._found(where)}. Give --special-tokens parse to read each as that token, "
                 "or --special-tokens text to keep it as ordinary text."
             )
-        log.info(f"{found}, such as {self.example}, which stays text.")
+
+    def check(self, where: str, mode: Mode) -> None:
+        """As `refuse`, and logs how many records hold one that stays text."""
+        self.refuse(where, mode)
+        if self.marked and mode != "parse":
+            log.info(f"{self._found(where)}, which stays text.")
+
+    def _found(self, where: str) -> str:
+        share = f"{self.marked:,} of {self.records:,} records"
+        return f"{where}: {share} hold a special token, such as {self.example}"
