@@ -86,6 +86,7 @@ ifndef LLM_TEST_BRIEF
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 .venv-torch/bin/python -m tools.bench_command gpt-tiny --steps 40 --save-every 20
 	.venv-torch/bin/python -m tools.bench_data --quick
 	.venv-torch/bin/python -m tools.bench_data --workers --quick
+	.venv-torch/bin/python -m tools.bench_mixture --quick
 	.venv-torch/bin/python -m tools.bench_prepare --megabytes 1 --rounds 1
 	.venv-torch/bin/python -m tools.bench_convert --quick
 	.venv-torch/bin/python -m tools.bench_save --quick
@@ -105,6 +106,7 @@ bench: install .venv-torch/.installed
 	.venv/bin/python -m tools.bench_command bench-small
 	.venv-torch/bin/python -m tools.bench_data
 	.venv/bin/python -m tools.bench_data --workers
+	.venv/bin/python -m tools.bench_mixture
 	.venv/bin/python -m tools.bench_prepare
 	.venv-torch/bin/python -m tools.bench_generate openai-community/gpt2 HuggingFaceTB/SmolLM2-135M \
 		google-t5/t5-small facebook/bart-base

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -33,6 +33,11 @@ class Mismatch(Exception):
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that `word` is most likely a misspelling of."""
     return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice).ratio())
+
+
+def first_few(lines: Sequence[str], most: int = 20) -> list[str]:
+    """For messages that may have a line for each of thousands of corpora."""
+    return [*lines[:most], f"... and {len(lines) - most:,} more."] if len(lines) > most else list(lines)
 
 
 def check_format(found: object, newest: int, what: str) -> None:

@@ -38,7 +38,7 @@ def run(recipe: "Recipe", out: str, until: int | None) -> None:
         @functools.cache
         def progress() -> tuple[int, int, Any]:
             """How many steps there are depends on the run's past, so it is known only once that has begun."""
-            steps = Run(storage.resolve(out)).history(recipe).legs[-1].course.timeline
+            steps = Run(storage.resolve(out)).history(recipe).timeline
             last = min(steps.steps, until or steps.steps)
             return last, steps.tokens(last), stack.enter_context(console.progress(last))
 

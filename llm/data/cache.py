@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import queue
 import tempfile
@@ -11,7 +12,6 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO
 
 from llm import storage
 from llm.errors import Fault
@@ -35,12 +35,37 @@ def _jobs() -> "queue.SimpleQueue[Callable[[], None]]":
     return jobs
 
 
-class BlockCache:
-    """The `capacity` blocks of a folder's files that were used last. Any thread may call it.
+class _Slots:
+    """Room for blocks of one size, in one file with no name.
 
-    They are slots in one file with no name, so the system keeps them in memory only while it has room, and
-    frees them however the process ends.
+    The system keeps them in memory only while it has room, and frees them however the process ends.
+    All caches share it: with a file each, some hundreds of corpora would use up the process's descriptors.
     """
+
+    def __init__(self, block_bytes: int) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        self.free: list[int] = []
+        self._new = itertools.count(0, block_bytes)
+
+    def take(self) -> int:
+        """A slot's offset."""
+        with _slots_lock:
+            return self.free.pop() if self.free else next(self._new)
+
+
+_slots: "weakref.WeakValueDictionary[tuple[int, int], _Slots]" = weakref.WeakValueDictionary()
+_slots_lock = threading.Lock()
+
+
+def _shared_slots(block_bytes: int) -> _Slots:
+    key = os.getpid(), block_bytes  # a fork must not hand out its parent's slots
+    with _slots_lock:
+        return _slots.get(key) or _slots.setdefault(key, _Slots(block_bytes))
+
+
+class BlockCache:
+    """The `capacity` blocks of a folder's files that were used last. Any thread may call it."""
 
     def __init__(self, folder: Path, block_bytes: int, capacity: int) -> None:
         self.folder, self.block_bytes, self.capacity = folder, block_bytes, capacity
@@ -48,7 +73,8 @@ class BlockCache:
         self._held: collections.OrderedDict[_Block, tuple[int, int]] = collections.OrderedDict()
         """Each block's offset and length on the disk, the longest unused first."""
         self._pending: dict[_Block, Future[None]] = {}
-        self._disk: IO[bytes] | None = None
+        self._disk: _Slots | None = None
+        self._offsets: list[int] = []
 
     def prefetch(self, name: str, start: int, end: int) -> None:
         """Does not wait, and does not fail: `read` asks again for a block that did not come."""
@@ -74,7 +100,8 @@ class BlockCache:
                     assert self._disk
                     self._held.move_to_end(block)
                     offset, length = self._held[block]
-                    return os.pread(self._disk.fileno(), max(0, min(end, length) - start), offset + start)
+                    wanted = max(0, min(end, length) - start)
+                    return os.pread(self._disk.file.fileno(), wanted, offset + start)
                 future = self._pending.get(block)
                 if future is None or future.cancel():  # a reader does not wait its turn in the queue
                     self._pending[block] = future = Future()
@@ -104,14 +131,16 @@ class BlockCache:
 
     def _keep(self, block: _Block, data: bytes) -> None:
         full = len(self._held) == self.capacity
-        offset = self._held.popitem(last=False)[1][0] if full else len(self._held) * self.block_bytes
         try:
             if self._disk is None:
-                self._disk = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._disk.close)
+                self._disk = _shared_slots(self.block_bytes)
+                weakref.finalize(self, self._disk.free.extend, self._offsets)
+            if len(self._offsets) == len(self._held) < self.capacity:
+                self._offsets.append(self._disk.take())
+            offset = self._held.popitem(last=False)[1][0] if full else self._offsets[len(self._held)]
             written = 0
             while written < len(data):
-                written += os.pwrite(self._disk.fileno(), data[written:], offset + written)
+                written += os.pwrite(self._disk.file.fileno(), data[written:], offset + written)
         except OSError as error:
             if full:  # slots are counted from the start, so none may be left out
                 self._held.clear()

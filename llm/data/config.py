@@ -1,5 +1,6 @@
 """The `data` section of a recipe."""
 
+import collections
 import itertools
 from typing import Annotated, Self
 
@@ -33,8 +34,18 @@ class CorpusConfig(Config):
             raise ValueError("each entry of the schedule must have more tokens than the one before it")
         return self
 
+    @property
+    def weights(self) -> tuple[tuple[int, float], ...]:
+        """Each weight, after the tokens from which it holds."""
+        return (0, self.weight), *(self.schedule or ())
+
+    @property
+    def has_weight(self) -> bool:
+        """At any time. If not, the corpus is only evaluated."""
+        return any(weight for _, weight in self.weights)
+
     def weight_after(self, tokens: int) -> float:
-        return [self.weight, *(weight for start, weight in self.schedule or () if start <= tokens)][-1]
+        return [weight for start, weight in self.weights if start <= tokens][-1]
 
 
 class DataConfig(Config):
@@ -63,8 +74,16 @@ class DataConfig(Config):
     @pydantic.field_validator("corpora")
     @classmethod
     def _some_weight(cls, corpora: dict[str, CorpusConfig]) -> dict[str, CorpusConfig]:
-        for tokens in _turns(corpora):
-            if corpora and not any(corpus.weight_after(tokens) for corpus in corpora.values()):
+        joining = collections.Counter[int]()  # by tokens: corpora that gain a weight, less those that lose it
+        for corpus in corpora.values():
+            before = 0.0
+            for tokens, weight in corpus.weights:
+                joining[tokens] += bool(weight) - bool(before)
+                before = weight
+        weighted = 0
+        for tokens in sorted(joining):
+            weighted += joining[tokens]
+            if not weighted:
                 when = f" after {tokens:,} tokens" if tokens else ""
                 raise ValueError(f"every weight is 0{when}; give at least one corpus a positive weight")
         return corpora
@@ -82,17 +101,14 @@ class DataConfig(Config):
     @property
     def turns(self) -> list[int]:
         """The tokens at which weights are set, from 0 on."""
-        return _turns(self.corpora)
+        return sorted({0, *(tokens for corpus in self.corpora.values() for tokens, _ in corpus.weights)})
 
-    def language_ids(self, corpus: str) -> tuple[int, int]:
-        """Of the text or the source, and of the target. Zeros unless the languages are all named."""
-        entry, known = self.corpora[corpus], self.languages or ()
-        source, target = (
-            known.index(n) if n in known else 0
-            for n in (entry.language, entry.target_language or entry.language)
-        )
-        return source, target
-
-
-def _turns(corpora: dict[str, CorpusConfig]) -> list[int]:
-    return sorted({0, *(tokens for corpus in corpora.values() for tokens, _ in corpus.schedule or ())})
+    def language_ids(self) -> dict[str, tuple[int, int]]:
+        """By corpus: of the text or the source, and of the target. Zeros unless the languages are named."""
+        ids: dict[str | None, int] = {}
+        for number, language in enumerate(self.languages or ()):
+            ids.setdefault(language, number)
+        return {
+            name: (ids.get(entry.language, 0), ids.get(entry.target_language or entry.language, 0))
+            for name, entry in self.corpora.items()
+        }

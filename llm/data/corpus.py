@@ -1,14 +1,15 @@
 """A stored corpus, in a local folder or in object storage."""
 
+import array
 import bisect
 import contextlib
 import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from llm.data.order import BLOCK_TOKENS
 from llm.errors import UserError, check_format
 from llm.tokenizer import Tokenizer, load_stored
 
+T = TypeVar("T")
+
+_CORPORA_AT_ONCE = 16
 _PAIR_CHUNK = 1 << 20
 _INDEXES_AT_ONCE = 16
 _DOCUMENTS_AHEAD = 1 << 10
@@ -48,15 +52,26 @@ class Corpus:
         contents = "".join(file.sha256 for file in files) + ("paired" if self.paired else "")
         self.digest = hashlib.sha256(contents.encode()).hexdigest()[:16]
 
-        with self.files.open(manifest.validation) as file:
-            self.held_out = read_index(file).reshape(-1, 3)
-        self.evaluated = self.held_out[: manifest.evaluated]
-        """The held-out documents without their copies."""
+        held_out = self.held_out
+        self.evaluated_tokens = int(np.diff(held_out[: manifest.evaluated, :2]).sum())
         # The training text is the corpus with the held-out documents closed up.
-        gaps = sorted(self.held_out[:, :2].tolist())
-        self._skipped = [0, *itertools.accumulate(end - start for start, end in gaps)]
-        self._gap_starts = [start - skipped for (start, _), skipped in zip(gaps, self._skipped, strict=False)]
+        starts, ends = np.sort(held_out[:, :2], axis=0).T
+        skipped = np.append(0, np.cumsum(ends - starts))
+        # Lists would take five times the memory, and NumPy's scalars are slow to compare.
+        self._skipped = array.array("q", skipped.tobytes())
+        self._gap_starts = array.array("q", (starts - skipped[:-1]).tobytes())
         self.train_tokens = self.tokens - self._skipped[-1]
+
+    @property
+    def held_out(self) -> np.ndarray:
+        """`Manifest.validation`'s entries. They are read at each use, since a run may have many corpora."""
+        with self.files.open(self.manifest.validation) as file:
+            return read_index(file).reshape(-1, 3)
+
+    @property
+    def evaluated(self) -> np.ndarray:
+        """The held-out documents without their copies."""
+        return self.held_out[: self.manifest.evaluated]
 
     def _read_manifest(self, found: dict[str, int]) -> Manifest:
         if UNFINISHED in found:
@@ -148,7 +163,7 @@ class Corpus:
             yield chunk[:filled].copy()
 
     def _train_pair_blocks(self) -> Iterator[np.ndarray]:
-        held_out_ends = np.sort(self.held_out[:, 1])
+        held_out_ends = np.add(self._gap_starts, self._skipped[1:])
         for file, first in zip(self.indexes(), self._shard_starts, strict=False):
             start = first
             while len(ends := first + read_index(file, 4 * _PAIR_CHUNK)[::2]):
@@ -162,11 +177,12 @@ class Corpus:
 
         A pair is never cut short, and the first is read whatever the limit.
         """
-        if self.paired and len(self.evaluated):
-            ends = np.cumsum(self.evaluated[:, 1] - self.evaluated[:, 0])
+        evaluated = self.evaluated
+        if self.paired and len(evaluated):
+            ends = np.cumsum(evaluated[:, 1] - evaluated[:, 0])
             limit = int(ends[ends <= limit].max(initial=ends[0]))
         spans, size = [], 0.0
-        for start, end, text_bytes in self.evaluated.tolist():
+        for start, end, text_bytes in evaluated.tolist():
             if (taken := min(limit, end - start)) == 0:
                 break
             spans.append((start, start + taken))
@@ -190,3 +206,20 @@ class Corpus:
                     self._prefetch(start, fetched := end + _TOKENS_AHEAD)
                 yield self.read(start, end)[:-1]
                 start = end
+
+
+def open_all(paths: Mapping[str, str]) -> dict[str, Corpus]:
+    return concurrently(lambda name: Corpus(paths[name]), paths)
+
+
+def for_each(corpora: Mapping[str, Corpus], read: Callable[[str], T]) -> dict[str, T]:
+    """What `read` gives for each corpus's name."""
+    return concurrently(read, {name: str(corpus.path) for name, corpus in corpora.items()})
+
+
+def concurrently(read: Callable[[str], T], paths: Mapping[str, str]) -> dict[str, T]:
+    """What `read` gives for each name, on threads if a path is in a bucket. The first name's error wins."""
+    if len(paths) == 1 or not any("://" in path for path in paths.values()):
+        return {name: read(name) for name in paths}
+    with ThreadPoolExecutor(_CORPORA_AT_ONCE) as pool:
+        return dict(zip(paths, pool.map(read, paths), strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from llm.data.config import DataConfig
 from llm.data.corpus import Corpus
-from llm.data.mixture import stages
+from llm.data.mixture import Stages
 from llm.data.order import BLOCK_TOKENS
 from llm.data.stream import sizes
 
@@ -28,8 +28,5 @@ def of_corpus(corpus: Corpus) -> np.ndarray:
 
 def of_mixture(config: DataConfig, corpora: Mapping[str, Corpus]) -> np.ndarray:
     """Where the weights have a schedule, each of its stages counts alike."""
-    mixtures = stages(config, sizes(corpora)).values()
-    shares = {name: sum(each.shares[name] for each in mixtures) / len(mixtures) for name in sorted(corpora)}
-    return np.sum(
-        [float(share) * of_corpus(corpora[name]) for name, share in shares.items() if share], axis=0
-    )
+    shares = Stages(config, sizes(corpora)).mean_shares()
+    return functools.reduce(np.add, (shares[name] * of_corpus(corpora[name]) for name in sorted(shares)))

@@ -1,6 +1,6 @@
 """Packing a corpus's pairs into rows. Part of the run format, like `order.py`."""
 
-import functools
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,18 @@ class Packing(NamedTuple):
     """Pairs with a side that is too long."""
 
 
-@functools.lru_cache(maxsize=256)
+_packed: "weakref.WeakKeyDictionary[Corpus, dict[PairShape, Packing]]" = weakref.WeakKeyDictionary()
+
+
 def packing(corpus: Corpus, shape: PairShape) -> Packing:
-    """Each row takes the next pairs, in input order, for as long as they fit."""
+    """Each row takes the next pairs, in input order, for as long as they fit. Kept as long as the corpus."""
+    known = _packed.setdefault(corpus, {})
+    if shape not in known:
+        known[shape] = _pack(corpus, shape)
+    return known[shape]
+
+
+def _pack(corpus: Corpus, shape: PairShape) -> Packing:
     starts, cut = [np.zeros(1, np.int64)], 0
     for lengths_N2 in corpus.train_pairs():
         starts.append(starts[-1][-1] + _row_ends(lengths_N2, shape))

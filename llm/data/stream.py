@@ -7,8 +7,8 @@ import numpy as np
 
 from llm.data import pairs
 from llm.data.config import DataConfig
-from llm.data.corpus import Corpus
-from llm.data.mixture import Mixing, stages
+from llm.data.corpus import Corpus, for_each, open_all
+from llm.data.mixture import Mixing
 from llm.data.order import BLOCK_TOKENS, Order
 from llm.data.packing import validation_rows
 from llm.data.rows import PADDING, Rows, RowShape, key
@@ -33,13 +33,14 @@ class Stream:
         mixing: Mixing | None = None,
     ) -> None:
         self.corpora, self.shape = corpora, shape
-        self._config, self._seed = config, seed
-        self.mixing = mixing or Mixing().then(0, stages(config, sizes(corpora)))
+        self._language_ids, self._seed = config.language_ids(), seed
+        self.mixing = mixing or Mixing().then(0, config, sizes(corpora))
+        self.remote = any(corpus.remote for corpus in corpora.values())
         self._orders = {}
         self._pair_starts = {}  # kept here, so that a data loader's workers need not pack the pairs again
-        for name, corpus in corpora.items():
-            rows = row_count(corpus, shape)
-            if rows == 0 and any(map(config.corpora[name].weight_after, config.turns)):
+        for name, rows in row_counts(corpora, shape).items():
+            corpus = corpora[name]
+            if rows == 0 and config.corpora[name].has_weight:
                 raise UserError(
                     f"The corpus '{name}' has {corpus.train_tokens} training tokens, too few for one row of "
                     f"{shape.text}. Add text to it, or lower data.seq_len."
@@ -66,13 +67,8 @@ class Stream:
                 text = self.corpora[name].read_train(*span, scattered=True)
                 others[n] = text if len(text) == others.shape[1] else np.resize(text, others.shape[1])
         paired = [self.corpora[place.corpus].paired for place in places]
-        language_ids = {name: self._config.language_ids(name) for name in self.corpora}
-        languages = [language_ids[place.corpus] for place in places]
+        languages = [self._language_ids[place.corpus] for place in places]
         return Rows(ids, np.array(keys, np.uint64), np.array(paired), np.array(languages, np.int32), others)
-
-    @property
-    def remote(self) -> bool:
-        return any(corpus.remote for corpus in self.corpora.values())
 
     def announce(self, positions: Sequence[int]) -> None:
         """Starts to fetch those of the rows that are in object storage."""
@@ -104,18 +100,21 @@ class Stream:
         return start, min(tokens, start + length)
 
     def validation(self, name: str, tokens: int) -> tuple[Rows, float] | None:
-        """A corpus's held-out rows and their bytes of text. Their noise is the same in every run."""
+        """A corpus's held-out rows and their bytes of text."""
+        ids, text_bytes = self.corpora[name].read_validation(tokens)
+        return (self.held_out_rows(name, ids), text_bytes) if len(ids) else None
+
+    def held_out_rows(self, name: str, ids: np.ndarray) -> Rows:
+        """From a corpus's held-out tokens. Their noise is the same in every run."""
         corpus, shape = self.corpora[name], self.shape
-        (ids, text_bytes), eos = corpus.read_validation(tokens), corpus.manifest.eos
-        if len(ids) == 0:
-            return None
+        ids, eos = ids.astype(np.int32), corpus.manifest.eos
         if corpus.paired:
             assert shape.pairs
             ids = pairs.packed_rows(ids, eos, shape.pairs, shape.width)
         else:
             ids = validation_rows(ids, eos, shape)
         rows = Rows.of(ids, "validation", paired=corpus.paired)
-        return rows._replace(languages=rows.languages + self._config.language_ids(name)), text_bytes
+        return rows._replace(languages=rows.languages + self._language_ids[name])
 
 
 def sizes(corpora: Mapping[str, Corpus]) -> dict[str, int]:
@@ -130,6 +129,11 @@ def row_count(corpus: Corpus, shape: RowShape) -> int:
     return len(pairs.packing(corpus, shape.pairs).starts) - 1
 
 
+def row_counts(corpora: Mapping[str, Corpus], shape: RowShape) -> dict[str, int]:
+    """Counting a paired corpus's rows reads its whole index."""
+    return for_each(corpora, lambda name: row_count(corpora[name], shape))
+
+
 def open_corpora(config: DataConfig) -> dict[str, Corpus]:
     if not config.corpora:
         raise UserError(
@@ -142,4 +146,4 @@ def open_corpora(config: DataConfig) -> dict[str, Corpus]:
             f"Set data.corpora.{missing[0]}.path=FOLDER, "
             f"drop one with data.corpora.{missing[0]}=null, or list your own under data.corpora in a file."
         )
-    return {name: Corpus(str(entry.path)) for name, entry in config.corpora.items()}
+    return open_all({name: str(entry.path) for name, entry in config.corpora.items()})

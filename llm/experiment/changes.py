@@ -3,19 +3,20 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from llm import hosts, schema, storage
-from llm.data.mixture import stages
-from llm.errors import UserError
+from llm.data.mixture import Stages
+from llm.errors import UserError, first_few
 from llm.experiment import record
 from llm.experiment.course import History
 from llm.experiment.inputs import Opened
 from llm.experiment.recipe import Recipe, architecture, timeline, without_secrets
 from llm.experiment.run import CHECKPOINTS, RECORD, Run
 from llm.finetuning.config import OF_THE_FILES, TuningConfig
-from llm.training.metrics import read_log
+from llm.training.metrics import last_logged_step
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,9 @@ def check_checkpoints(folder: Path, run: Run | None, saved: Sequence[int]) -> No
 
 def _known_saved(run: Run) -> int:
     """Before format 3, only a later start or the log shows that a step was saved."""
-    logged = max((line["step"] for line in read_log(run.folder)), default=0)
+    logged = last_logged_step(run.folder)
     every = run.recipe.checkpoint.every
-    finished = logged >= run.history(run.recipe).legs[-1].course.timeline.steps
+    finished = logged >= run.history(run.recipe).timeline.steps
     due = logged if finished else logged // every * every if every else 0
     return max(due, run.record.starts[-1].step)
 
@@ -51,11 +52,11 @@ def _known_saved(run: Run) -> int:
 def check_data_position(run: Run, history: History, step: int, notes: Mapping[str, Any]) -> None:
     """Refuses a checkpoint that has seen other samples than `run.json` says."""
     if "data" in notes and (changes := differences(history.data_position(step), notes["data"])):
-        listed = "\n  ".join(changes)
         raise UserError(
             f"{run.checkpoints / str(step)} was not trained on the samples that {RECORD} describes. From "
-            f"{RECORD} to the checkpoint:\n  {listed}\nIt is from another run, or from a start that a later "
-            f"one has replaced. Move it out of its folder, or bring back the {RECORD} that goes with it."
+            f"{RECORD} to the checkpoint:{_listed(changes)}It is from another run, or from a start that a "
+            f"later one has replaced. Move it out of its folder, or bring back the {RECORD} that goes "
+            "with it."
         )
 
 
@@ -94,7 +95,10 @@ def check_resumable(run: Run, history: History, step: int, inputs: Opened) -> No
             f"checkpoint, so init_from={new.init_from} would have no effect. To start from that model, "
             f"choose another --out. To go on, set init_from={first or 'null'}."
         )
-    for change in differences(old.model_dump(exclude={"tokenizer"}), new.model_dump(exclude={"tokenizer"})):
+    changes = differences(old.model_dump(exclude={"tokenizer"}), new.model_dump(exclude={"tokenizer"}))
+    of_corpora = [change for change in changes if change.startswith("data.corpora.")]
+    others = [change for change in changes if not change.startswith("data.corpora.")]
+    for change in first_few(of_corpora) + others:
         log.info("Changed since the last start: %s", change)
 
 
@@ -107,9 +111,13 @@ def _other_origin(run: Run, init_from: str | None) -> bool:
     return not any(path.name == Path(init_from).name and not storage.status(path) for path in paths)
 
 
+def _listed(changes: list[str]) -> str:
+    return "\n  " + "\n  ".join(first_few(changes)) + "\n"
+
+
 def _refuse(folder: Path, what: str, changes: list[str]) -> None:
     raise UserError(
-        f"The run in {folder} cannot change {what}:\n  " + "\n  ".join(changes) + "\nUndo the change, or "
+        f"The run in {folder} cannot change {what}:{_listed(changes)}Undo the change, or "
         f"train into a new --out. To start that run from these weights, add init_from={folder}."
     )
 
@@ -117,18 +125,26 @@ def _refuse(folder: Path, what: str, changes: list[str]) -> None:
 def _other_corpora(history: History, step: int, inputs: Opened) -> list[str]:
     past, data, changes = history.past(step), inputs.recipe.data, []
     drawn = past.mixing.drawn(past.row)
-    starts = [leg.start for leg in history.legs if leg.start.step < step]
-    known = {name: start for start in starts for name in start.corpora if name in drawn}
-    gone = {start.corpora[name]: name for name, start in known.items() if name not in data.corpora}
+    known: dict[str, tuple[str, tuple[int, int]]] = {}  # each drawn corpus's digest and languages
+    unseen = set(drawn)
+    for start, _, _ in reversed(history.legs):
+        if start.step < step and (names := unseen.intersection(start.corpora)):
+            then = start.recipe.data.language_ids()
+            known |= {name: (start.corpora[name], then[name]) for name in sorted(names)}
+            unseen -= names
+        if not unseen:
+            break
+    gone = {digest: name for name, (digest, _) in known.items() if name not in data.corpora}
+    languages = data.language_ids()
     for name, digest in inputs.digests.items():
         key = f"data.corpora.{name}"
         if name not in known:
             if digest in gone:
                 changes.append(f"{key} is the corpus that the run knows as '{gone[digest]}'; keep that name")
-        elif digest != known[name].corpora[name]:
+        elif digest != known[name][0]:
             changes.append(f"{key}.contents differ; add other text under a new name")
-        elif (ids := known[name].recipe.data.language_ids(name)) != data.language_ids(name):
-            changes.append(f"{key}.languages: {ids} -> {data.language_ids(name)}")
+        elif languages[name] != known[name][1]:
+            changes.append(f"{key}.languages: {known[name][1]} -> {languages[name]}")
     if (data.languages or ())[: len(past.languages)] != past.languages:
         changes.append(f"data.languages: {past.languages} -> {data.languages}; add new ones at the end")
     return changes
@@ -136,10 +152,10 @@ def _other_corpora(history: History, step: int, inputs: Opened) -> list[str]:
 
 def other_rows(start: record.Start, inputs: Opened) -> list[str]:
     """The differences that would give some step other rows than it had from `start` on."""
-    sizes = inputs.course.sizes
-    return differences(
-        _rows(start.recipe, start.corpora, start.sizes), _rows(inputs.recipe, inputs.digests, sizes)
-    )
+    old, new = Stages(start.recipe.data, start.sizes), Stages(inputs.recipe.data, inputs.course.sizes)
+    row = old.first_difference(new) or 0
+    before = _rows(start.recipe, start.corpora, old, row)
+    return first_few(differences(before, _rows(inputs.recipe, inputs.digests, new, row)))
 
 
 def check_hosts_agree(inputs: Opened, until: int | None) -> None:
@@ -156,7 +172,7 @@ def check_hosts_agree(inputs: Opened, until: int | None) -> None:
     }
     if changes := differences(hosts.from_lead(own), own):
         raise UserError(
-            f"The hosts disagree. From host 0 to {hosts.name()}:\n  " + "\n  ".join(changes) + "\nGive every "
+            f"The hosts disagree. From host 0 to {hosts.name()}:{_listed(changes)}Give every "
             "host the same command, recipe, corpora and packages."
         )
     hosts.gather()
@@ -192,17 +208,19 @@ def _row_shape(recipe: Recipe) -> dict[str, Any]:
     return {"data": recipe.data.model_dump(include={"seq_len", "target_len"}), "objective": objective}
 
 
-def _rows(recipe: Recipe, digests: dict[str, str], sizes: Any) -> dict[str, Any]:
-    data, corpora = recipe.data, {}
-    mixtures = stages(data, sizes)
-    for name in data.corpora:
-        if any(shares := [mixture.shares[name] for mixture in mixtures.values()]):
-            weight = ", ".join(f"{share} from row {row}" for row, share in zip(mixtures, shares, strict=True))
-            corpora[name] = {
-                "weight": weight,
-                "contents": digests[name],
-                "languages": data.language_ids(name),
-            }
+def _rows(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> dict[str, Any]:
+    """What decides the rows, with the shares at `row`."""
+    ratios, languages = stages.ratios(stages.at(row)), recipe.data.language_ids()
+    total = sum(ratios.values())
+    corpora = {
+        name: {
+            "weight": f"{Fraction(ratios.get(name, 0), total)} from row {row}",
+            "contents": digests[name],
+            "languages": languages[name],
+        }
+        for name, entry in recipe.data.corpora.items()
+        if entry.has_weight
+    }
     batch = ", ".join(f"{phase.batch_size} from step {phase.first_step}" for phase in timeline(recipe).phases)
     train = {"seed": recipe.train.seed, "batch_size": batch}
     return _row_shape(recipe) | {"data.corpora": corpora, "train": train}

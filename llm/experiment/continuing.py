@@ -8,8 +8,8 @@ import pydantic
 
 from llm import schema, storage
 from llm.data.config import DataConfig
-from llm.data.corpus import MANIFEST, Corpus
-from llm.data.mixture import stages
+from llm.data.corpus import MANIFEST, concurrently, open_all
+from llm.data.mixture import Stages
 from llm.experiment.pretrained import Pretrained, open_pretrained, suited_rate, with_positions_for
 from llm.experiment.recipe import Recipe
 from llm.experiment.shares import MAX_EPOCHS
@@ -129,24 +129,24 @@ def _dropouts(pretrained: Pretrained) -> tuple[float, ...]:
 
 def _one_epoch(data: DataConfig) -> int | None:
     """The tokens of the corpora, or fewer if the weights would repeat one too often. None if not known."""
+    paths = {name: entry.path for name, entry in data.corpora.items() if entry.path}
+    prepared = concurrently(lambda name: MANIFEST in storage.sizes(storage.resolve(paths[name])), paths)
+    corpora = open_all({name: path for name, path in paths.items() if prepared[name]})
     sizes, padded = {}, {}
     for name, entry in data.corpora.items():
-        if entry.path and MANIFEST in storage.sizes(storage.resolve(entry.path)):
-            corpus = Corpus(entry.path)
-            sizes[name] = corpus.train_tokens
-            pairs = corpus.documents - len(corpus.held_out)
-            padded[name] = pairs * data.seq_len if corpus.paired else corpus.train_tokens
+        if corpus := corpora.get(name):
+            sizes[name] = padded[name] = corpus.train_tokens
+            if corpus.paired:
+                padded[name] = (corpus.documents - len(corpus.held_out)) * data.seq_len
         elif entry.tokens:
             sizes[name] = padded[name] = entry.tokens
         else:
             return None
     if not sizes:
         return None
-    mixtures = stages(data, sizes).values()
-    shares = {name: max(mixture.shares[name] for mixture in mixtures) for name in sizes}
-    drawn = [name for name in sizes if shares[name]]
-    most = min(MAX_EPOCHS * padded[name] / float(shares[name]) for name in drawn)
-    return max(1, int(min(sum(padded[name] for name in drawn), most)))
+    shares = Stages(data, sizes).largest_shares()
+    most = min(MAX_EPOCHS * padded[name] / share for name, share in shares.items())
+    return max(1, int(min(sum(padded[name] for name in shares), most)))
 
 
 def batch_size(tokens: int, seq_len: int) -> int:

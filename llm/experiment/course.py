@@ -1,12 +1,11 @@
 """Which rows each step of a run takes, through every change of batch and mixture. Part of the run format."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from llm.data.config import CorpusConfig
-from llm.data.mixture import Mixing, stages
+from llm.data.mixture import Mixing
 from llm.experiment.recipe import Recipe
 from llm.experiment.record import Start
 from llm.training.schedule import Phase, Timeline
@@ -28,11 +27,12 @@ class Past(NamedTuple):
     def go_on(self, recipe: Recipe, sizes: Mapping[str, int]) -> "Course":
         """The recipe decides the steps after the checkpoint. `sizes` has its corpora's training tokens."""
         data = recipe.data.replace(corpora={EXAMPLES: CorpusConfig()}) if recipe.finetune else recipe.data
+        known = {**self.sizes, **sizes}
         return Course(
             Timeline(recipe.train, recipe.data.seq_len, self.phases, self.step, self.row),
-            self.mixing.then(self.row, stages(data, sizes)),
+            self.mixing.then(self.row, data, sizes),
             recipe.data.languages or (),
-            {**self.sizes, **sizes},
+            self.sizes if known == self.sizes else known,  # so that many restarts hold one copy
         )
 
 
@@ -53,10 +53,9 @@ class Course(NamedTuple):
     def new_data(self) -> set[int]:
         """For each change of mixture, the steps with its first row and with its first whole batch."""
         timeline, steps = self.timeline, set()
-        for before, after in itertools.pairwise(self.mixing.spans):
-            if not after.mixture.same(before.mixture):
-                step = timeline.first_step_with((after.first_row + 1) * timeline.seq_len)
-                steps |= {step, step + (timeline.rows(step).start < after.first_row)}
+        for row in self.mixing.changes():
+            step = timeline.first_step_with((row + 1) * timeline.seq_len)
+            steps |= {step, step + (timeline.rows(step).start < row)}
         return steps
 
 
@@ -76,6 +75,11 @@ class History:
             while self.legs and self.legs[-1].start.step >= start.step:
                 self.legs.pop()
             self.legs.append(Leg(start, past, past.go_on(start.recipe, start.sizes)))
+
+    @property
+    def timeline(self) -> Timeline:
+        """The run's steps as its last start has them. Their number is the run's length."""
+        return self.legs[-1].course.timeline
 
     def leg(self, step: int) -> Leg:
         """The one that trained `step`, or will."""

@@ -85,12 +85,12 @@ def _misfits(recipe: Recipe, feed: Feed) -> Iterator[str]:
 
 def _with_languages(data: DataConfig, paired: set[str]) -> DataConfig:
     """With every language named and numbered, so that a run records them."""
-    corpora, named = {}, []
+    corpora, named, listed = {}, [], set(data.languages or ())
     for name, entry in data.corpora.items():
         target = entry.target_language or (f"{name}.target" if name in paired else None)
         corpora[name] = entry.replace(language=entry.language or name, target_language=target)
         for language in filter(None, (corpora[name].language, target)):
-            if data.languages is not None and language not in data.languages:
+            if data.languages is not None and language not in listed:
                 raise UserError(
                     f"The language '{language}' of the corpus '{name}' is not among data.languages "
                     f"({', '.join(data.languages)}). Add it at the end, or set data.corpora.{name}.language."

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from llm import hub, schema, storage
-from llm.checkpoint_files import saved_steps
 from llm.errors import UserError
 from llm.experiment import continuing, pretrained
 from llm.experiment.recipe import RECIPE_FILE, Recipe
@@ -108,8 +107,8 @@ def finetuning_recipe(model: str, lora: bool, out: Location | None = None) -> st
 
 
 def _resumed(out: Location) -> Run | None:
-    """The run in `out`, if it has ever saved. One that has not starts again, from `init_from`."""
+    """The run in `out`, if it will resume."""
     if str(out).startswith("s3://") or not is_run(folder := storage.resolve(out)):
         return None
     run = Run(folder)
-    return run if run.record.saved or run.record.starts[-1].step or saved_steps(run.checkpoints) else None
+    return run if run.has_saved() else None

@@ -15,7 +15,7 @@ from llm.experiment.run import CHECKPOINTS, RECORD, SET_ASIDE, Run
 from llm.hosts.watchdog import doing
 from llm.training.config import FaultConfig
 from llm.training.divergence import rewind_target
-from llm.training.metrics import METRICS, read_log
+from llm.training.metrics import METRICS, last_logged_step
 from llm.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -101,11 +101,12 @@ def restore_newest(
 
 def keep_replaced_log(run: Run, step: int, recipe: Recipe) -> None:
     """A start from `step` drops the log's later lines. Those that it would not write again are set aside."""
-    last = max((line["step"] for line in read_log(run.folder)), default=0)
     starts = run.record.starts
     first = max((n for n, start in enumerate(starts) if start.step <= step), default=0)
-    same = (start.recipe.replace(tokenizer=recipe.tokenizer) == recipe for start in starts[first:])
-    if last > step and not all(same):
+    if all(start.recipe.replace(tokenizer=recipe.tokenizer) == recipe for start in starts[first:]):
+        return
+    last = last_logged_step(run.folder)
+    if last > step:
         log.info("The log of steps %d to %d is kept in %s.", step + 1, last, _set_aside(run, ()))
 
 

@@ -14,12 +14,14 @@ from typing import Any
 import yaml
 
 from llm import hosts, lock, storage
+from llm.checkpoint_files import saved_steps
 from llm.data.stream import open_corpora, sizes
 from llm.errors import UserError, check_format
+from llm.experiment import record_file
 from llm.experiment.course import History
 from llm.experiment.inputs import Opened
 from llm.experiment.recipe import RECIPE_FILE, Recipe, without_secrets
-from llm.experiment.record import FORMAT, Chosen, Record, Start, commit, migrate, versions
+from llm.experiment.record import FORMAT, Chosen, Record, Start, commit, versions
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
@@ -38,7 +40,7 @@ class Run:
         try:
             stored = json.loads(text)
             check_format(stored["format"], FORMAT, f"The run {folder}")
-            self.record = Record.model_validate(migrate(stored))
+            self.record = record_file.load(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{folder / RECORD} is damaged; restore it from a copy. {error}") from None
         self.recipe = self.record.starts[-1].recipe
@@ -51,6 +53,10 @@ class Run:
     @property
     def rewinds(self) -> int:
         return sum(bool(start.skipped_through) for start in self.record.starts)
+
+    def has_saved(self) -> bool:
+        """Ever, even if its checkpoints are gone. A run that has not starts again, from `init_from`."""
+        return bool(self.record.saved or self.record.starts[-1].step or saved_steps(self.checkpoints))
 
     def milestones(self) -> set[int]:
         """A milestone stays one, even if a later start leaves `keep_every` out."""
@@ -188,4 +194,4 @@ def record_start(
 
 
 def _write_record(folder: Path, record: Record) -> None:
-    storage.write(folder / RECORD, record.model_dump_json(indent=1).encode())
+    storage.write(folder / RECORD, record_file.dump(record))

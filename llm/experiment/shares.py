@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llm.data import pairs
-from llm.data.corpus import Corpus
+from llm.data.corpus import Corpus, open_all
 from llm.data.rows import RowShape
-from llm.data.stream import open_corpora, row_count
-from llm.errors import UserError
+from llm.data.stream import open_corpora, row_counts
+from llm.errors import UserError, first_few
 from llm.experiment.course import Past
 from llm.experiment.feeding import check_pretrains, make_feed
 from llm.experiment.inputs import matching_tokenizer
@@ -34,7 +34,7 @@ def describe_mixture(recipe: Recipe, past: Past | None = None) -> dict[str, Shar
     check_pretrains(recipe)
     if not recipe.data.corpora:
         open_corpora(recipe.data)  # raises, with advice
-    corpora = {name: Corpus(entry.path) for name, entry in recipe.data.corpora.items() if entry.path}
+    corpora = open_all({name: entry.path for name, entry in recipe.data.corpora.items() if entry.path})
     tokenizer = matching_tokenizer(recipe, corpora) if corpora else None
     return mixture_table(recipe, corpora, make_feed(recipe, corpora, tokenizer).shape, past or Past())
 
@@ -44,19 +44,23 @@ def mixture_table(
 ) -> dict[str, Share]:
     """Warns of heavy repetition, and of pairs that are cut."""
     table = shares_of(recipe, corpora, shape, past)
-    for name, share in table.items():
+    cuts, repeats = [], []
+    for name in table:
         paired = name in corpora and corpora[name].paired
         if paired and shape.pairs and (cut := pairs.packing(corpora[name], shape.pairs).cut):
-            log.warning(
-                "%s pair(s) of '%s' have a side longer than its room in a row (%d and %d), and are cut.",
-                *(f"{cut:,}", name, *shape.pairs.room),
+            source, target = shape.pairs.room
+            cuts.append(
+                f"{cut:,} pair(s) of '{name}' have a side longer than its room in a row "
+                f"({source} and {target}), and are cut."
             )
+    for name, share in sorted(table.items(), key=lambda each: -each[1].epochs):
         if share.epochs > MAX_EPOCHS:
-            log.warning(
-                "The run repeats '%s' for %.1f epochs; above %d, repeats help little. "
-                "Lower its weight or add text.",
-                *(name, share.epochs, MAX_EPOCHS),
+            repeats.append(
+                f"The run repeats '{name}' for {share.epochs:.1f} epochs; above {MAX_EPOCHS}, repeats help "
+                "little. Lower its weight or add text."
             )
+    for warning in first_few(cuts) + first_few(repeats):
+        log.warning("%s", warning)
     return table
 
 
@@ -69,12 +73,12 @@ def shares_of(recipe: Recipe, corpora: Mapping[str, Corpus], shape: RowShape, pa
         tokens[name] = size
     timeline, mixing, _, known = past.go_on(recipe, tokens)
     rows = timeline.rows(timeline.steps).stop
-    table, shares = {}, mixing.shares(rows)
-    for name in dict.fromkeys([*tokens, *(name for name in known if shares[name])]):
-        share = shares[name]
+    table, shares, epoch_rows = {}, mixing.shares(rows), row_counts(corpora, shape)
+    for name in dict.fromkeys([*tokens, *(name for name in known if name in shares)]):
+        share = shares.get(name, 0)
         in_a_row: float = shape.stride or shape.width
         if name in corpora and corpora[name].paired and shape.pairs:
-            in_a_row = known[name] / row_count(corpora[name], shape)
+            in_a_row = known[name] / epoch_rows[name]
         drawn = share * rows * in_a_row
         table[name] = Share(float(share), known[name], round(drawn), float(drawn / known[name]))
     return table

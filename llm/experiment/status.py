@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from llm import lock
 from llm.checkpoint_files import saved_steps
 from llm.experiment.run import Run, is_run
-from llm.training.metrics import read_log
+from llm.training.metrics import last_logged_step, newest_first
 
 
 class Status(NamedTuple):
@@ -27,14 +27,13 @@ def status(folder: Path) -> Status:
     if running and not is_run(folder):
         return Status("running", 0, None, None, 0, [])
     run = Run(folder)
-    steps = run.history(run.recipe).legs[-1].course.timeline.steps
+    steps = run.history(run.recipe).timeline.steps
     saved = saved_steps(run.checkpoints)
     newest = max(saved, default=0)
-    losses = {line["step"]: line["loss"] for line in read_log(folder) if "loss" in line}
     state: Literal["running", "stopped", "finished", "diverged"]
     if running or run.record.starts[-1].diverged:
-        state, step = "running" if running else "diverged", max([newest, *losses])
+        state, step = "running" if running else "diverged", max(newest, last_logged_step(folder))
     else:
         state, step = "finished" if newest >= steps else "stopped", newest
-    logged = max((each for each in losses if each <= step), default=0)
-    return Status(state, step, steps, losses.get(logged), newest, saved)
+    losses = (line["loss"] for line in newest_first(folder) if "loss" in line and line["step"] <= step)
+    return Status(state, step, steps, next(losses, None), newest, saved)

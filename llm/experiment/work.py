@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from jax.sharding import Mesh
 from llm.convert.stored import StoredModel
 from llm.data import workers
 from llm.data.loader import MOST_WORKERS, DataLoader
+from llm.data.validation_set import FULL_SHARES, ValidationSet
 from llm.experiment.build import build_objective, build_trainer
 from llm.experiment.course import Past
 from llm.experiment.donor import Donor, check_vocabulary
@@ -29,10 +29,8 @@ from llm.objectives.base import Objective
 from llm.objectives.config import KINDS
 from llm.training.best import Best
 from llm.training.loop import Evaluation
-from llm.training.trainer import HeldOut, Trainer
+from llm.training.trainer import Trainer
 from llm.types import Params
-
-log = logging.getLogger(__name__)
 
 
 class Work(Protocol):
@@ -128,16 +126,16 @@ class Pretraining:
         return loss + coin if objective.sentence_task else loss
 
     def evaluation(self, trainer: Trainer) -> Evaluation:
-        recipe, stream, held_out = self.inputs.recipe, self.inputs.stream, {}
-        for name in stream.corpora if recipe.eval.every else ():
-            if found := stream.validation(name, recipe.eval.tokens):
-                rows, text_bytes = found
-                # Only a loss on every token measures the text.
-                held_out[name] = HeldOut(rows, text_bytes if recipe.objective.kind == "causal" else None)
-            else:
-                log.warning("The corpus '%s' holds out no document, so it has no validation loss.", name)
+        recipe = self.inputs.recipe
+        if not recipe.eval.every:
+            return lambda params: {}
+        measures_text = recipe.objective.kind == "causal"  # only a loss on every token does
+        held_out = ValidationSet(self.inputs.stream, recipe.eval.tokens, measures_text)
+        if len(held_out) > FULL_SHARES:  # each corpus's last microbatch is padded
+            trainer = trainer.with_microbatch_near(held_out.samples / len(held_out))
         if held_out:
-            trainer.compile_evaluation(next(iter(held_out.values())).rows)
+            rows, _ = next(iter(held_out.values()))
+            trainer.compile_evaluation(rows)
         return lambda params: trainer.evaluate(params, held_out)
 
     def best(self, notes: Mapping[str, Any]) -> None:

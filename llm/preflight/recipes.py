@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 from jax.sharding import AbstractMesh
 
-from llm import checkpoint, schema, sharding
+from llm import schema, sharding
 from llm.data.corpus import Corpus
 from llm.data.stream import open_corpora
 from llm.errors import UserError, expand_home
@@ -56,7 +56,7 @@ def read(
     values = known_values(Recipe, source, overrides)
     if partly:
         return values, True
-    if out and _has_saved(out, paths):
+    if out and _resumes_here(out, paths):
         return load_recipe(source, overrides, out=out), True
     is_a_run = Path(source).name == RECIPE_FILE and Path(source).with_name(runs.RECORD).exists()
     # A model brings its architecture, and the length of a run that continues it depends on the corpora.
@@ -71,11 +71,11 @@ def read(
     return load_recipe(source, overrides), True
 
 
-def _has_saved(out: str, paths: Paths) -> bool:
+def _resumes_here(out: str, paths: Paths) -> bool:
     """Whether `out` is a run here that will resume, and so needs no `init_from`."""
     if is_remote(out) or not paths.sees_files or not may_resume(out, paths):
         return False
-    return bool(checkpoint.saved_steps(runs.Run(runs.writable(out)).checkpoints))
+    return runs.Run(runs.writable(out)).has_saved()
 
 
 def _is_readable(source: str, paths: Paths) -> bool:

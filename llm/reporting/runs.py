@@ -35,7 +35,7 @@ class Summary:
     @property
     def steps(self) -> int:
         """Of the whole run."""
-        return self.run.history(self.run.recipe).legs[-1].course.timeline.steps
+        return self.run.history(self.run.recipe).timeline.steps
 
     def series(self, x: str, y: str) -> np.ndarray:
         """Two rows. A value that was not finite is NaN."""

@@ -258,7 +258,8 @@ class EvalConfig(Config):
     every: CountOrZero = 1000
     """Steps between evaluations, with one more at the last step; 0 for none at all."""
     tokens: Count = 1 << 20
-    """The most held-out tokens of each corpus to evaluate."""
+    """The most held-out tokens of each corpus to evaluate. All corpora together give at most 32 times as
+    many, so more than 32 corpora may each give fewer."""
     tasks: dict[str, EvalTaskConfig] = pydantic.Field(default_factory=dict)
     """Tasks of `llm eval` to run at each evaluation, by name. They are logged as `eval/NAME/METRIC`."""
 

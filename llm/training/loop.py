@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import jax
 
-from llm.errors import Preempted
+from llm.errors import Preempted, first_few
 from llm.hosts import memory
 from llm.hosts.watchdog import doing
 from llm.sharding import on_one_cpu
@@ -124,8 +124,8 @@ class Loop:
         results = self.evaluate(params)
         record = _finite({"step": 0, "tokens": 0, "time": time.time(), **results})
         if results:
-            shown = (f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items())
-            log.info("validation at step 0: %s", ", ".join(shown))
+            shown = [f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items()]
+            log.info("validation at step 0: %s", ", ".join(first_few(shown, 100)))
             if self.metrics:
                 self.metrics.write(record)
         return record

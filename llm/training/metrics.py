@@ -9,7 +9,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,36 @@ Record = dict[str, Any]
 METRICS = "metrics.jsonl"
 _EVENTS = "tensorboard"
 _UPLOAD_SECONDS = 300
+_TAIL_BYTES = 1 << 16
 _event_files = itertools.count()
 
 
 def read_log(folder: Path) -> list[Record]:
     """Without the lines that are damaged, or still being written."""
-    records = []
     size = storage.sizes(folder).get(METRICS)
-    for line in storage.read(folder / METRICS, 0, size).splitlines() if size else ():
+    return list(_records(storage.read(folder / METRICS, 0, size).splitlines())) if size else []
+
+
+def newest_first(folder: Path) -> Iterator[Record]:
+    """`read_log` backwards. It reads little more of the file than is asked for."""
+    end, length, rest = storage.sizes(folder).get(METRICS, 0), _TAIL_BYTES, b""
+    while end:
+        start = max(0, end - length)
+        lines = (storage.read(folder / METRICS, start, end) + rest).split(b"\n")
+        rest = lines.pop(0) if start else b""
+        yield from _records(reversed(lines))
+        end, length = start, 2 * length
+
+
+def last_logged_step(folder: Path) -> int:
+    return next((record["step"] for record in newest_first(folder)), 0)
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[Record]:
+    for line in lines:
         with contextlib.suppress(ValueError, KeyError, TypeError):
             if isinstance((record := json.loads(line))["step"], int):
-                records.append(record)
-    return records
+                yield record
 
 
 class MetricsLog:

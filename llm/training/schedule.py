@@ -23,7 +23,10 @@ class Timeline:
         self, config: TrainConfig, seq_len: int, past: Sequence[Phase] = (), done: int = 0, rows: int = 0
     ) -> None:
         self.seq_len = seq_len
-        self.phases = [*past, *_phases(config, seq_len, done + 1, rows)]
+        later = _phases(config, seq_len, done + 1, rows)
+        if past and past[-1].batch_size == later[0].batch_size:  # or each restart would add a phase
+            del later[0]
+        self.phases = [*past, *later]
         self.steps = config.steps or self.first_step_with(config.tokens or 0)
 
     def rows(self, step: int) -> range:

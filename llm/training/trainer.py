@@ -43,11 +43,6 @@ class Fed(NamedTuple):
     """Seconds for which the devices were idle until it came."""
 
 
-class HeldOut(NamedTuple):
-    rows: Rows
-    bytes: float | None
-
-
 @dataclasses.dataclass
 class Trainer:
     """Its methods must run inside `jax.set_mesh(mesh)`."""
@@ -189,14 +184,24 @@ class Trainer:
         batch = self.objective.batch(rows.take(slice(first, first + self.train.microbatch)))
         return self._place(jax.tree.map(lambda x: x[self._own[self._own < len(x)]], batch), 1)
 
+    def with_microbatch_near(self, samples: float) -> "Trainer":
+        """For evaluation: the least microbatch that the mesh can split and that holds them, if it is less."""
+        ways = sharding.ways("batch", self.mesh)
+        size = min(self.train.microbatch, ways * math.ceil(samples / ways))
+        train = self.train.replace(batch_size=size, microbatch_size=size, ramp=None, stages=None)
+        return dataclasses.replace(self, train=train, compiled=None)
+
     def compile_evaluation(self, rows: Rows) -> None:
         """A failure at the first evaluation would lose the steps before it, on every attempt."""
         doing("compiling the evaluation step")
         batch = self._held_out_batch(rows, 0)
         self._eval_step = self._eval_step.lower(self.abstract_state.params, batch).compile()
 
-    def evaluate(self, params: Params, held_out: Mapping[str, HeldOut]) -> dict[str, float]:
-        """For each corpus: the loss in nats per predicted token, and the objective's reports."""
+    def evaluate(self, params: Params, held_out: Mapping[str, tuple[Rows, float | None]]) -> dict[str, float]:
+        """For each corpus: the loss in nats per predicted token, and the objective's reports.
+
+        `held_out` has each corpus's samples, and their bytes of text if bits per byte are wanted.
+        """
         size = self.train.microbatch
         results: dict[str, float] = {}
         for name, (rows, text_bytes) in held_out.items():

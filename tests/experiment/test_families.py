@@ -12,7 +12,6 @@ import llm
 from llm import checkpoint, schema
 from llm.experiment.build import build_trainer
 from llm.experiment.inputs import open_inputs
-from llm.training.trainer import HeldOut
 from tests.helpers import assert_trees_close, mesh, metrics, reproducible, take_steps
 
 NAMES = [name for name in schema.bundled_recipes() if name.endswith("-tiny")]
@@ -45,9 +44,7 @@ def three_steps(recipe, devices):
     with jax.set_mesh(devices):
         trainer = build_trainer(inputs.recipe, inputs.feed, inputs.stream.rows, devices)
         history, params = take_steps(trainer, 3)
-        held_out = {
-            name: HeldOut(inputs.stream.validation(name, 400)[0], None) for name in recipe.data.corpora
-        }
+        held_out = {name: (inputs.stream.validation(name, 400)[0], None) for name in recipe.data.corpora}
         return jax.device_get((history, params, trainer.evaluate(params, held_out)))
 
 

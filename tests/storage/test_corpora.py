@@ -11,7 +11,7 @@ import pytest
 from llm import UserError, storage
 from llm.data import files
 from llm.data.cache import BlockCache
-from llm.data.corpus import Corpus
+from llm.data.corpus import Corpus, open_all
 from llm.data.prepare import prepare
 from llm.errors import Fault
 from llm.tokenizer import load_tokenizer
@@ -214,7 +214,26 @@ def test_the_cache_is_bounded_and_right_under_contention(gcs, traffic):
     for thread in threads:
         thread.join()
     assert right == [True] * 60
-    assert cache._disk.seek(0, 2) <= 3 * 128
+    assert cache._disk.file.seek(0, 2) <= 3 * 128
+
+
+def test_many_corpora_are_read_at_once_and_share_their_descriptors(gcs, traffic, workspace):
+    url, local = f"{gcs}/many", Corpus(workspace / "big")
+    upload(local.path, url)
+    together = threading.Barrier(4, timeout=60)
+
+    def meet(request):
+        if "corpus.json" in request.path:
+            together.wait()
+
+    traffic.refuse = meet
+    corpora = open_all(dict.fromkeys("abcdefghijkl", url))
+    traffic.reset()
+    for n, corpus in enumerate(2 * list(corpora.values())):
+        start = n % 12 * local.train_tokens // 12
+        assert (corpus.read_train(start, start + 9) == local.read_train(start, start + 9)).all()
+    assert not together.broken
+    assert len({corpus.files._blocks._disk.file.fileno() for corpus in corpora.values()}) == 1
 
 
 def test_a_corpus_ten_times_the_cache_is_fetched_about_one_and_a_half_times(gcs, traffic):

@@ -12,7 +12,6 @@ from llm.experiment.feeding import make_feed
 from llm.tokenizer import load_tokenizer
 from llm.training import hardware
 from llm.training.throughput import Throughput
-from llm.training.trainer import HeldOut
 from tests.helpers import assert_trees_close, fresh_train_state, mesh, take_steps
 
 EOS = load_tokenizer("bytes").eos
@@ -93,7 +92,7 @@ def test_dropout_differs_by_step_and_is_off_in_evaluation(kind):
             losses.append(float(results["loss"]))
         assert losses[0] == losses[2] != losses[1]
         plain = trainer_for("gpt-tiny", devices)
-        held_out = {"a": HeldOut(rows(range(8)), 1.0)}
+        held_out = {"a": (rows(range(8)), 1.0)}
         assert trainer.evaluate(state.params, held_out) == plain.evaluate(state.params, held_out)
 
 
@@ -103,7 +102,7 @@ def test_a_uniform_model_s_validation_loss_ignores_padding_of_rows_and_vocabular
         trainer = trainer_for("gpt-tiny", devices, f"data.mask_documents={documents}")
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.abstract_state.params)
         held_out = Rows.of(validation_rows(np.arange(150) % 101, EOS, RowShape(16, 1)))
-        results = trainer.evaluate(params, {"a": HeldOut(held_out, 600.0)})
+        results = trainer.evaluate(params, {"a": (held_out, 600.0)})
     assert results == pytest.approx(
         {"eval/a/loss": math.log(401), "eval/a/bits_per_byte": math.log2(401) / 4}
     )

@@ -1,0 +1,153 @@
+"""What many corpora, schedules and restarts cost: CPU time and peak memory, each in a process of its own.
+
+python -m tools.bench_mixture [--corpora 200 2000] [--restarts 200] [--tree OTHER_CHECKOUT]
+
+One folder stands for all the corpora, under many names. It holds out more than `eval.tokens`.
+"""
+
+import argparse
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llm
+from llm.data.config import CorpusConfig
+from llm.experiment.inputs import Inputs, open_inputs
+from llm.experiment.recipe import Recipe
+from llm.experiment.run import RECORD, Run, record_start
+from llm.experiment.shares import describe_mixture
+from tools import memory, synthetic
+
+STEPS, BATCH, SEQ_LEN, EVAL_TOKENS = 100_000, 64, 128, 1 << 13
+ROOT = Path(__file__).parents[1]
+
+
+def recipe_of(folder: Path, count: int, schedules: bool = False) -> Recipe:
+    """With `schedules`, each corpus changes its weight at a time of its own."""
+    sizes = f"train={{steps: {STEPS}, batch_size: {BATCH}}}", f"data.seq_len={SEQ_LEN}"
+    recipe, corpora = llm.load_recipe("gpt-tiny", sizes), {}
+    for n in range(count):
+        turn = STEPS * BATCH * SEQ_LEN * (n + 1) // (count + 1)
+        schedule = ((turn, 0.5 + n % 11),) if schedules else None
+        corpora[f"corpus{n}"] = CorpusConfig(path=str(folder / "corpus"), weight=1 + n % 7, schedule=schedule)
+    return recipe.replace(data=recipe.data.replace(corpora=corpora))
+
+
+def draw(inputs: Inputs, step: int) -> None:
+    inputs.stream.rows(inputs.course.timeline.rows(step))
+
+
+def opening(folder: Path, count: int, schedules: bool, step: int) -> Callable[[], Any]:
+    recipe = recipe_of(folder, count, schedules)
+    return lambda: draw(open_inputs(recipe), step)
+
+
+def table(folder: Path, count: int) -> Callable[[], Any]:
+    recipe = recipe_of(folder, count, schedules=True)
+    return lambda: describe_mixture(recipe)
+
+
+def batches(folder: Path, count: int) -> Callable[[], Any]:
+    inputs = open_inputs(recipe_of(folder, count))
+    return lambda: [inputs.stream.rows([row]) for row in range(10_000)]
+
+
+def validation(folder: Path, count: int) -> Callable[[], Any]:
+    stream = open_inputs(recipe_of(folder, count)).stream
+    if not Path(llm.__file__).with_name("data").joinpath("validation_set.py").exists():  # an older --tree
+        return lambda: [stream.validation(name, EVAL_TOKENS) for name in stream.corpora]
+    from llm.data.validation_set import ValidationSet
+
+    return lambda: ValidationSet(stream, EVAL_TOKENS, True)
+
+
+def write_run(folder: Path, count: int, restarts: int, changes: bool) -> None:
+    """With `changes`, each restart gives one corpus another weight."""
+    (folder / "run").mkdir(exist_ok=True)
+    run = record_start(folder / "run", None, open_inputs(recipe_of(folder, count)), 0, "none")
+    starts, recipe = list(run.record.starts), run.recipe
+    for n in range(restarts):
+        if changes:
+            name, corpora = f"corpus{n % count}", recipe.data.corpora
+            corpora = corpora | {name: corpora[name].replace(weight=8 + n)}
+            recipe = recipe.replace(data=recipe.data.replace(corpora=corpora))
+        step = STEPS * (n + 1) // (restarts + 2)
+        starts.append(starts[0].model_copy(update={"step": step, "recipe": recipe}))
+    run.update(starts=starts)
+
+
+def resuming(folder: Path, count: int) -> Callable[[], Any]:
+    def resume() -> None:
+        run = Run(folder / "run")
+        recipe = run.recipe.replace(tokenizer=None)
+        draw(open_inputs(recipe, run.history(recipe).past(STEPS - 1)), STEPS)
+
+    return resume
+
+
+CASES: dict[str, Callable[[Path, int], Callable[[], Any]]] = {
+    "Opening, to the first batch": lambda folder, count: opening(folder, count, False, 1),
+    "The same, each with a schedule": lambda folder, count: opening(folder, count, True, 1),
+    "The same, at the last step": lambda folder, count: opening(folder, count, True, STEPS),
+    "`llm data mixture`, each with a schedule": table,
+    "10,000 batches of one sequence": batches,
+    "The validation set": validation,
+    "Resuming after restarts": resuming,
+    "Resuming after changes of mixture": resuming,
+}
+
+
+def measure(folder: Path, case: str, count: int) -> dict[str, float]:
+    action = CASES[case](folder, count)
+    memory.reset_peak()
+    before, started = memory.resident(), time.process_time()
+    action()
+    return {"seconds": time.process_time() - started, "bytes": memory.peak_resident() - before}
+
+
+def in_a_process(tree: Path, function: str, *arguments: Any) -> Any:
+    """This file's function, with the `llm` of `tree`."""
+    command = [sys.executable, "-P", __file__, "--call", json.dumps([function, *arguments], default=str)]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tree)}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--corpora", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument("--restarts", type=int, default=200)
+    parser.add_argument("--tree", type=Path, default=ROOT, help="Another checkout, to measure its `llm`.")
+    parser.add_argument("--quick", action="store_true", help="40 corpora and 5 restarts.")
+    parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)  # of repeated text
+    if options.call:
+        function, folder, *arguments = options.call
+        print(json.dumps(globals()[function](Path(folder), *arguments)))
+        return
+    counts, restarts = ([40], 5) if options.quick else (options.corpora, options.restarts)
+    print(f"| With {restarts} restarts |" + "".join(f" {count:,} corpora |" for count in counts))
+    print("|---" * (1 + len(counts)) + "|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        synthetic.write_corpus(folder / "corpus", 1 << 21, 1000)
+        for case in CASES:
+            cells = []
+            for count in counts:
+                record = ""
+                if CASES[case] is resuming:
+                    in_a_process(options.tree, "write_run", folder, count, restarts, "changes" in case)
+                    record = f"; `{RECORD}` {(folder / 'run' / RECORD).stat().st_size / 1e6:.1f} MB"
+                found = in_a_process(options.tree, "measure", folder, case, count)
+                cells.append(f"{found['seconds']:.2f} s, {found['bytes'] / 1e6:,.0f} MB{record}")
+            print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
