@@ -66,5 +66,6 @@ def write_corpus(
 
     With `noise`, the last ids are the special tokens that masking and span corruption need.
     """
-    prepare_texts(map(str, range(tokens // mean_length)), _RandomIds(vocab_size, mean_length, noise), path)
+    tokenizer = _RandomIds(vocab_size, mean_length, noise)
+    prepare_texts(map(str, range(tokens // mean_length)), tokenizer, path, special_tokens="text")
     return f"data.corpora={json.dumps({'random': {'path': str(path)}})}"

@@ -34,6 +34,7 @@ def prepare(
     validation: Annotated[
         float, typer.Option(min=0, max=0.5, help="Share of the tokens to hold out.")
     ] = 0.02,
+    special_tokens: options.SpecialTokens = None,
     skip_bad: options.SkipBad = False,
     token_type: Annotated[
         str | None, typer.Option(metavar="TYPE", help="The ids in a flat .bin file, such as uint16.")
@@ -77,6 +78,7 @@ def prepare(
             storage.resolve(out),
             paired=bool(target) or target_field is not None,
             validation=validation,
+            special_tokens=special_tokens,
             skip_bad=skip_bad,
             cores=workers,
             progress=progress,
@@ -85,12 +87,17 @@ def prepare(
         return
     corpus, left_out = prepared
     totals, unit = inspection.totals(corpus), "pair" if corpus.paired else "document"
+    marked = corpus.manifest.special_token_records
     console.say_left_out(left_out, corpus.paired)
     if doubt := inspection.validation_doubt(corpus, validation):
         console.say(f"Warning: {doubt}")
     if as_json:
-        return console.print_json(totals | {"empty": left_out.empty, "skipped": left_out.skipped})
+        counts = {"empty": left_out.empty, "skipped": left_out.skipped, "special_token_records": marked}
+        return console.print_json(totals | counts)
     held_out = f"{totals['validation_documents']:,} {unit}s, {totals['validation_tokens']:,} tokens"
     if len(corpus.evaluated) < len(corpus.held_out):
         held_out += f"; of those, {len(corpus.evaluated):,} distinct {unit}s are evaluated"
     print(f"{out}: {corpus.documents:,} {unit}s, {corpus.tokens:,} tokens; held out: {held_out}.")
+    if marked:
+        reading = "read as that token" if special_tokens == "parse" else "kept as text"
+        print(f"{marked:,} record(s) spell a special token, which is {reading}.")

@@ -20,6 +20,7 @@ def quickstart(
     steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps.")] = None,
     text_field: options.TextField = None,
     encoding: options.Encoding = "utf-8",
+    special_tokens: options.SpecialTokens = None,
 ) -> None:
     """Go from raw text to a trained model and a sample, in a few minutes on a CPU."""
     from llm.data import corpus, python_text
@@ -39,11 +40,12 @@ def quickstart(
         raise UserError(
             f"{out} is inside the input {around[0]}, and would be read as text. Choose another --out."
         )
-    survey = quickstart.survey(inputs, text_field, encoding) if inputs else quickstart.PYTHON
-    quickstart.claim(folder, inputs, text_field, encoding)
+    survey = quickstart.survey(inputs, text_field, encoding, special_tokens) if inputs else quickstart.PYTHON
+    quickstart.claim(folder, inputs, text_field, encoding, parse=special_tokens == "parse")
     given = {
         "--text-field": (text_field, None),
         "--encoding": (encoding, "utf-8"),
+        "--special-tokens": (special_tokens, None),
         "--split": (survey.split, "file"),
     }
     flags = [word for flag, (value, default) in given.items() if value != default for word in (flag, value)]

@@ -25,11 +25,14 @@ def train(
     target_field: options.TargetField = None,
     split: options.Split = None,
     encoding: options.Encoding = "utf-8",
+    special_tokens: options.SpecialTokens = None,
     skip_bad: options.SkipBad = False,
 ) -> None:
     """Train a SentencePiece model that gives back any text exactly, or a vocabulary of words."""
+    from llm.data.special_tokens import check_inputs, to_learn_from
     from llm.readers import Options, Texts, open_inputs
     from llm.tokenizer import training, words
+    from llm.tokenizer.base import Bytes
 
     path = local_path(out)
     _refuse_existing(path)
@@ -43,8 +46,10 @@ def train(
     storage.make_folder(path.parent)
     results.check_writable(path.parent, "--out")
     if whole_words:
-        model = words.train(texts, vocab_size, sample_chars)
-    else:
+        ours = Bytes()  # all our tokenizers have the same special tokens
+        check_inputs(texts.inputs, ours, special_tokens)
+        model = words.train(to_learn_from(texts, ours, special_tokens), vocab_size, sample_chars)
+    else:  # SentencePiece learns nothing from a special token's spelling, so there is nothing to choose
         model = training.train(texts, vocab_size, algorithm, sample_chars)
     _refuse_existing(path)  # training can take hours
     storage.write(path, model)

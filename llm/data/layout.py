@@ -1,14 +1,14 @@
 """The files of a stored corpus. `docs/data.md` describes them."""
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 import pydantic
 
 from llm.errors import Damaged
 
-FORMAT = 1
+FORMAT = 2  # only a corpus with `inner_ends` needs it; the others are written as format 1
 MANIFEST = "corpus.json"
 UNFINISHED = "UNFINISHED"  # present from the first byte written until the manifest is in place
 RECEIPT = ".receipt"  # beside each finished shard of an unfinished corpus
@@ -30,6 +30,8 @@ class Shard(pydantic.BaseModel):
     documents: int
     tokens: int
     bytes: int
+    inner_ends: int = 0
+    """End-of-text ids that end no document, such as those after a conversation's turns."""
     ids: StoredFile
     index: StoredFile
     """For each document: where it ends in the shard's tokens, and in its bytes of text."""
@@ -43,7 +45,7 @@ class CandidateFile(pydantic.BaseModel):
 
 
 class Manifest(pydantic.BaseModel):
-    format: int = FORMAT
+    format: int = 1
     dtype: str = pydantic.Field(pattern="^<u[24]$")
     tokenizer: str
     fingerprint: str
@@ -51,6 +53,10 @@ class Manifest(pydantic.BaseModel):
     eos: int
     paired: bool = False
     """Whether the documents are a source, its target, the next source, and so on. No shard splits a pair."""
+    special_tokens: Literal["text", "parse"] = "text"
+    """How a special token that the input spelled was read."""
+    special_token_records: int | None = None
+    """How many of the input's records spelled one, if they were counted."""
     shards: list[Shard]
     validation: StoredFile
     """For each held-out document or pair, in evaluation order: first token, end token, bytes of text."""

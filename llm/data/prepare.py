@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 from llm import failures, hosts, storage
 from llm.data import receipts, shards, workers
+from llm.data import special_tokens as special
 from llm.data.corpus import Corpus
 from llm.data.destination import Destination, claim
-from llm.data.layout import HELD_OUT, MANIFEST, RECEIPT, Manifest, id_dtype
+from llm.data.layout import FORMAT, HELD_OUT, MANIFEST, RECEIPT, Manifest, id_dtype
 from llm.data.validation import hold_out
 from llm.errors import UserError
 from llm.readers.base import Input, Tally
 from llm.readers.parts import Plan
 from llm.tokenizer import Tokenizer
+from llm.tokenizer.markers import MarkerCount, Mode
 
 VALIDATION = 0.02
 _SHARED = "Give an --out that all hosts share, and that nothing else changes."
@@ -39,6 +41,7 @@ class _Work:
     tokenizer: Tokenizer
     destination: Destination
     paired: bool
+    special_tokens: Mode
     skip_bad: bool
     workers: int
     """On all hosts."""
@@ -47,10 +50,11 @@ class _Work:
     def __call__(self, worker: int, wrote: Callable[[int], None]) -> None:
         for part in self.plan.parts(worker, self.workers, self.done):
             stem, tally = receipts.stem(self.plan, part.group, part.stretch), Tally(self.skip_bad)
+            markers, parse = MarkerCount(), self.special_tokens == "parse"
             with self.destination.staging() as folder:
-                documents = filter(None, map(tally.load, part))
+                documents = special.documents(part, tally, markers, self.tokenizer, self.special_tokens)
                 written = shards.write(
-                    folder, stem, documents, self.tokenizer, self.paired, self.threads, wrote
+                    folder, stem, documents, self.tokenizer, self.paired, parse, self.threads, wrote
                 )
                 receipt = receipts.Receipt(
                     key=self.keys[part.group],
@@ -59,6 +63,7 @@ class _Work:
                     following=part.following,
                     written=written,
                     tally=tally,
+                    markers=markers,
                 )
                 (folder / f"{stem}{RECEIPT}").write_text(receipt.model_dump_json(), encoding="utf-8")
 
@@ -70,6 +75,7 @@ def prepare(
     *,
     paired: bool = False,
     validation: float = VALIDATION,
+    special_tokens: Mode = None,
     skip_bad: bool = False,
     cores: int | None = None,
     part_bytes: int | None = None,
@@ -81,9 +87,11 @@ def prepare(
     `progress` gets this host's tokens so far, and may raise to stop.
     """
     inside = f"{out if storage.is_remote(out) else os.path.abspath(out)}/"
-    plan = Plan([each for each in inputs if not each.name.startswith(inside)], part_bytes)
-    keys = receipts.keys(plan, tokenizer.fingerprint)
+    inputs = [each for each in inputs if not each.name.startswith(inside)]
+    plan = Plan(inputs, part_bytes)
+    keys = receipts.keys(plan, tokenizer.fingerprint, special_tokens == "parse")
     _check_agreement(keys)
+    special.check_inputs(inputs, tokenizer, special_tokens)
     available = workers.cores()
     cores = cores or available
     counts = hosts.gather(1 if plan.piped else min(cores, -(-plan.expected_parts // hosts.count())))
@@ -98,7 +106,18 @@ def prepare(
         destination = Destination(out, writer)
         hosts.once_visible(destination.is_ours, f"{out} is not the same folder on all hosts. {_SHARED}")
         done = {(group, stretch) for group, stretch in done}
-        work = _Work(plan, keys, done, tokenizer, destination, paired, skip_bad, sum(counts), cores // own)
+        work = _Work(
+            plan,
+            keys,
+            done,
+            tokenizer,
+            destination,
+            paired,
+            special_tokens,
+            skip_bad,
+            sum(counts),
+            cores // own,
+        )
         workers.run(work, range(first, first + own), progress)
         hosts.gather()
 
@@ -108,7 +127,7 @@ def prepare(
                 lambda: receipts.in_order(receipts.read(out, keys, skip_bad)[0], range(len(keys))),
                 f"{out} lacks shards that were written to it. {_SHARED}",
             )
-            result = _finish(destination, parts, tokenizer, paired, validation)
+            result = _finish(work, parts, validation)
     hosts.gather()  # JAX would give the lead only minutes, once the others had left
     return Prepared(Corpus(out), result) if result else None
 
@@ -136,16 +155,12 @@ def _resume(
     return [*kept, *((group, None) for group in range(len(keys)) if receipts.in_order(kept, [group]))]
 
 
-def _finish(
-    destination: Destination,
-    parts: list[receipts.Receipt],
-    tokenizer: Tokenizer,
-    paired: bool,
-    validation: float,
-) -> Tally:
-    left_out = Tally()
+def _finish(work: _Work, parts: list[receipts.Receipt], validation: float) -> Tally:
+    destination, tokenizer, paired = work.destination, work.tokenizer, work.paired
+    left_out, markers, mode = Tally(), MarkerCount(), work.special_tokens or "text"
     for part in parts:
         left_out.add(part.tally)
+        special.add(markers, part.markers)
     stored = [part.written.shard for part in parts if part.written]
     candidates = [part.written.candidates for part in parts if part.written]
     if not stored and left_out.skipped:
@@ -159,12 +174,15 @@ def _finish(
         (folder / HELD_OUT).write_bytes(held_out.index.tobytes())  # `tofile` would lose the errno
         tokenizer.save(folder)
         manifest = Manifest(
+            format=FORMAT if any(shard.inner_ends for shard in stored) else 1,
             dtype=id_dtype(tokenizer.vocab_size).str,
             tokenizer=tokenizer.stored_name,
             fingerprint=tokenizer.fingerprint,
             vocab_size=tokenizer.vocab_size,
             eos=tokenizer.eos,
             paired=paired,
+            special_tokens=mode,
+            special_token_records=markers.marked,
             shards=stored,
             validation=shards.describe(folder / HELD_OUT),
             evaluated=held_out.evaluated,

@@ -17,6 +17,7 @@ from llm.data.layout import RECEIPT
 from llm.data.shards import Written
 from llm.readers.base import Tally
 from llm.readers.parts import Plan
+from llm.tokenizer.markers import MarkerCount
 
 Place = tuple[int, int]
 """A part's group and stretch."""
@@ -31,6 +32,7 @@ class Receipt(pydantic.BaseModel):
     following: int | None
     written: Written | None
     tally: Tally
+    markers: MarkerCount
 
     @property
     def files(self) -> dict[str, int]:
@@ -50,9 +52,9 @@ def stem(plan: Plan, group: int, stretch: int) -> str:
     return f"{stretch * len(plan.groups) + group:05d}"
 
 
-def keys(plan: Plan, fingerprint: str) -> list[str]:
+def keys(plan: Plan, fingerprint: str, parse: bool) -> list[str]:
     """For each group, a hash of all that its shards depend on."""
-    shared = [fingerprint, plan.part_bytes, len(plan.groups)]
+    shared = [fingerprint, parse, plan.part_bytes, len(plan.groups)]
     groups = ([(each.name, each.stamp) for each in group.inputs] for group in plan.groups)
     return [hashlib.sha256(json.dumps([shared, inputs]).encode()).hexdigest()[:32] for inputs in groups]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm.data import checksums, validation
+from llm.data import checksums, special_tokens, validation
 from llm.data.layout import CANDIDATES, INDEX_DTYPE, CandidateFile, Shard, StoredFile, id_dtype
 from llm.errors import UserError
 from llm.readers.base import Document
@@ -35,6 +35,7 @@ class _Encoded(NamedTuple):
     ends: np.ndarray
     hashes: list[int]
     sizes: list[int]
+    inner_ends: int
 
 
 class Written(NamedTuple):
@@ -48,15 +49,16 @@ def write(
     documents: Iterable[Document],
     tokenizer: Tokenizer,
     paired: bool,
+    parse: bool,
     threads: int,
     wrote: Callable[[int], None],
 ) -> Written | None:
     """Writes nothing if there is no document. `wrote` is told of each batch's tokens."""
-    batches = _batches(documents, tokenizer)
+    batches = _batches(documents, tokenizer, parse)
     if (first := next(batches, None)) is None:
         return None
     ids_path, index_path = folder / f"{stem}.tokens", folder / f"{stem}.index"
-    count = tokens = size = 0
+    count = tokens = size = inner_ends = 0
     encode = functools.partial(_encode, tokenizer)
     candidates = validation.ShardCandidates(2 if paired else 1)
     with ids_path.open("wb") as ids, index_path.open("wb") as index:
@@ -66,12 +68,20 @@ def write(
             index.write(entries.astype(INDEX_DTYPE).tobytes())
             candidates.add(batch.hashes, entries)
             count, tokens, size = count + len(batch.ends), tokens + len(batch.ids), size + sum(batch.sizes)
+            inner_ends += batch.inner_ends
             wrote(len(batch.ids))
     with ids_path.open("rb") as file:
         sha256, sums = checksums.compute(iter(functools.partial(file.read, checksums.PAGE << 9), b""))
     stored = StoredFile(name=ids_path.name, size=ids_path.stat().st_size, sha256=sha256)
     (folder / checksums.name(stored)).write_bytes(sums)
-    shard = Shard(documents=count, tokens=tokens, bytes=size, ids=stored, index=describe(index_path))
+    shard = Shard(
+        documents=count,
+        tokens=tokens,
+        bytes=size,
+        inner_ends=inner_ends,
+        ids=stored,
+        index=describe(index_path),
+    )
     return Written(shard, candidates.write(folder / f"{stem}{CANDIDATES}"))
 
 
@@ -81,11 +91,14 @@ def describe(path: Path) -> StoredFile:
     return StoredFile(name=path.name, size=path.stat().st_size, sha256=sha256)
 
 
-def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_Batch]:
+def _batches(documents: Iterable[Document], tokenizer: Tokenizer, parse: bool) -> Iterator[_Batch]:
     batch, chars = _Batch([], [], []), 0
     for document in documents:
         for text in (document.text,) if document.target is None else (document.text, document.target):
-            for piece in tokenizer.pieces(text) if document.ids is None else (document.ids,):
+            ids = document.ids
+            if parse and ids is None and tokenizer.find_special(text):
+                ids = special_tokens.parse(text, tokenizer)
+            for piece in tokenizer.pieces(text) if ids is None else (ids,):
                 if chars >= _BATCH_CHARS:
                     yield batch
                     batch, chars = _Batch([], [], []), 0
@@ -100,17 +113,19 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[_B
 def _encode(tokenizer: Tokenizer, batch: _Batch) -> _Encoded:
     arrays = [tokenizer.encode_piece(piece) if isinstance(piece, str) else piece for piece in batch.pieces]
     ids = np.concatenate(arrays, dtype=id_dtype(tokenizer.vocab_size), casting="unsafe")
-    if tokenizer.eos in ids:  # training finds the ends of documents by this id
-        text = next(piece for piece, each in zip(batch.pieces, arrays, strict=True) if tokenizer.eos in each)
-        raise UserError(
-            f"The tokenizer turns part of the text {text[:60]!r}... into its end-of-text token. "
-            "Use a tokenizer that keeps that token for itself."
-        )
+    inner_ends = int(np.count_nonzero(ids == tokenizer.eos))
+    for piece, array in zip(batch.pieces, arrays, strict=True) if inner_ends else ():
+        if isinstance(piece, str) and tokenizer.eos in array:
+            raise UserError(
+                f"The tokenizer turns part of the text {piece[:60]!r}... into its end-of-text token. "
+                "Use a tokenizer that keeps that token for itself."
+            )
     ends = np.cumsum([len(each) for each in arrays])[batch.ends]
     # After the encoding, which has left each string's UTF-8 in Python's cache.
     measures = [validation.hash_and_size(text) for text in batch.texts]
     hashes, sizes = [each[0] for each in measures], [each[1] for each in measures]
-    return _Encoded(np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1), hashes, sizes)
+    ids, ends = np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1)
+    return _Encoded(ids, ends, hashes, sizes, inner_ends)
 
 
 def _in_threads(

@@ -13,6 +13,7 @@ import yaml
 from llm import storage
 from llm.data import frequencies
 from llm.data.corpus import Corpus
+from llm.data.special_tokens import check_inputs
 from llm.data.stream import open_corpora
 from llm.errors import UserError
 from llm.experiment.load import load_recipe
@@ -21,6 +22,8 @@ from llm.experiment.shares import MAX_EPOCHS
 from llm.readers import Input, Options, Split, Texts, open_inputs
 from llm.readers.files import File
 from llm.readers.sources import Source
+from llm.tokenizer.base import Bytes
+from llm.tokenizer.markers import Mode
 
 MARK, TOKENIZER = "quickstart.json", "tokenizer.model"
 VOCAB_SIZE = 2048
@@ -47,12 +50,15 @@ def _open(names: Sequence[str], options: Options) -> list[Input]:
     return inputs
 
 
-def survey(inputs: Sequence[str], text_field: str | None, encoding: str) -> Survey:
+def survey(
+    inputs: Sequence[str], text_field: str | None, encoding: str, special_tokens: Mode = None
+) -> Survey:
     """Reads the start of the user's text, to see how to cut it into enough documents."""
     for split in _SPLITS:
         documents = Texts(_open(inputs, Options(text_field, None, split, encoding)))
         if len(list(itertools.islice(map(len, documents), _MIN_DOCUMENTS))) == _MIN_DOCUMENTS:
             break
+    check_inputs(documents.inputs, Bytes(), special_tokens)  # the new tokenizer will have the same
     start = ""
     for document in documents:
         if len(start := start + document[:_MIN_CHARS] + "\n") >= _MIN_CHARS and start.strip():
@@ -60,18 +66,21 @@ def survey(inputs: Sequence[str], text_field: str | None, encoding: str) -> Surv
     raise UserError(f"The input has under {_MIN_CHARS} characters of text. Give more, or no input at all.")
 
 
-def claim(folder: Path, inputs: Sequence[str] | None, text_field: str | None, encoding: str) -> None:
+def claim(
+    folder: Path, inputs: Sequence[str] | None, text_field: str | None, encoding: str, parse: bool = False
+) -> None:
     """Notes what the folder is made from. Refuses one that was made from anything else."""
     mark, opened = folder / MARK, _open(inputs or (), Options(encoding=encoding))
     sources = [each.source for each in opened if isinstance(each, File)]
     settings = {"inputs": inputs, "text_field": text_field or "text", "encoding": encoding}
+    settings["special_tokens"] = "parse" if parse else None
     files = {each.name: _digest(each) for each in opened}
     if not mark.exists():
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} already holds other files. Choose another --out.")
     elif (folder / TOKENIZER).exists():  # the first thing that is made of the text
         earlier = json.loads(mark.read_bytes())
-        changes = [f"other {key}" for key, value in settings.items() if earlier[key] != value]
+        changes = [f"other {key}" for key, value in settings.items() if earlier.get(key) != value]
         if changes := changes or _changed_files(earlier, files, sources, folder):
             more = ", ..." if changes[3:] else ""
             raise UserError(

@@ -60,7 +60,7 @@ def flip(path, value=None):
 
 
 def newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def newer(path):
         (lambda folder: (folder / "UNFINISHED").touch(), "unfinished"),
         (lambda folder: (folder / "corpus.json").unlink(), "no corpus"),
         (lambda folder: (folder / "corpus.json").write_text("{"), "corpus.json is not"),
-        (lambda folder: newer(folder / "corpus.json"), "format 2.*upgrade"),
+        (lambda folder: newer(folder / "corpus.json"), "format 3.*upgrade"),
         (lambda folder: (folder / "00001.tokens").unlink(), "00001.tokens is missing"),
         (lambda folder: (folder / "00001.tokens").write_bytes(b"ab"), "00001.tokens is missing, or is not"),
         (lambda folder: flip(folder / "00001.tokens"), "00001.tokens does not match its checksum"),

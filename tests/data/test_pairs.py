@@ -88,8 +88,8 @@ def test_an_unpaired_corpus_is_written_as_the_stored_one_was(tmp_path):
     ]
     again = prepare(files, stored.tokenizer(), tmp_path, cores=1, part_bytes=9).corpus
     assert (stored.paired, stored.digest) == (False, "94cd2568f83c08f6")
-    choice = {"validation", "evaluated", "validation_threshold"}
-    assert again.manifest.model_dump(exclude=choice) == stored.manifest.model_dump(exclude=choice)
+    newer = {"validation", "evaluated", "validation_threshold", "special_token_records"}
+    assert again.manifest.model_dump(exclude=newer) == stored.manifest.model_dump(exclude=newer)
 
 
 def test_a_source_without_a_target_is_refused(tmp_path):

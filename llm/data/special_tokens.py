@@ -1,0 +1,135 @@
+"""Special tokens in a corpus's inputs: counting them, refusing files written in them, and parsing them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from llm.readers.base import Document, Input, Tally
+from llm.readers.files import File
+from llm.readers.parts import Part
+from llm.readers.text import Text
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.markers import MarkerCount, Mode
+
+_SAMPLED_FILES = 64
+_SAMPLED_CHARS = 1 << 21  # over those files
+_MIN_RECORDS = 100  # to judge a file by a part of it
+_MIN_SEPARATORS = 10  # fewer may be HTML's </s>, or a page about tokenizers
+
+
+class _FileCount:
+    """The special tokens in the records of one input."""
+
+    def __init__(self, source: Input, tokenizer: Tokenizer) -> None:
+        self.records = MarkerCount()
+        self._source, self._tokenizer = source, tokenizer
+        self._separators = 0
+
+    def add(self, document: Document) -> bool:
+        """Returns whether the document spells one."""
+        before = self.records.marked
+        if document.target is not None:
+            self.records.add(self._tokenizer, document.text, document.target)
+        else:
+            self.records.add(self._tokenizer, document.text if document.ids is None else "")
+        marked = self.records.marked > before
+        if marked and isinstance(self._source, Text):
+            within = document.text if self._source.whole else document.text.split("\n")
+            self._separators += within.count(_end_of_text(self._tokenizer))
+        return marked
+
+    def judged(self) -> MarkerCount:
+        """In plain text that is divided by end-of-text tokens, the records are what lies between them."""
+        if self._separators < _MIN_SEPARATORS:
+            return self.records
+        return MarkerCount(self._separators, self._separators, _end_of_text(self._tokenizer))
+
+
+def _end_of_text(tokenizer: Tokenizer) -> str:
+    return next(token for token, id_ in tokenizer.special_tokens.items() if id_ == tokenizer.eos)
+
+
+def add(total: MarkerCount, more: MarkerCount) -> None:
+    total.records += more.records
+    total.marked += more.marked
+    total.example = total.example or more.example
+
+
+def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: Mode) -> None:
+    """Refuses inputs that are written in special tokens before any work, by the starts of a sample of files.
+
+    Files of one record are judged together, as if they were one file.
+    """
+    if mode is not None:
+        return
+    files = [each for each in inputs if isinstance(each, File) and not each.pipe]
+    pooled, names = MarkerCount(), []
+    for whole in (False, True):  # apart, so that many of one kind cannot crowd out the other
+        alike = [each for each in files if each.whole == whole]
+        sample = alike[:: len(alike) // _SAMPLED_FILES + 1]
+        for file in sample:
+            count, complete = _count_start(file, tokenizer, _SAMPLED_CHARS // len(sample))
+            if count.records.records == 1:
+                add(pooled, count.judged())
+                names += [file.name] if count.records.marked else []
+            elif complete or count.judged().records >= _MIN_SEPARATORS:
+                count.judged().refuse(file.name if complete else f"{file.name}, at its start", mode)
+    if names:
+        pooled.refuse(names[0] if len(files) == 1 else f"{names[0]} and the files like it", mode)
+
+
+def _count_start(file: File, tokenizer: Tokenizer, chars: int) -> tuple[_FileCount, bool]:
+    """Also returns whether that was the whole file."""
+    count = _FileCount(file, tokenizer)
+    for document in map(Tally(skip_bad=True).load, file.records()):
+        if chars <= 0:
+            return count, False
+        chars -= 1 + (len(document.text) if document else 0)
+        if document:
+            count.add(document)
+    return count, True
+
+
+def documents(
+    part: Part, tally: Tally, total: MarkerCount, tokenizer: Tokenizer, mode: Mode
+) -> Iterator[Document]:
+    """A part's documents, which it counts in `total`. It refuses a file that `check_inputs` has missed."""
+    for source, records in itertools.groupby(part, lambda _: part.input):
+        count = _FileCount(source, tokenizer)
+        for document in filter(None, map(tally.load, records)):
+            if count.add(document) and mode == "parse" and isinstance(source, Text):
+                yield from _divided(document, tokenizer)
+            else:
+                yield document
+        add(total, count.records)
+        complete = part.stretch == 0 and part.following is None
+        pooled = count.records.records == 1 and not (isinstance(source, File) and source.pipe)
+        if not pooled and (complete or count.judged().records >= _MIN_RECORDS):
+            count.judged().refuse(source.name if complete else f"A part of {source.name}", mode)
+
+
+def _divided(document: Document, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Plain text has no other way to end a document. A conversation has tokens for its roles too."""
+    end = _end_of_text(tokenizer)
+    if any(match[0] != end for match in tokenizer.special_pattern.finditer(document.text)):
+        yield document
+    else:
+        yield from (Document(text) for text in document.text.split(end) if text.strip())
+
+
+def to_learn_from(texts: Iterable[str], tokenizer: Tokenizer, mode: Mode) -> Iterator[str]:
+    """The text to train a tokenizer on, which will have `tokenizer`'s special tokens."""
+    count = MarkerCount()
+    for text in texts:
+        count.add(tokenizer, text)
+        yield from tokenizer.special_pattern.split(text)[::2] if mode == "parse" else [text]
+    count.check("The input", mode)
+
+
+def parse(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """A document's ids, without the start and end-of-text tokens that training puts around it."""
+    ids, opening = tokenizer.parse(text), tokenizer.opening
+    if ids[: len(opening)].tolist() == opening:
+        ids = ids[len(opening) :]
+    return ids[:-1] if len(ids) and ids[-1] == tokenizer.eos else ids
