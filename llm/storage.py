@@ -285,10 +285,17 @@ def local_folder(folder: Path, patterns: Iterable[str]) -> Path:
     """For libraries that need real files: `folder`, or a copy of its matching files that lasts until exit."""
     if not is_remote(folder):
         return folder
-    copy, found = Path(tempfile.mkdtemp(prefix="llm-")), sizes(folder)
+    copy = Path(tempfile.mkdtemp(prefix="llm-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    for name in {name for pattern in patterns for name in fnmatch.filter(found, pattern)}:
-        write(copy / name, read(folder / name, 0, found[name]))
+    by_subfolder: dict[str, list[str]] = {}
+    for subfolder, pattern in map(os.path.split, patterns):
+        by_subfolder.setdefault(subfolder, []).append(pattern)
+    for subfolder, wanted in by_subfolder.items():
+        for name, size in sizes(folder / subfolder if subfolder else folder).items():
+            if any(fnmatch.fnmatch(name, pattern) for pattern in wanted):
+                (copy / subfolder).mkdir(exist_ok=True)
+                relative = os.path.join(subfolder, name)
+                write(copy / relative, read(folder / relative, 0, size))
     return copy
 
 

@@ -10,6 +10,8 @@ from llm import sharding
 from llm.checkpoint_files import saved_steps
 from llm.model import transformer
 from llm.model.config import ModelConfig
+from llm.objectives.feeds.base import objective_template
+from llm.tokenizer.base import Bytes
 from llm.training.state import fresh_state
 
 RECIPE = """\
@@ -34,6 +36,11 @@ LLAMA = GPT | {"kv_heads": 2, "head_width": 12, "mlp_width": 56, "norm": "rms", 
 LLAMA |= {"gated": True, "activation": "silu", "positions": "rotary", "rotary_base": 500.0}
 STACKS = {"gpt": GPT, "banded": BANDED, "llama": LLAMA}
 CELLS = {cell: {"layers": 2, "block": cell, "positions": "none"} for cell in ("gru", "lstm")}
+
+
+def template_for(config, tokenizer=None):
+    """The special-token template of a model that was trained here."""
+    return objective_template(tokenizer or Bytes(), config.family, None, config)
 
 
 class Result(NamedTuple):

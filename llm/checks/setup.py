@@ -12,7 +12,8 @@ from llm.experiment import runtime, settings
 from llm.experiment.build import build_objective, build_trainer, execution_of
 from llm.experiment.changes import check_hosts_agree
 from llm.experiment.estimate.workload import Workload
-from llm.experiment.inputs import Inputs, open_inputs
+from llm.experiment.inheriting import open_run_inputs
+from llm.experiment.inputs import Inputs
 from llm.experiment.recipe import Recipe
 from llm.model.config import StackConfig
 from llm.objectives.base import Objective
@@ -33,7 +34,7 @@ class SetUp:
     @classmethod
     def open(cls, recipe: Recipe, out: str | None = None) -> "SetUp":
         """Refuses what `llm train` would."""
-        inputs = open_inputs(recipe)
+        inputs = open_run_inputs(recipe)
         check_hosts_agree(inputs, None)
         runtime.configure(on_all_hosts=True)
         mesh = settings.mesh_for(recipe)

@@ -182,13 +182,24 @@ def write(export: Export, folder: Path, shard_bytes: int, progress: files.Progre
     files.write_json(folder / files.CONFIG, _config(export))
 
 
+def _keeps_class(export: Export) -> bool:
+    """Whether a model that came from transformers still has the weights of the class that it came as."""
+    known, architecture = export.model.description, export.architecture
+    if known.task or not (known.origin and known.objective):
+        return not known.task
+    classes = [export.class_name]
+    if export.model.has_output_layer and architecture.language_model:
+        classes.append(architecture.classes + architecture.language_model)
+    return known.origin.config.get("architectures") in ([name] for name in classes)
+
+
 def _config(export: Export) -> dict[str, Any]:
     architecture, model = export.architecture, export.model
     description: Description = model.description
     config: dict[str, Any] = {"architectures": [export.class_name], "model_type": architecture.model_type}
     if description.origin:
         outdated: tuple[str, ...] = (*rotary.KEYS, "scale_decoder_outputs", "transformers_version")
-        outdated += _OF_A_HEAD if description.task else ()
+        outdated += () if _keeps_class(export) else _OF_A_HEAD
         config |= {key: value for key, value in description.origin.config.items() if key not in outdated}
     else:
         config |= {"is_encoder_decoder": len(architecture.stacks) == 2}

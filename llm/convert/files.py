@@ -16,14 +16,10 @@ import safetensors
 from llm import failures, hub, storage
 from llm.convert.stored import Weight
 from llm.errors import UserError
+from llm.tokenizer.template import CHAT_TEMPLATE, GENERATION_CONFIG, MORE_CHAT_TEMPLATES
 
 CONFIG, WEIGHTS, INDEX = hub.CONFIG, "model.safetensors", "model.safetensors.index.json"
-COMPANIONS = (
-    *hub.TOKENIZER_FILES,
-    "generation_config.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-)
+COMPANIONS = (*hub.TOKENIZER_FILES, GENERATION_CONFIG, CHAT_TEMPLATE, MORE_CHAT_TEMPLATES)
 UNFINISHED = "converting"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 PICKLE_ADVICE = (

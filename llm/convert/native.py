@@ -10,7 +10,7 @@ from llm.convert import files
 from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, StoredModel, Weight, slots
 from llm.errors import UserError, check_format
 
-FORMAT = 1
+FORMAT = 2  # 1 has no special-token template
 _CARRIED = "carried:"
 _LAYER = re.compile(rf"({STACKED.pattern})(\d+)/(.*)")
 

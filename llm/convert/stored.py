@@ -14,7 +14,6 @@ import numpy as np
 import pydantic
 from flax import traverse_util
 
-from llm import hub
 from llm.errors import UserError
 from llm.finetuning.config import TaskConfig
 from llm.model import transformer
@@ -22,8 +21,8 @@ from llm.model.config import HeadConfig, ModelConfig
 from llm.model.heads import Classifier, detector, sentence_classifier
 from llm.objectives.config import ObjectiveConfig
 from llm.schema import Config, flatten
-from llm.tokenizer import Tokenizer, find_tokenizer, load_stored
-from llm.tokenizer.huggingface import token_text
+from llm.tokenizer import HOW_TO_GET_ONE, Tokenizer, find_tokenizer, load_stored
+from llm.tokenizer.template import TokenTemplate
 from llm.types import Params
 
 log = logging.getLogger(__name__)
@@ -97,6 +96,8 @@ class Description(Config):
     """Its `stored_name`. Unset: whichever the folder has."""
     fingerprint: str | None = None
     origin: Origin | None = None
+    template: TokenTemplate | None = None
+    """That of the imported model which it was trained from. Unset: its folder's, or its objective's."""
 
     @pydantic.model_validator(mode="after")
     def _sizes(self) -> Self:
@@ -196,16 +197,10 @@ class StoredModel:
             log.warning("The tokenizer of %s has %d ids, but the model only %d.", self.name, ids, rows)
         return found
 
-    @property
-    def opening(self) -> list[int]:
-        """The ids that it expects before a prompt. A model that was trained here has none."""
-        if not (self.description.origin and self.tokenizer):
-            return []
-        settings = hub.read_settings(self.folder / hub.TOKENIZER_CONFIG)
-        if settings.get("add_bos_token") is False:
-            return []
-        bos = self.tokenizer.special_tokens.get(token_text(settings.get("bos_token")))
-        return [bos] if settings.get("add_bos_token") and bos is not None else self.tokenizer.opening
+    def need_tokenizer(self) -> Tokenizer:
+        if not self.tokenizer:
+            raise UserError(f"{self.name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
+        return self.tokenizer
 
     def changed(self, weights: dict[str, Weight], **description: Any) -> "StoredModel":
         return StoredModel(

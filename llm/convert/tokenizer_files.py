@@ -1,16 +1,18 @@
-"""An export's tokenizer: a `tokenizer.json` that gives our ids, and frames a text as the objective did."""
+"""An export's tokenizer: a `tokenizer.json` that gives our ids, with the special-token template."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 from llm import hub
 from llm.convert import files
 from llm.convert.stored import StoredModel
-from llm.data.vocabulary import Vocabulary
+from llm.convert.templates import stored_template
 from llm.errors import UserError
 from llm.tokenizer import Tokenizer, frames
 from llm.tokenizer.extract import extract_frame
 from llm.tokenizer.huggingface import HuggingFace
+from llm.tokenizer.template import GENERATION_CONFIG, TokenTemplate
 from llm.tokenizer.translation import specification
 
 SAMPLES = (
@@ -21,42 +23,34 @@ SAMPLES = (
     "昨夜、雪が降った。昨晚下雪了。어젯밤 눈이 왔다. رات برف پڑی۔ रात बर्फ़ गिरी। หิมะตก 🙂",
 )
 _ANY_CLASS = "PreTrainedTokenizerFast"  # reads tokenizer.json as it is, in both versions
-_ROLES = {"pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
 
 
-def _frame(model: StoredModel) -> str | None:
-    objective, family = model.description.objective, model.config.family
-    if family == "decoder":
-        return "extract" if model.description.head and model.description.task else None
-    if objective is None or (objective.kind == "custom" and not model.description.task):
-        return None
-    if family == "encoder":
-        return "permutation" if objective.kind == "permutation" else "masked"
-    return objective.framing
+def _template(model: StoredModel) -> TokenTemplate:
+    """What the model's texts were framed with in training, or by a head's fine-tuning."""
+    known, tokenizer = model.description, model.need_tokenizer()
+    is_custom = known.objective is None or (known.objective.kind == "custom" and not known.task)
+    if is_custom and not (known.template or known.origin):  # only its author knows how it framed them
+        bare = TokenTemplate.for_decoder(tokenizer)
+        return bare.replace(start=bare.roles.get("pad"))
+    template = stored_template(model)
+    if model.config.family == "decoder" and known.head and known.task and not model.has_imported_tokenizer:
+        # transformers finds the extract token as the last that is not padding.
+        roles = {"pad": tokenizer.eos, "bos": tokenizer.eos} | template.roles
+        return template.replace(frame=extract_frame(tokenizer) or template.frame, roles=roles)
+    return template
 
 
-def _roles(model: StoredModel, tokenizer: Tokenizer) -> dict[str, int]:
-    vocabulary, frame = Vocabulary(tokenizer), _frame(model)
-    names = _ROLES | ({"cls": "<cls>", "sep": "<sep>"} if model.config.family == "encoder" else {})
-    roles = {role: i for role, name in names.items() if (i := vocabulary.find(name)) is not None}
-    if model.config.family == "decoder":
-        roles["bos"] = tokenizer.eos  # a document starts after the end of the one before
-        if frame:  # transformers finds the extract token as the last that is not padding
-            roles.setdefault("pad", tokenizer.eos)
-    elif frame == "bos":
-        roles["bos"] = vocabulary.id("<s>")
-    return roles | {"eos": tokenizer.eos}
-
-
-def token_ids(model: StoredModel) -> dict[str, int | None]:
-    """For the config of a model trained here. An id that was left out would get a default."""
-    if model.has_imported_tokenizer or not model.tokenizer:
+def token_ids(model: StoredModel) -> dict[str, Any]:
+    """For the config, unless an imported one has them. An id that was left out would get a default."""
+    known = model.description
+    if not model.tokenizer or (known.origin and (model.has_imported_tokenizer or not known.head)):
         return {}
-    roles = _roles(model, model.tokenizer)
-    ids = {f"{role}_token_id": roles.get(role) for role in ("pad", "bos", "eos")}
+    template = _template(model)
+    ids: dict[str, Any] = {f"{role}_token_id": template.roles.get(role) for role in ("pad", "bos", "eos")}
+    if template.ends:
+        ids["eos_token_id"] = list(template.ends) if template.ends[1:] else template.ends[0]
     if len(model.config.stacks) == 2:
-        ids["decoder_start_token_id"] = roles.get("eos" if _frame(model) == "bos" else "pad")
-        ids["forced_eos_token_id"] = None
+        ids |= {"decoder_start_token_id": template.start, "forced_eos_token_id": None}
     return ids
 
 
@@ -81,24 +75,11 @@ def _make_portable(path: Path) -> None:
 
 
 def _write_own(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
-    pieces, roles, frame = tokenizer.vocabulary(), _roles(model, tokenizer), _frame(model)
-    typed = model.config.last.token_types > 1 or model.config.last.relative_types
-    typed &= not (model.description.objective and model.description.objective.language_types)
-    if frame == "masked" and not typed and pieces[roles["cls"]] == "<s>":
-        roles["bos"] = roles["cls"]
-    if frame in ("masked", "permutation"):
-        layout: frames.Frame | None = frames.for_encoder(
-            tokenizer.special_tokens, roles["cls"], roles["sep"], typed, frame != "masked"
-        )
-    else:
-        layout = (
-            extract_frame(tokenizer)
-            if frame == "extract"
-            else frames.named(frame, roles, typed)
-            if frame
-            else None
-        )
-    spec = specification(tokenizer) | {"post_processor": layout and frames.written(layout, pieces)}
+    pieces, template = tokenizer.vocabulary(), _template(model)
+    layouts = [part for layout in template.frame for part in layout]
+    frames_text = any(isinstance(part, int) for part, _ in layouts)
+    post_processor = frames.written(template.frame, pieces) if frames_text else None
+    spec = specification(tokenizer) | {"post_processor": post_processor}
     source = json.dumps(spec, ensure_ascii=False)
     written = HuggingFace(source, pieces[tokenizer.eos], "The exported tokenizer")
     for text in SAMPLES:
@@ -108,12 +89,21 @@ def _write_own(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
                 f"{text!r}. --to safetensors keeps the tokenizer as it is."
             )
     (folder / HuggingFace.stored_name).write_text(source, encoding="utf-8")
+    inputs = ["input_ids", "attention_mask"]
+    if model.config.family == "encoder" and any(token_type for _, token_type in layouts):
+        inputs.insert(1, "token_type_ids")
     settings = {
         "tokenizer_class": _ANY_CLASS,
-        **{f"{role}_token": pieces[i] for role, i in roles.items()},
-        "model_input_names": ["input_ids", *["token_type_ids"] * typed, "attention_mask"],
+        **{f"{role}_token": pieces[i] for role, i in template.roles.items() if i < len(pieces)},
+        "model_input_names": inputs,
         "model_max_length": model.config.max_positions,
-        "padding_side": "left" if frame == "permutation" else "right",
+        "padding_side": "left" if template.family == "encoder" and not template.opening else "right",
         "clean_up_tokenization_spaces": False,
     }
+    if template.chat.keys() - {"default"}:
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in template.chat.items()]
+    elif template.chat:
+        settings["chat_template"] = template.chat["default"]
     files.write_json(folder / hub.TOKENIZER_CONFIG, settings)
+    if template.generation:
+        files.write_json(folder / GENERATION_CONFIG, template.generation)

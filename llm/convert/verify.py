@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from llm.convert.stored import StoredModel, classifiers, nested
+from llm.convert.templates import stored_template
 from llm.convert.tokenizer_files import SAMPLES
 from llm.errors import UserError
 from llm.model import transformer
@@ -144,7 +145,7 @@ def _rows(
     )
     rows = theirs(list(texts), truncation=True, max_length=length)["input_ids"]
     if model.config.family == "decoder":
-        same &= rows[-1] == [*model.opening, *model.tokenizer.encode(texts[-1])][:length]
+        same &= rows[-1] == [*stored_template(model).opening, *model.tokenizer.encode(texts[-1])][:length]
     return [[i for i in row if i < config.vocab_size] for row in rows], same
 
 

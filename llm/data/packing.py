@@ -73,17 +73,22 @@ def documents(ids_BT: np.ndarray, eos: int) -> np.ndarray:
     return previous(ids_BT == eos, True).cumsum(1, dtype=np.int32) * (ids_BT != PADDING)
 
 
-def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool) -> Tokens:
+def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = None) -> Tokens:
     """Positions and segments for a decoder's rows.
 
     An end-of-text token opens the document after it. So it predicts that document's first token, the last
     token predicts the next end-of-text, and no target needs anything outside its own segment.
+
+    A model with a `bos` token reads that in its place, and in place of each row's first token, since it
+    never runs without one. The targets are the same either way.
     """
     places_BT, real_BT = places(ids_BT), ids_BT != PADDING
     ids_BT = np.where(real_BT, ids_BT, eos)
+    opens_BT = (ids_BT == eos) | (places_BT == 0)
+    if bos is not None:
+        ids_BT[opens_BT] = bos
     if not mask_documents:
         return Tokens(ids_BT, places_BT)
-    opens_BT = (ids_BT == eos) | (places_BT == 0)
     return Tokens(ids_BT, places_BT - starts(opens_BT), np.cumsum(opens_BT, axis=1, dtype=np.int32) * real_BT)
 
 

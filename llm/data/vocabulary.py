@@ -7,17 +7,9 @@ import unicodedata
 import numpy as np
 
 from llm.data.packing import at, places, previous, starts
-from llm.errors import UserError
 from llm.tokenizer import Tokenizer
+from llm.tokenizer.template import TokenTemplate, find_special, need_special
 
-# Our name for a token, and what other tokenizers call it.
-_SPELLINGS = {
-    "<pad>": ("[PAD]",),
-    "<unk>": ("[UNK]",),
-    "<mask>": ("[MASK]",),
-    "<cls>": ("[CLS]", "<s>"),
-    "<sep>": ("[SEP]", "</s>"),
-}
 LONGEST_WORD = 16  # tokens; a script without spaces would otherwise make a row one word
 _FULL_STOPS = tuple(".!?。！？۔؟।")
 _AFTER_A_STOP = " \n\"'”’»)]」』"
@@ -26,22 +18,18 @@ _AFTER_A_STOP = " \n\"'”’»)]」』"
 class Vocabulary:
     """Each table has one more entry than the tokenizer has ids, so that padding's -1 looks up the last."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: TokenTemplate | None = None) -> None:
+        """A pretrained model's `template` may give the roles, such as `<mask>`, to tokens of other names."""
         self.tokenizer, self.eos = tokenizer, tokenizer.eos
+        roles = template.roles.items() if template else ()
+        self._roles = {f"<{role}>": i for role, i in roles}
 
     def find(self, name: str) -> int | None:
-        specials = self.tokenizer.special_tokens
-        return next((specials[n] for n in (name, *_SPELLINGS.get(name, ())) if n in specials), None)
+        return self._roles[name] if name in self._roles else find_special(self.tokenizer, name)
 
     def id(self, name: str) -> int:
         """Of a special token that an objective cannot do without."""
-        if (found := self.find(name)) is None:
-            raise UserError(
-                f"The objective needs the special token {' or '.join((name, *_SPELLINGS.get(name, ())))}, "
-                "which the tokenizer does not have. Use one that does, such as any from "
-                "`llm tokenizer train`, and prepare the corpora with it."
-            )
-        return found
+        return self._roles[name] if name in self._roles else need_special(self.tokenizer, name)
 
     @functools.cached_property
     def filler(self) -> int:

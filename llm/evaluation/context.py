@@ -58,9 +58,9 @@ class Fitter:
         check_writes(engine.config)
         self.engine, self._progress = engine, progress
         self.has_source = bool(engine.config.encoder)
-        framing = engine.framing
+        template = engine.template
         # The last token of an answer is predicted and never read, which makes room for one before it.
-        before = len(framing.target_opening) if self.has_source else max(0, len(framing.opening) - 1)
+        before = len(template.target_opening) if self.has_source else max(0, len(template.opening) - 1)
         self.longest = engine.context - before
         self.losses: collections.Counter[str] = collections.Counter()
 

@@ -5,16 +5,15 @@ from typing import NamedTuple
 from llm.convert import exporting
 from llm.convert.architecture import Head
 from llm.convert.stored import Description, StoredModel
+from llm.convert.templates import template_in
 from llm.errors import UserError
-from llm.experiment.framing import framing_of
 from llm.experiment.recipe import Recipe
 from llm.finetuning.config import FinetuneConfig, TaskConfig
 from llm.finetuning.examples import Examples
 from llm.finetuning.settling import fits, settled
 from llm.finetuning.tasks import TASKS, Task
 from llm.finetuning.template import Template
-from llm.inference.framing import UNLIMITED
-from llm.model.config import HeadConfig, ModelConfig
+from llm.model.config import UNLIMITED, HeadConfig, ModelConfig
 
 
 class Adapted(NamedTuple):
@@ -25,10 +24,11 @@ class Adapted(NamedTuple):
 
 def template_of(stored: StoredModel, config: FinetuneConfig, model: ModelConfig) -> Template:
     stored.check_has_a_stack()
-    known, framing = stored.description, framing_of(stored, (config.language, config.target_language))
-    assert stored.tokenizer
+    known, special = stored.description, template_in(stored, (config.language, config.target_language), model)
     origin = known.origin.config if known.origin else None
-    template = Template.of(stored.tokenizer, model, framing, config, known.objective, origin, known.head)
+    template = Template.of(
+        stored.need_tokenizer(), model, special, config, known.objective, origin, known.head
+    )
     if template.layout == "text" and not stored.has_output_layer:
         raise UserError(f"{stored.name} was saved without its output layer, so it cannot write text.")
     return template
@@ -56,7 +56,7 @@ def adapt(base: StoredModel, recipe: Recipe, train: Examples) -> Adapted:
     head = None if writes else (kept or _new_head(base, kind, template)).replace(labels=task.head_labels)
 
     assert model.vocab_size
-    ours = known.tokenizer or not known.origin or template.tokenizer is not base.tokenizer
+    ours = not base.has_imported_tokenizer or template.tokenizer is not base.tokenizer
     description = Description(
         model=model.replace(vocab_size=model.vocab_size + template.added_tokens),
         head=head,
@@ -67,6 +67,7 @@ def adapt(base: StoredModel, recipe: Recipe, train: Examples) -> Adapted:
         tokenizer=template.tokenizer.stored_name if ours else None,
         fingerprint=template.tokenizer.fingerprint,
         origin=known.origin and known.origin.replace(spellings={}),
+        template=template.special if known.origin or known.template else None,
     )
     return Adapted(task, description, bool(kept))
 

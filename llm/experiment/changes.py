@@ -167,6 +167,7 @@ def check_hosts_agree(inputs: Opened, until: int | None) -> None:
         "the contents of the corpus": inputs.digests,
         "the order of the corpora": list(inputs.digests),
         "the tokenizer": inputs.tokenizer.fingerprint,
+        "what init_from brings": inputs.inherited and inputs.inherited.model_dump_json(),
         "--until": until,
         "the version of": record.versions() | {"python": None},
     }

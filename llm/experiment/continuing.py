@@ -10,7 +10,7 @@ from llm import schema, storage
 from llm.data.config import DataConfig
 from llm.data.corpus import MANIFEST, concurrently, open_all
 from llm.data.mixture import Stages
-from llm.experiment.pretrained import Pretrained, open_pretrained, suited_rate, with_positions_for
+from llm.experiment.pretrained import Pretrained, framing_of, open_pretrained, suited_rate, with_positions_for
 from llm.experiment.recipe import Recipe
 from llm.experiment.shares import MAX_EPOCHS
 
@@ -86,6 +86,13 @@ def _as_described(pretrained: Pretrained) -> dict[str, Any]:
     objective = known.objective or (published.objective if published else None)
     if objective and objective.sentence_task and "sentence/out/kernel" not in pretrained.stored.weights:
         objective = objective.replace(sentence_task=None)
+    if (
+        objective
+        and not known.objective
+        and model.family == "encoder-decoder"
+        and pretrained.stored.tokenizer
+    ):
+        objective = objective.replace(framing=framing_of(pretrained.stored))
 
     if published:
         mask_documents = published.data.mask_documents

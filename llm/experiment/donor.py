@@ -47,8 +47,7 @@ def _same_ids(stored: StoredModel, ours: Tokenizer) -> bool:
     """Whether one vocabulary is the start of the other. A model without a tokenizer is taken on trust."""
     if stored.description.fingerprint == ours.fingerprint or not stored.tokenizer:
         return True
-    count = min(ours.vocab_size, stored.tokenizer.vocab_size)
-    return ours.vocabulary()[:count] == stored.tokenizer.vocabulary()[:count]
+    return ours.shares_ids(stored.tokenizer)
 
 
 class Donor:

@@ -12,6 +12,7 @@ from llm.model.config import NO_STACK
 from llm.objectives.config import KINDS
 from llm.objectives.feeds import FEEDS, Feed
 from llm.tokenizer import Tokenizer, load_tokenizer
+from llm.tokenizer.template import TokenTemplate
 
 _A = {
     "decoder": "a decoder-only",
@@ -26,7 +27,12 @@ def check_pretrains(recipe: Recipe) -> None:
         raise UserError("This command is for pretraining, and the recipe fine-tunes.")
 
 
-def make_feed(recipe: Recipe, corpora: Mapping[str, Corpus], tokenizer: Tokenizer | None = None) -> Feed:
+def make_feed(
+    recipe: Recipe,
+    corpora: Mapping[str, Corpus],
+    tokenizer: Tokenizer | None = None,
+    inherited: TokenTemplate | None = None,
+) -> Feed:
     """Raises at any misfit. Without a tokenizer, the feed is good only for shapes and counts."""
     objective, family = recipe.objective, recipe.model.family
     check_pretrains(recipe)
@@ -40,9 +46,8 @@ def make_feed(recipe: Recipe, corpora: Mapping[str, Corpus], tokenizer: Tokenize
         )
     paired = {name for name, corpus in corpora.items() if corpus.paired}
     data = _with_languages(recipe.data, paired) if objective.marks_languages else recipe.data
-    feed = FEEDS[objective.kind](
-        objective, data, Vocabulary(tokenizer or load_tokenizer("bytes")), bool(paired), corpora
-    )
+    vocabulary = Vocabulary(tokenizer or load_tokenizer("bytes"), inherited)
+    feed = FEEDS[objective.kind](objective, data, vocabulary, bool(paired), corpora, inherited)
     # The lengths are sound only once the feed's own needs are met.
     if needs := list(feed.misfits(recipe.model)) or list(_misfits(recipe, feed)):
         raise UserError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from llm.data.corpus import Corpus
@@ -11,6 +11,7 @@ from llm.errors import UserError
 from llm.experiment.course import Course, Past
 from llm.experiment.feeding import check_pretrains, make_feed
 from llm.experiment.recipe import Recipe, with_vocabulary
+from llm.experiment.record import Inherited
 from llm.objectives.feeds import Feed
 from llm.tokenizer import Tokenizer, load_tokenizer
 
@@ -30,6 +31,8 @@ class Opened(Protocol):
     def digests(self) -> dict[str, str]: ...
     @property
     def sizes(self) -> dict[str, int]: ...
+    @property
+    def inherited(self) -> Inherited | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Inputs:
     stream: Stream
     feed: Feed
     course: Course
+    inherited: Inherited | None
 
     @property
     def digests(self) -> dict[str, str]:
@@ -50,20 +54,27 @@ class Inputs:
         return sizes(self.stream.corpora)
 
 
-def open_inputs(recipe: Recipe, past: Past | None = None) -> Inputs:
+def open_inputs(
+    recipe: Recipe,
+    past: Past | None = None,
+    inherit: Callable[[Tokenizer], Inherited | None] = lambda tokenizer: None,
+) -> Inputs:
+    """`inherit` tells what the run keeps of a pretrained model, given the corpora's tokenizer."""
     check_pretrains(recipe)
     past = past or Past()
     corpora = open_corpora(recipe.data)
     tokenizer = matching_tokenizer(recipe, corpora)
-    feed = make_feed(recipe, corpora, tokenizer)
+    inherited = inherit(tokenizer)
+    template = inherited.template if inherited else None
+    feed = make_feed(recipe, corpora, tokenizer, template)
     if past.languages and feed.data.languages and not recipe.data.languages:
         # A language keeps its number when corpora come and go.
         data = recipe.data.replace(languages=tuple(dict.fromkeys(past.languages + feed.data.languages)))
-        feed = make_feed(recipe.replace(data=data), corpora, tokenizer)
-    recipe = with_vocabulary(recipe, tokenizer.vocab_size).replace(data=feed.data)
+        feed = make_feed(recipe.replace(data=data), corpora, tokenizer, template)
+    recipe = with_vocabulary(recipe, (inherited or tokenizer).vocab_size).replace(data=feed.data)
     course = past.go_on(recipe, sizes(corpora))
     stream = Stream(recipe.data, corpora, recipe.train.seed, feed.shape, course.mixing)
-    return Inputs(recipe, tokenizer, stream, feed, course)
+    return Inputs(recipe, tokenizer, stream, feed, course, inherited)
 
 
 def matching_tokenizer(recipe: Recipe, corpora: Mapping[str, Corpus]) -> Tokenizer:

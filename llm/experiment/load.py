@@ -73,6 +73,11 @@ def _as_the_run_has_them(written: schema.Written, recipe: Recipe) -> dict[str, A
     found: dict[str, Any] = {"model": recipe.model.model_dump()}
     if pretrained.inherits_rate(written):
         found["optimizer"] = {"learning_rate": recipe.optimizer.learning_rate}
+    if (
+        recipe.objective.family == "encoder-decoder"
+        and written.get("objective.kind") == recipe.objective.kind
+    ):
+        found["objective"] = {"framing": recipe.objective.framing}
     if recipe.finetune:
         found |= {"data": {"seq_len": recipe.data.seq_len}} | pretrained.finetuning_defaults(written)
     return found

@@ -12,12 +12,14 @@ import numpy as np
 
 from llm import checkpoint, hosts, hub, storage
 from llm.convert import files, importing, native
-from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, StoredModel, Weight, flat
+from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, Origin, StoredModel, Weight, flat
+from llm.convert.templates import migrate_finetuned
 from llm.errors import UserError
 from llm.experiment.recipe import architecture
 from llm.experiment.run import MODEL, ORIGIN, RECORD, Run, find_run
 from llm.finetuning.lora import ADAPTERS, Lora
 from llm.hosts import gpu_memory
+from llm.tokenizer import load_stored
 from llm.tokenizer.extract import marks
 from llm.types import Params
 
@@ -151,23 +153,42 @@ def _from_run(name: str, run: Run, steps: Sequence[int], last: int) -> Checkpoin
 
 def weightless(run: Run) -> StoredModel:
     """A run's model, whether or not it has a checkpoint."""
-    recipe, folder = run.recipe, run.local
-    if recipe.finetune:
-        try:
-            description = Description.model_validate_json((folder / MODEL).read_bytes())
-        except ValueError as error:
-            raise UserError(f"{run.folder / MODEL} is damaged; restore it from a copy. {error}") from None
-        folder = folder if description.tokenizer else storage.local_folder(run.folder / ORIGIN, ["*"])
-    else:
-        description = Description(
-            model=architecture(recipe),
-            objective=recipe.objective,
-            dropout=recipe.train.dropouts,
-            languages=recipe.data.languages or (),
-            tokenizer=run.record.tokenizer,
-            fingerprint=run.record.fingerprint,
-        )
+    stored = _described(run, _finetuned(run) if run.recipe.finetune else _pretrained(run))
+    if stored.description.origin and not stored.description.template:
+        own = load_stored(run.local, run.record.tokenizer)
+        stored = _described(run, migrate_finetuned(stored, own))
+    return stored
+
+
+def _described(run: Run, description: Description) -> StoredModel:
+    folder = (
+        run.local if description.tokenizer else storage.local_folder(run.folder / ORIGIN, files.COMPANIONS)
+    )
     return _Weightless(str(run.folder), folder, description, {})
+
+
+def _pretrained(run: Run) -> Description:
+    recipe, inherited = run.recipe, run.record.inherited
+    description = Description(
+        model=architecture(recipe),
+        objective=recipe.objective,
+        dropout=recipe.train.dropouts,
+        languages=recipe.data.languages or (),
+        tokenizer=run.record.tokenizer,
+        fingerprint=run.record.fingerprint,
+    )
+    if not inherited:
+        return description
+    origin = Origin(config=inherited.config, spellings={}) if inherited.config else None
+    description = description.replace(template=inherited.template, origin=origin)
+    return description.replace(tokenizer=None, fingerprint=None) if inherited.tokenizer_files else description
+
+
+def _finetuned(run: Run) -> Description:
+    try:
+        return Description.model_validate_json((run.local / MODEL).read_bytes())
+    except ValueError as error:
+        raise UserError(f"{run.folder / MODEL} is damaged; restore it from a copy. {error}") from None
 
 
 class _Weightless(StoredModel):

@@ -9,7 +9,8 @@ from llm.errors import UserError
 from llm.experiment.recipe import Recipe
 from llm.experiment.run import find_run
 from llm.finetuning.config import EPOCHS, SPAN_WINDOW
-from llm.inference.framing import UNLIMITED
+from llm.model.config import UNLIMITED
+from llm.objectives.config import KINDS
 
 if TYPE_CHECKING:
     from llm.convert.stored import StoredModel
@@ -80,7 +81,23 @@ def for_pretraining(written: schema.Written, location: str) -> dict[str, Any]:
         left_out |= set(OUTPUT_KEYS)
     log.info("The architecture is that of %s, but for the model keys that you set yourself.", location)
     model = with_positions_for(config.model_dump(exclude=left_out), written)
-    return {"model": model} | _rate_for_trained_weights(written, pretrained)
+    return {"model": model} | _framing(written, pretrained) | _rate_for_trained_weights(written, pretrained)
+
+
+def _framing(written: schema.Written, pretrained: Pretrained) -> dict[str, Any]:
+    """An encoder-decoder keeps its BOS token, or its lack of one."""
+    stored, takes_framing = pretrained.stored, written.get("objective.kind") in KINDS["encoder-decoder"]
+    if not takes_framing or written.get("objective.framing") == "language":
+        return {}
+    if stored.config.family != "encoder-decoder" or not stored.tokenizer:
+        return {}
+    return {"objective": {"framing": framing_of(stored)}}
+
+
+def framing_of(stored: "StoredModel") -> str:
+    from llm.convert.templates import stored_template
+
+    return "bos" if stored_template(stored).opening else "plain"
 
 
 def with_positions_for(model: dict[str, Any], written: schema.Written) -> dict[str, Any]:

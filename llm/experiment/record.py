@@ -13,6 +13,7 @@ import pydantic
 
 from llm.experiment.recipe import Recipe
 from llm.model.config import Execution
+from llm.tokenizer.template import TokenTemplate
 
 # In format 1, no start changed the batch or the mixture, or skipped rows. For format 2, see `migrate`.
 FORMAT = 3
@@ -66,10 +67,24 @@ class Start(pydantic.BaseModel):
         return self.chosen.microbatch_size if self.chosen else self.recipe.train.microbatch
 
 
+class Inherited(pydantic.BaseModel):
+    """What a pretraining run keeps of the model that it began from, besides the weights."""
+
+    template: TokenTemplate
+    vocab_size: int
+    """With the rows that pad the model's token tables, since the softmax runs over those too."""
+    config: dict[str, Any] | None
+    """The model's `config.json`, unless the run has another architecture."""
+    tokenizer_files: bool
+    """The run's folder has a copy of the model's tokenizer files, which serve for inference and export."""
+
+
 class Record(pydantic.BaseModel):
     format: int = FORMAT
     tokenizer: str
     fingerprint: str
+    inherited: Inherited | None = None
+    """Not before format 3."""
     saved: int | None = None
     """The newest checkpoint that the run is known to have, or 0. Not before format 3."""
     healthy: int | None = None

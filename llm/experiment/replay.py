@@ -8,7 +8,8 @@ from llm import schema
 from llm.checkpoint_files import saved_steps
 from llm.errors import UserError
 from llm.experiment.changes import other_rows
-from llm.experiment.inputs import Inputs, open_inputs
+from llm.experiment.inheriting import open_run_inputs
+from llm.experiment.inputs import Inputs
 from llm.experiment.load import load_recipe
 from llm.experiment.recipe import RECIPE_FILE
 from llm.experiment.run import Run, find_run
@@ -26,7 +27,7 @@ def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Itera
     """For a run, with the recipe and corpora that each step had. Overrides say where corpora have moved."""
     recipe, run = load_recipe(source, overrides), _run(source)
     if not run:
-        inputs = open_inputs(recipe)
+        inputs = open_run_inputs(recipe)
         yield from ((step, inputs) for step in steps)
         return
     history = run.history(recipe)
@@ -34,7 +35,7 @@ def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Itera
     @functools.lru_cache(1)
     def opened(first_step: int) -> Inputs:
         start, past, _ = leg = history.leg(first_step)
-        inputs = open_inputs(recipe if leg is history.legs[-1] else run.located(start, recipe), past)
+        inputs = open_run_inputs(recipe if leg is history.legs[-1] else run.located(start, recipe), past, run)
         if difference := other_rows(start, inputs):
             raise UserError(f"These would not be the rows that {source} trained on: {'; '.join(difference)}")
         return inputs

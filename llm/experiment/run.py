@@ -27,7 +27,7 @@ RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
 SET_ASIDE = "set-aside"
 MODEL = "model.json"  # of a fine-tuning run: what its weights are
-ORIGIN = "origin"  # and the tokenizer files of the imported model that it began from
+ORIGIN = "origin"  # the tokenizer files of the imported model that a run began from
 
 
 class Run:
@@ -172,6 +172,7 @@ def record_start(
     record = Record(
         tokenizer=tokenizer.stored_name,
         fingerprint=tokenizer.fingerprint,
+        inherited=inputs.inherited,
         saved=step,
         healthy=healthy and min(healthy, step),
         starts=starts,

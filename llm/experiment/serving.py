@@ -8,9 +8,9 @@ import pydantic
 
 from llm import sharding
 from llm.convert.stored import StoredModel, flat, nested
+from llm.convert.templates import Languages, template_in
 from llm.errors import UserError
 from llm.experiment import runtime
-from llm.experiment.framing import Languages, framing_of
 from llm.experiment.models import open_model
 from llm.inference.engine import Engine
 from llm.inference.language_model import LanguageModel
@@ -60,11 +60,11 @@ def load_engine(
         raise UserError(
             f"{stored.name} was saved without its output layer, so it cannot predict tokens.{advice}"
         )
-    config, framing, devices = stored.config, framing_of(stored, languages), sharding.make_mesh(dict(mesh))
+    config, template, devices = stored.config, template_in(stored, languages), sharding.make_mesh(dict(mesh))
     model = transformer.Transformer(config, inference_options(config))
     params = load_for_inference(stored, model, {"backbone": transformer.shapes(config, devices)})
     assert stored.tokenizer
-    return make_engine(model, params["backbone"], stored.tokenizer, devices, framing)
+    return make_engine(model, params["backbone"], stored.tokenizer, devices, template)
 
 
 def load_for_inference(stored: StoredModel, model: transformer.Transformer, shapes: Params) -> Params:

@@ -4,12 +4,12 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
+from llm.convert.templates import template_in
 from llm.errors import UserError
 from llm.evaluation.context import Fitter, check_window, check_writes, longest_output
 from llm.evaluation.examples import Example, check_special_tokens, read_examples
 from llm.evaluation.scoring import evaluate
 from llm.evaluation.task import Task, load_task
-from llm.experiment.framing import framing_of
 from llm.experiment.models import weightless
 from llm.experiment.recipe import Recipe, architecture
 from llm.experiment.run import Run
@@ -49,11 +49,11 @@ def open_tasks(
             return lambda params: {}
         stored = weightless(run)
         model = Transformer(stored.config, inference_options(stored.config, recipe.execution))
-        framing = framing_of(stored)
+        template = template_in(stored)
 
         def engine_with(params: Params) -> Engine:
             assert stored.tokenizer
-            return make_engine(model, dict(params["backbone"]), stored.tokenizer, trainer.mesh, framing)
+            return make_engine(model, dict(params["backbone"]), stored.tokenizer, trainer.mesh, template)
 
         def score(params: Params) -> dict[str, float]:
             engine = engine_with(params)

@@ -58,6 +58,8 @@ class _Inputs:
     course: Course
     digests: dict[str, str]
     sizes: dict[str, int]
+    inherited: None = None
+    """A fine-tuning run has it all in its model's description."""
 
 
 def _with_length(recipe: Recipe, length: int) -> Recipe:

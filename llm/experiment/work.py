@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from jax.sharding import Mesh
 
+from llm.convert import files
 from llm.convert.stored import StoredModel
 from llm.data import workers
 from llm.data.loader import MOST_WORKERS, DataLoader
@@ -18,11 +19,12 @@ from llm.experiment.course import Past
 from llm.experiment.donor import Donor, check_vocabulary
 from llm.experiment.estimate.devices import Devices
 from llm.experiment.estimate.workload import Workload
-from llm.experiment.inputs import Inputs, Opened, open_inputs
+from llm.experiment.inheriting import open_run_inputs
+from llm.experiment.inputs import Inputs, Opened
 from llm.experiment.load import resuming
 from llm.experiment.models import exact_name, open_on_all_hosts
 from llm.experiment.recipe import Recipe
-from llm.experiment.run import Run
+from llm.experiment.run import ORIGIN, Run
 from llm.experiment.shares import mixture_table
 from llm.model.config import NO_STACK
 from llm.objectives.base import Objective
@@ -81,7 +83,7 @@ class Pretraining:
         self, recipe: Recipe, past: Past, objective: type[Objective] | None, resumed: Run | None = None
     ) -> None:
         recipe = resuming(recipe, resumed) if resumed else recipe
-        self.inputs, self._past, self._objective = open_inputs(recipe, past), past, objective
+        self.inputs, self._past, self._objective = open_run_inputs(recipe, past, resumed), past, objective
         self._resumed = resumed
 
     @functools.cached_property
@@ -109,9 +111,12 @@ class Pretraining:
         )
 
     def donor(self, wanted: Params) -> Donor | None:
-        if not self._pretrained:
+        stored, tokenizer = self._pretrained, self.inputs.tokenizer
+        if not stored:
             return None
-        return Donor(self._pretrained, self.inputs.recipe, wanted, self.inputs.tokenizer)
+        keeps_all_rows = self.inputs.inherited and tokenizer.vocab_size <= stored.need_tokenizer().vocab_size
+        rows = stored.config.vocab_size if keeps_all_rows else None
+        return Donor(stored, self.inputs.recipe, wanted, tokenizer, rows)
 
     def pretrained(self) -> str | None:
         return exact_name(self._pretrained) if self._pretrained else None
@@ -142,4 +147,6 @@ class Pretraining:
         return None
 
     def store(self, folder: Path) -> None:
-        pass
+        if self._pretrained and self.inputs.inherited and self.inputs.inherited.tokenizer_files:
+            (folder / ORIGIN).mkdir()
+            files.copy_companions(self._pretrained.folder, folder / ORIGIN)

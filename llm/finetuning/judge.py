@@ -60,7 +60,7 @@ class Judge:
         with jax.set_mesh(self.mesh):
             backbone = lora.applied(params, merge=True) if lora else dict(params["backbone"])
         params.clear()
-        engine = make_engine(self.objective.model, backbone, template.tokenizer, self.mesh, template.framing)
+        engine = make_engine(self.objective.model, backbone, template.tokenizer, self.mesh, template.special)
         penalty = _LENGTH_PENALTY if beams > 1 else 1.0
         sampling = Sampling(self.task.max_tokens, temperature=0, beams=beams, length_penalty=penalty)
         completions = engine.generate(prompts, sampling, lambda done: self.progress(done, len(prompts)))

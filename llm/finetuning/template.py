@@ -9,11 +9,11 @@ import numpy as np
 from llm.data.vocabulary import Vocabulary
 from llm.errors import UserError
 from llm.finetuning.config import FinetuneConfig
-from llm.inference.framing import UNLIMITED, Framing
-from llm.model.config import HeadConfig, ModelConfig
+from llm.model.config import UNLIMITED, HeadConfig, ModelConfig
 from llm.objectives.config import ObjectiveConfig
 from llm.tokenizer import Tokenizer, frames
 from llm.tokenizer.extract import extended, extract_frame, marks
+from llm.tokenizer.template import TokenTemplate
 from llm.types import Batch, Tokens
 
 Ids = Sequence[int]
@@ -32,7 +32,7 @@ class Template:
     tokenizer: Tokenizer
     """The model's, or one that has the extract layout's tokens too."""
     model: ModelConfig
-    framing: Framing
+    special: TokenTemplate
     layout: Literal["own", "extract", "text"]
     """For a head: with the model's own special tokens, or with start, delimiter and extract. Or no head."""
     frame: frames.Frame
@@ -46,14 +46,14 @@ class Template:
         cls,
         tokenizer: Tokenizer,
         model: ModelConfig,
-        framing: Framing,
+        special: TokenTemplate,
         config: FinetuneConfig,
         objective: ObjectiveConfig | None = None,
         origin: Mapping[str, Any] | None = None,
         head: HeadConfig | None = None,
     ) -> Self:
         """`objective` is the pretraining's; `origin` an imported model's config; `head` any that it has."""
-        family, task, opening = model.family, config.task, framing.opening
+        family, task = model.family, config.task
         writes = config.text_to_text
         if writes is None:
             writes = family == "encoder-decoder" and head is None and task != "tag"
@@ -62,29 +62,23 @@ class Template:
                 fix = "Leave finetune.text_to_text unset" if writes else "Start from a model with a decoder"
                 raise UserError(f"An encoder cannot write text. {fix}.")
             keeps_end = family == "decoder" or bool(objective and objective.truncate_source == "start")
-            return cls(tokenizer, model, framing, "text", _framed(framing, tokenizer), None, keeps_end)
+            return cls(tokenizer, model, special, "text", special.frame, None, keeps_end)
         if config.prefix:
             raise UserError("finetune.prefix is for a model that writes its answer, and this one has a head.")
-        if family == "encoder":
-            own = _for_encoder(tokenizer, model, objective, imported=origin is not None)
-            return cls(tokenizer, model, framing, "own", own)
-        if family == "encoder-decoder":
-            if task == "tag":
-                raise UserError("An encoder-decoder cannot tag words. Start from an encoder or a decoder.")
-            return cls(tokenizer, model, framing, "own", _framed(framing, tokenizer))
+        if family == "encoder-decoder" and task == "tag":
+            raise UserError("An encoder-decoder cannot tag words. Start from an encoder or a decoder.")
+        if family != "decoder":
+            return cls(tokenizer, model, special, "own", special.frame)
         frame = extract_frame(tokenizer)
         if origin is not None and frame != tokenizer.frame:
             frame = None  # an import's tokens only seem spare, and its export would not frame with them
         if frame is None and origin is not None and head:
-            frame = tokenizer.frame
-            if frame is None or list(opening) != tokenizer.opening:  # its settings overrule tokenizer.json
-                frame = frames.untyped([*opening, "A"], [*opening, "A", *opening, "B"])
-            return cls(tokenizer, model, framing, "own", frame, origin.get("pad_token_id"))
+            return cls(tokenizer, model, special, "own", special.frame, origin.get("pad_token_id"))
         if frame is None:
-            tokenizer = extended(tokenizer, opening[0] if len(opening) == 1 else None)
+            tokenizer = extended(tokenizer, special.opening[0] if len(special.opening) == 1 else None)
             frame = tokenizer.frame
         assert frame
-        return cls(tokenizer, model, framing, "extract", frame)
+        return cls(tokenizer, model, special, "extract", frame)
 
     @property
     def added_tokens(self) -> int:
@@ -144,7 +138,7 @@ class Template:
             padded(rows, length, Vocabulary(self.tokenizer).filler),
             np.tile(np.arange(length, dtype=np.int32), (len(rows), 1)),
             real_NT.astype(np.int32),
-            self.framing.types and np.full(real_NT.shape, self.framing.types[side], np.int32),
+            self.special.types and np.full(real_NT.shape, self.special.types[side], np.int32),
         )
 
     def batch(self, rows: Sequence[Row], length: int) -> Batch:
@@ -152,8 +146,8 @@ class Template:
         tokens, stack = self.tokens([row.ids for row in rows], length, 0), self.model.last
         if self.model.family == "encoder-decoder":
             # As transformers' heads: the decoder is fed the input, shifted.
-            assert self.framing.start is not None
-            shifted = self.tokens([[self.framing.start, *row.ids[:-1]] for row in rows], length, 1)
+            assert self.special.start is not None
+            shifted = self.tokens([[self.special.start, *row.ids[:-1]] for row in rows], length, 1)
             return Batch(shifted, None, {}, tokens)
         if tokens.types is None and (stack.token_types > 1 or stack.relative_types):
             tokens = tokens._replace(types=padded([row.types for row in rows], length))
@@ -177,23 +171,3 @@ def _longest_first(lengths: list[int], room: int) -> list[int]:
         return [min(length, room) for length in lengths]
     shorter = min(*lengths, room // 2)
     return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
-
-
-def _framed(framing: Framing, tokenizer: Tokenizer) -> frames.Frame:
-    between = [tokenizer.eos] * (1 + bool(framing.target_opening))
-    opening, closing = framing.opening, framing.closing
-    return frames.untyped([*opening, "A", *closing], [*opening, "A", *between, "B", *closing])
-
-
-def _for_encoder(
-    tokenizer: Tokenizer, model: ModelConfig, objective: ObjectiveConfig | None, imported: bool
-) -> frames.Frame:
-    if imported and tokenizer.frame:
-        return tokenizer.frame
-    stack, vocabulary = model.last, Vocabulary(tokenizer)
-    cls, sep = vocabulary.find("<cls>"), vocabulary.find("<sep>")
-    if cls is None or sep is None:
-        raise UserError("An encoder's input needs tokens such as [CLS] and [SEP], which its tokenizer lacks.")
-    typed = (stack.token_types > 1 or stack.relative_types) and not (objective and objective.language_types)
-    permuted = objective.kind == "permutation" if objective else stack.query_stream
-    return frames.for_encoder(tokenizer.special_tokens, cls, sep, typed, permuted)

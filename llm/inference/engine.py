@@ -15,11 +15,12 @@ from llm.errors import UserError
 from llm.inference import decode, programs
 from llm.inference.batches import Ids, batches, padded, rounded
 from llm.inference.drafts import Draft, Step
-from llm.inference.framing import UNLIMITED, Framing
 from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, Sampling, Score
 from llm.inference.spelling import Speller
+from llm.model.config import UNLIMITED
 from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
+from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
 Progress = Callable[[int], None] | None
@@ -50,7 +51,7 @@ class Engine:
     """The backbone's."""
     tokenizer: Tokenizer
     mesh: jax.sharding.Mesh
-    framing: Framing = dataclasses.field(default_factory=Framing)
+    template: TokenTemplate
 
     def __post_init__(self) -> None:
         self.config = self.model.config
@@ -63,24 +64,24 @@ class Engine:
 
     def room(self, continuation: int) -> int:
         """The most ids of a prompt that fit beside so many more."""
-        return self.context - len(self.framing.around(())) - (0 if self._has_source else continuation)
+        return self.context - len(self.template.around(())) - (0 if self._has_source else continuation)
 
     def _row(self, prompt: Ids, continuation: Ids = ()) -> Row:
-        framing, framed = self.framing, self.framing.around(prompt)
-        if framing.start is not None:
+        template, framed = self.template, self.template.around(prompt)
+        if template.start is not None:
             if len(framed) > self.context:
                 raise UserError(
                     f"The prompt's {len(framed)} tokens do not fit the model's context of {self.context}. "
                     "Shorten the prompt."
                 )
-            return Row((framing.start, *framing.target_opening, *continuation), tuple(framed))
+            return Row((template.start, *template.target_opening, *continuation), tuple(framed))
         framed = framed or [self.tokenizer.eos]
-        ranks = (*[0] * len(framed), *range(1, len(continuation) + 1)) if framing.prefix else None
+        ranks = (*[0] * len(framed), *range(1, len(continuation) + 1)) if template.prefix else None
         return Row((*framed, *continuation), (), ranks)
 
     def _tokens(self, rows: Sequence[Row], count: int, left: bool = False) -> tuple[Tokens, Tokens | None]:
         ids, sources, ranks = zip(*rows, strict=True)
-        source_type, own_type = self.framing.types or (None, None)
+        source_type, own_type = self.template.types or (None, None)
         length = max(map(len, ids))
         length = length if left and self._has_source else rounded(length)
         tokens = padded(ids, count, length, own_type, left)
@@ -172,7 +173,7 @@ class Engine:
             with jax.set_mesh(self.mesh):
                 state = self._start([rows[n] for n in owners], count, width, max(d.limit for d in own))
                 if width > 1:
-                    searches = decode.search(advance, state, own, len(self.framing.target_opening))
+                    searches = decode.search(advance, state, own, len(self.template.target_opening))
                     for owner, ended in zip(owners, searches, strict=True):
                         found[owner] = dict(enumerate(ended))
                 else:
@@ -215,7 +216,7 @@ class Engine:
                 else f"The prompt's {len(row.ids)} tokens and {limit} more"
             )
             raise UserError(f"{asked} do not fit the model's context of {self.context}. {fix}")
-        ends = {self.tokenizer.eos, *self.framing.ends}
+        ends = {self.tokenizer.eos, *self.template.ends}
         return Draft(sampling, self.speller.after, ends, () if self._has_source else row.ids, limit)
 
     def _cached_tokens(self) -> int:

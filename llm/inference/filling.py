@@ -37,7 +37,7 @@ def fill(engine: Engine, texts: Sequence[str], sampling: Sampling) -> list[Compl
 
 
 def _question(engine: Engine, text: str) -> Question:
-    ids, mask = engine.framing.around(engine.speller.marked(text)), engine.speller.mask
+    ids, mask = engine.template.around(engine.speller.marked(text)), engine.speller.mask
     if not (places := [place for place, i in enumerate(ids) if i == mask]):
         raise UserError(
             f"An encoder fills masks, and the prompt {text[:60]!r} has none. Write [MASK] or <mask> in it."

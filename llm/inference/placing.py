@@ -4,7 +4,6 @@ import jax
 from flax import traverse_util
 
 from llm.inference.engine import Engine
-from llm.inference.framing import Framing
 from llm.inference.programs import hidden_states
 from llm.model import execution
 from llm.model.config import Execution, ModelConfig
@@ -12,6 +11,7 @@ from llm.model.kernels import check
 from llm.model.stack import apart
 from llm.model.transformer import Transformer, shapes
 from llm.tokenizer import Tokenizer
+from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
 _CHECKED = 304  # tokens in the prompts of the start-up check: several tiles, and a part of one
@@ -51,7 +51,11 @@ def _cases(config: ModelConfig) -> list[check.Case]:
 
 
 def make_engine(
-    model: Transformer, backbone: Params, tokenizer: Tokenizer, mesh: jax.sharding.Mesh, framing: Framing
+    model: Transformer,
+    backbone: Params,
+    tokenizer: Tokenizer,
+    mesh: jax.sharding.Mesh,
+    template: TokenTemplate,
 ) -> Engine:
     """Empties `backbone`, and goes a weight at a time, so that the model need never be held twice."""
     weights, options, placed = traverse_util.flatten_dict(backbone), model.execution, {}
@@ -69,4 +73,4 @@ def make_engine(
     params = traverse_util.unflatten_dict(placed)
     for own in (params[name] for name in model.config.stacks if 0 in params[name]["layers"]):
         own["layers"] = tuple(own["layers"].values())
-    return Engine(model, params, tokenizer, mesh, framing)
+    return Engine(model, params, tokenizer, mesh, template)

@@ -9,6 +9,7 @@ from llm.schema import Config, Count, CountOrZero, Positive, Texts
 Heads = tuple[int, int, int]  # query heads, key/value heads and their width
 Activation = Literal["gelu_tanh", "gelu", "relu", "relu_squared", "silu"]
 GATES = {"elman": 1, "gru": 3, "lstm": 4}  # of each recurrent block
+UNLIMITED = 512  # the context of a model that states none; T5 and XLNet were trained on this many tokens
 NO_STACK = "embeddings"  # the family of a model that has nothing else
 _OF_ATTENTION = ("heads", "kv_heads", "head_width", "scale_scores", "attention_bias", "qkv_bias", "windows")
 _AROUND_A_STACK = (

@@ -177,6 +177,15 @@ class Tokenizer(abc.ABC):
         resumes = (at, at + 1)  # some tokenizers put the space back by themselves
         return next((n for n in resumes if left + ids(n, at + _CONTEXT) == whole), None)
 
+    def shares_ids(self, other: "Tokenizer") -> bool:
+        """Whether one vocabulary is the start of the other."""
+        count = min(self.vocab_size, other.vocab_size)
+        return self.vocabulary()[:count] == other.vocabulary()[:count]
+
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        """Whether the two split ordinary text alike, as far as a few samples show."""
+        return all(self._encode(probe) == other._encode(probe) for probe in _PROBES[:-1])
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of what the tokenizer does, whatever its name, its file or its library's version."""

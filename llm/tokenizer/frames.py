@@ -69,10 +69,3 @@ def written(frame: Frame, pieces: Sequence[str]) -> dict[str, Any]:
     ids = [part for layout in frame for part, _ in layout if isinstance(part, int)]
     special = {pieces[i]: {"id": pieces[i], "ids": [i], "tokens": [pieces[i]]} for i in ids}
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
-
-
-def for_encoder(special: Mapping[str, int], cls: int, sep: int, typed: bool, permuted: bool) -> Frame:
-    """As it was pretrained here."""
-    if not (typed or permuted) and special.get("<s>") == cls:
-        return named("bos", {"bos": cls, "eos": sep})  # as RoBERTa's own tokenizer parts two texts
-    return named("permutation" if permuted else "masked", {"cls": cls, "sep": sep}, typed)

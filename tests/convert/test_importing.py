@@ -250,9 +250,9 @@ def test_a_token_that_the_model_has_no_row_for_is_refused(cli, copy):
 
 def test_the_tokenizer_s_config_can_ask_for_an_opening_token(copy):
     path = copy("gpt") / "tokenizer_config.json"
-    assert open_model(path.parent).opening == []
+    assert stored_template(open_model(path.parent)).opening == ()
     path.write_text(json.dumps({"add_bos_token": True, "bos_token": {"content": "<s>"}}))
-    assert open_model(path.parent).opening == [258]
+    assert stored_template(open_model(path.parent)).opening == (258,)
 
 
 def test_chat_templates_are_kept_and_an_inner_model_is_named(cli, copy, tmp_path):

@@ -6,10 +6,10 @@ from llm.evaluation.examples import read_examples
 from llm.evaluation.scoring import evaluate
 from llm.evaluation.task import load_task
 from llm.inference.engine import Engine
-from llm.inference.framing import Framing
 from llm.inference.sampling import Completion, Score
 from llm.tokenizer import load_tokenizer
-from tests.helpers import GPT, model_config
+from llm.tokenizer.template import decoder_frame
+from tests.helpers import GPT, model_config, template_for
 
 BYTES = load_tokenizer("bytes")
 
@@ -32,8 +32,10 @@ class Scripted(Engine):
     def __init__(self, likelihood=None, write=None, context=1000, source=False, opening=(), tokenizer=BYTES):
         config = model_config("gpt", vocab_size=tokenizer.vocab_size, max_positions=context)
         config = config.replace(encoder=GPT) if source else config
-        framing = Framing((), (BYTES.eos,), BYTES.eos) if source else Framing(opening)
-        super().__init__(types.SimpleNamespace(config=config), {}, tokenizer, None, framing)
+        template = template_for(config)
+        if opening:
+            template = template.replace(frame=decoder_frame(opening))
+        super().__init__(types.SimpleNamespace(config=config), {}, tokenizer, None, template)
         self.likelihood, self.write, self.asked = likelihood or (lambda prompt, text: -len(text)), write, []
 
     def score(self, pairs, progress=None):

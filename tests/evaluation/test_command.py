@@ -12,11 +12,10 @@ from llm.evaluation.context import Fitter
 from llm.evaluation.task import load_task
 from llm.experiment.tasks import open_tasks
 from llm.inference.engine import Engine
-from llm.inference.framing import Framing
 from llm.model.transformer import Transformer
 from llm.types import Tokens
 from tests.evaluation.helpers import BYTES, jsonl, run
-from tests.helpers import GPT, mesh, metrics, model_config, random_params, stories
+from tests.helpers import GPT, mesh, metrics, model_config, random_params, stories, template_for
 
 TEXTS = [{"text": text[:40].rpartition(" ")[0]} for text in stories(8, 7)]
 
@@ -45,7 +44,7 @@ def test_the_command_gives_the_models_own_scores(cli, trained, tmp_path):
 def test_an_encoder_decoder_reads_the_prompt_and_writes_the_answer(tmp_path):
     config = model_config("gpt", vocab_size=BYTES.vocab_size, encoder=GPT, max_positions=16)
     model, params, eos = Transformer(config), random_params(config), BYTES.eos
-    engine = Engine(model, params, BYTES, mesh(), Framing((), (eos,), eos))
+    engine = Engine(model, params, BYTES, mesh(), template_for(model.config).replace(start=eos))
     task = load_task("lambada", data=jsonl(tmp_path / "a.jsonl", {"text": "I saw the cat"}))
     (record,) = run(engine, task)[1]
     target, source = (

@@ -6,10 +6,10 @@ from llm.finetuning.examples import read_examples
 from llm.finetuning.settling import settled
 from llm.finetuning.tasks import TASKS
 from llm.finetuning.template import Template
-from llm.inference.framing import Framing
 from llm.model.config import ModelConfig
 from llm.tokenizer import load_tokenizer
-from tests.helpers import GPT
+from llm.tokenizer.template import decoder_frame
+from tests.helpers import GPT, template_for
 
 BYTES = load_tokenizer("bytes")
 CLS, SEP, START, EOS = (BYTES.special_tokens[name] for name in ("<cls>", "<sep>", "<s>", "</s>"))
@@ -29,9 +29,11 @@ def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, openin
     """The task for a model of that family, and the file's examples."""
     stacks = {name: GPT | {"token_types": 2 * (family == "encoder")} for name in family.split("-")}
     model = ModelConfig(vocab_size=tokenizer.vocab_size, width=32, max_positions=128, **stacks)
-    framing = Framing((), (tokenizer.eos,), 0) if len(stacks) == 2 else Framing(opening)
+    special = template_for(model, tokenizer).replace(start=0 if len(stacks) == 2 else None)
+    if opening:
+        special = special.replace(frame=decoder_frame(opening))
     config, examples = FinetuneConfig(task=task, **settings), read(path, task, **settings)
-    template = Template.of(tokenizer, model, framing, config)
+    template = Template.of(tokenizer, model, special, config)
     return TASKS[task](settled(config, examples), template, seq_len), examples
 
 

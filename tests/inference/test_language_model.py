@@ -12,17 +12,16 @@ import pytest
 
 import llm
 from llm.convert.stored import Description, StoredModel
+from llm.convert.templates import template_in
 from llm.data.rows import Rows
 from llm.experiment.feeding import make_feed
-from llm.experiment.framing import framing_of
 from llm.experiment.recipe import architecture, with_vocabulary
 from llm.inference.engine import Engine
-from llm.inference.framing import Framing
 from llm.inference.language_model import LanguageModel
 from llm.model.transformer import PLAIN, Transformer
 from llm.tokenizer import load_tokenizer
 from llm.types import Tokens
-from tests.helpers import mesh, model_config, random_params, thorough
+from tests.helpers import mesh, model_config, random_params, template_for, thorough
 
 BYTES = load_tokenizer("bytes")
 PLACES = np.arange(40)[None]
@@ -33,14 +32,16 @@ def row(ids, **more):
 
 
 @functools.cache
-def random_model(stack, devices=(), **framing):
+def random_model(stack, devices=(), **template):
     config = model_config(stack, vocab_size=BYTES.vocab_size, tie_embeddings=False)
     params, forward = random_params(config), jax.jit(Transformer(config).apply)
 
     def log_probabilities(ids, **more):
         return np.asarray(jax.nn.log_softmax(forward({"params": params}, row(ids, **more))))[0, : len(ids)]
 
-    engine = Engine(Transformer(config), params, BYTES, mesh(*devices), Framing(**framing))
+    engine = Engine(
+        Transformer(config), params, BYTES, mesh(*devices), template_for(config).replace(**template)
+    )
     return LanguageModel(engine), log_probabilities
 
 
@@ -114,9 +115,9 @@ def trained_as(name, *overrides):
     feed, config = dataclasses.replace(make_feed(recipe, {}), paired=True), architecture(recipe)
     known = {"objective": recipe.objective, "languages": feed.data.languages or (), "tokenizer": "bytes"}
     stored = StoredModel(name, None, Description(model=config, **known), {})
-    framing = framing_of(stored, ("de", "en") if recipe.objective.marks_languages else (None, None))
+    template = template_in(stored, ("de", "en") if recipe.objective.marks_languages else (None, None))
     options = PLAIN.replace(layers="unroll") if name == "t5-tiny" else PLAIN
-    return feed, Engine(Transformer(config, options), random_params(config), BYTES, mesh(), framing)
+    return feed, Engine(Transformer(config, options), random_params(config), BYTES, mesh(), template)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ def test_an_encoder_decoder_is_given_what_it_was_trained_on(name):
         rows = Rows.of(np.array([ids + [-1] * (feed.shape.width - len(ids))]), paired=True)
         batch = feed.batch(rows._replace(languages=np.array([[1, 0]])))
         logs = jax.nn.log_softmax(forward({"params": engine.params}, batch.tokens, batch.source))[0]
-        return sum(float(logs[n, i]) for n, i in enumerate(target, len(engine.framing.target_opening)))
+        return sum(float(logs[n, i]) for n, i in enumerate(target, len(engine.template.target_opening)))
 
     model, texts = LanguageModel(engine), ["Ein Satz.", "Ein etwas längerer Satz."]
     for text, found in zip(texts, model.generate(texts, max_tokens=14, beams=2), strict=True):

@@ -57,9 +57,9 @@ class Written(Task):
         return prompts.join(prefix, self.field(self._source(example)))
 
     def _prompt_ids(self, text: str) -> list[int]:
-        framing = self.template.framing
+        framing = self.template.special
         return prompts.unframed(
-            prompts.encode(self.template.tokenizer, text), framing.opening, framing.closing
+            prompts.encode(self.template.tokenizer, text), special.opening, special.closing
         )
 
     def _sides(self, example: Example) -> tuple[list[int], list[int]]:
@@ -78,12 +78,12 @@ class Written(Task):
         ):
             return source, joined[len(source) :]
         ids = prompts.encode(self.template.tokenizer, target)
-        return source, prompts.unframed(ids, self.template.framing.target_opening)
+        return source, prompts.unframed(ids, self.template.special.target_opening)
 
     def _end(self, target: list[int]) -> list[int]:
         """The end-of-text id, unless the target spells an end. Chat formats put a line end after theirs."""
         tokenizer = self.template.tokenizer
-        ends = {tokenizer.eos, *self.template.framing.ends}
+        ends = {tokenizer.eos, *self.template.special.ends}
         if self.config.special_tokens == "parse":
             last = max((n for n, i in enumerate(target) if i in ends), default=None)
             if last is not None and not tokenizer.decode(target[last + 1 :]).strip():
@@ -91,19 +91,19 @@ class Written(Task):
         return [tokenizer.eos]
 
     def encode(self, examples: Examples) -> Encoded:
-        framing, eos = self.template.framing, self.template.tokenizer.eos
-        room, most = self.longest - len(framing.around(())), self.target_len or self.longest
+        special, eos = self.template.special, self.template.tokenizer.eos
+        room, most = self.longest - len(special.around(())), self.target_len or self.longest
         sources, targets, cut = [], [], []
         for number, example in enumerate(examples):
             source, target = self._sides(example)
-            target = [*framing.target_opening, *target, *self._end(target)]  # one that is cut has no end
+            target = [*special.target_opening, *target, *self._end(target)]  # one that is cut has no end
             if self._alone:  # the last token is no input; a long target leaves its prompt a quarter
                 kept = target[: min(most, room + 1 - max(1, min(len(source), room // 4)))]
                 prompt = self._within(source, room + 1 - len(kept))
             else:
                 kept, prompt = target[:most], self._within(source, room)
             cut += [number] * (len(prompt) + len(kept) < len(source) + len(target))
-            sources.append(framing.around(prompt) or [eos])
+            sources.append(special.around(prompt) or [eos])
             targets.append(kept)
         limits = f"data.seq_len, {self.longest} tokens" + f", or data.target_len, {most}" * (
             most != self.longest
@@ -118,13 +118,13 @@ class Written(Task):
         rows = [prompt + target[:-1] for prompt, target in pairs]
         T = width(rows, self.longest)
         tokens = self.template.tokens(rows, T, 1)
-        if self.template.framing.prefix:
+        if self.template.special.prefix:
             tokens = tokens._replace(ranks=padded([[*[0] * len(p), *range(1, len(t))] for p, t in pairs], T))
         weights_NT = padded([[0] * (len(p) - 1) + [1] * len(t) for p, t in pairs], T)
         return Batch(tokens, padded([p[1:] + t for p, t in pairs], T), {"next_token": weights_NT})
 
     def _translated(self, sources: list[list[int]], targets: list[list[int]], most: int) -> Batch:
-        template, start, T = self.template, self.template.framing.start, width(targets, most)
+        template, start, T = self.template, self.template.special.start, width(targets, most)
         assert start is not None
         tokens = template.tokens([[start, *target[:-1]] for target in targets], T, 1)
         source = template.tokens(sources, width(sources, self.longest), 0)
@@ -132,7 +132,7 @@ class Written(Task):
 
     @property
     def max_tokens(self) -> int:
-        limit, opening = self.template.limit, len(self.template.framing.target_opening)
+        limit, opening = self.template.limit, len(self.template.special.target_opening)
         return min(
             self.target_len or min(_WRITTEN, limit // 2),
             limit * 3 // 4 if self._alone else limit - opening - 1,
@@ -142,7 +142,7 @@ class Written(Task):
         template = self.template
         longest = min(self.longest, template.limit - self.max_tokens) if self._alone else self.longest
         whole = [self._prompt_ids(self._prompt(example)) for example in examples]
-        room = longest - len(template.framing.around(()))
+        room = longest - len(template.special.around(()))
         warn_of(
             examples,
             (n for n, ids in enumerate(whole) if len(ids) > room),

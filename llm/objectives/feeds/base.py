@@ -1,6 +1,7 @@
 """What every feed offers."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,25 @@ from llm.data.vocabulary import Vocabulary
 from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.objectives.config import ObjectiveConfig
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.template import TokenTemplate
 from llm.types import Batch
+
+
+def objective_template(
+    tokenizer: Tokenizer, family: str, objective: ObjectiveConfig | None, model: ModelConfig | None = None
+) -> TokenTemplate:
+    """The special-token template that an objective gives a model that it trains from random weights."""
+    kind = objective.kind if objective else None
+    if family == "encoder-decoder":
+        return TokenTemplate.for_encoder_decoder(tokenizer, objective.framing if objective else "plain")
+    if family != "encoder":
+        return TokenTemplate.for_decoder(tokenizer).replace(prefix=kind == "prefix")
+    typed = bool(model and (model.last.token_types > 1 or model.last.relative_types))
+    if objective and objective.language_types:
+        typed = False
+    permuted = kind == "permutation" if objective else bool(model and model.last.query_stream)
+    return TokenTemplate.for_encoder(tokenizer, typed, permuted)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +46,13 @@ class Feed:
     """Some corpus holds pairs."""
     corpora: Mapping[str, Corpus] = dataclasses.field(default_factory=dict)
     """Those that are there."""
+    inherited: TokenTemplate | None = None
+    """That of the pretrained model which the run began from."""
+
+    @functools.cached_property
+    def template(self) -> TokenTemplate:
+        family = str(self.config.family)
+        return self.inherited or objective_template(self.vocabulary.tokenizer, family, self.config)
 
     def __getstate__(self) -> dict[str, Any]:
         """A data loader's worker gets the tables that were made from the corpora, and not the corpora."""

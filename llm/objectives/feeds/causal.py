@@ -20,7 +20,8 @@ class CausalFeed(Feed):
 
     def batch(self, rows: Rows) -> Batch:
         real_BT = rows.ids[:, 1:] != PADDING
-        tokens = pack(rows.ids[:, :-1], self.vocabulary.eos, self.data.mask_documents)
+        (bos,) = self.template.opening or (None,)
+        tokens = pack(rows.ids[:, :-1], self.vocabulary.eos, self.data.mask_documents, bos)
         return Batch(tokens, rows.ids[:, 1:] * real_BT, {"next_token": real_BT.astype(np.float32)})
 
 

@@ -78,11 +78,10 @@ class DenoisingFeed(Feed):
                 if (chosen := (numbers == number) & ~rows.paired).any():
                     source[chosen], target[chosen] = self._corrupted(denoiser, rows.take(chosen))
 
-        framing, vocabulary = self.config.framing, self.vocabulary
-        if framing == "language":
-            start: int | np.ndarray = self._tags[rows.languages[:, 1:]]
-        else:
-            start = vocabulary.eos if framing == "bos" else vocabulary.id("<pad>")
+        start = (
+            self._tags[rows.languages[:, 1:]] if self.config.framing == "language" else self.template.start
+        )
+        assert start is not None
         real_BT = target[..., SEGMENT] > 0
         shifted_BT = np.where(changes(target[..., SEGMENT]), start, previous(target[..., ID], 0))
         return Batch(
@@ -129,14 +128,16 @@ class DenoisingFeed(Feed):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each segment gets its opening and closing tokens."""
 
-        def frame(number: int, x: np.ndarray, before: list[str], after: list[np.ndarray]) -> np.ndarray:
+        def frame(number: int, x: np.ndarray, before: list[int], after: list[np.ndarray]) -> np.ndarray:
             if not (before or after) and x.shape[1] == self.lengths[number]:
                 return x
             real_BT, opens_BT = x[..., SEGMENT] > 0, changes(x[..., SEGMENT])
-            opening = [(opens_BT & real_BT, with_ids(x, self.vocabulary.id(n))) for n in before]
+            opening = [(opens_BT & real_BT, with_ids(x, i)) for i in before]
             closing = [(np.roll(opens_BT, -1, axis=1) & real_BT, with_ids(x, ids)) for ids in after]
             return interleave(self.lengths[number], FILL, *opening, (real_BT, x), *closing)
 
-        bos = ["<s>"] if self.config.framing == "bos" else []
+        bos = list(self.template.opening)
         tags = [self._tags[rows.languages[:, :1]]] if self.config.framing == "language" else []
-        return frame(0, source, [*bos, tag] if tag else bos, tags), frame(1, target, bos, [])
+        return frame(0, source, [*bos, self.vocabulary.id(tag)] if tag else bos, tags), frame(
+            1, target, bos, []
+        )

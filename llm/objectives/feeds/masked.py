@@ -47,7 +47,7 @@ class MaskedFeed(Feed):
             if rows.paired.any():
                 laid[rows.paired] = self._pairs(rows.take(rows.paired))
         ids_BT, segments_BT, types_BT, runs_BT = np.moveaxis(laid, -1, 0)
-        ids_BT = np.where(ids_BT == vocabulary.eos, vocabulary.id("<sep>"), ids_BT)
+        ids_BT = np.where(ids_BT == vocabulary.eos, self.template.closing[0], ids_BT)
 
         words_BT = vocabulary.word_starts(ids_BT) if config.whole_words else None
         grouped = config.whole_words or config.longest_span > 1
@@ -72,7 +72,7 @@ class MaskedFeed(Feed):
     def _framed(self, *pieces: np.ndarray) -> np.ndarray:
         """`<cls>`, then each piece without its padding and with a `<sep>`."""
         B = len(pieces[0])
-        cls, sep = (np.full((B, 1), self.vocabulary.id(name), np.int32) for name in ("<cls>", "<sep>"))
+        cls, sep = (np.full((B, 1), i, np.int32) for i in self.template.around(()))
         ids_BT = np.concatenate([cls, *(part for piece in pieces for part in (piece, sep))], axis=1)
         types_T = np.repeat([0, *range(len(pieces))], [1, *(piece.shape[1] + 1 for piece in pieces)])
         laid = np.stack(np.broadcast_arrays(ids_BT, 1, types_T, 1), axis=-1, dtype=np.int32)
@@ -92,7 +92,7 @@ class MaskedFeed(Feed):
             [rows.ids, (sides_BT + 1) // 2, at(rows.languages, 1 - sides_BT % 2), sides_BT], axis=-1
         )
         opening = laid.copy()
-        opening[..., 0] = self.vocabulary.id("<cls>")
+        opening[..., 0] = self.template.opening[0]
         real_BT = sides_BT > 0
         return interleave(self.data.seq_len, _FILL, (changes(sides_BT) & real_BT, opening), (real_BT, laid))
 

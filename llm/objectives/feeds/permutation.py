@@ -102,6 +102,7 @@ class PermutationFeed(Feed):
         text_BT = np.where((draws[:, 1:] < 0.5) & (places(text_BT) >= cut_B1), others_BT, text_BT)
         places_T = np.arange(self.part)
         ids_BT = at(text_BT, places_T - (places_T > cut_B1))
-        ids_BT[(places_T == cut_B1) | (places_T == self.part - 2)] = self.vocabulary.id("<sep>")
-        ids_BT[:, -1] = self.vocabulary.id("<cls>")
+        sep, cls = self.template.closing
+        ids_BT[(places_T == cut_B1) | (places_T == self.part - 2)] = sep
+        ids_BT[:, -1] = cls
         return ids_BT, (places_T > cut_B1).astype(int) + (places_T == self.part - 1)

@@ -1,0 +1,188 @@
+"""The special-token template: BOS, EOS and all else that a model expects around its text.
+
+Training, generation, evaluation, fine-tuning and export all read it from here.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+from llm import hub, storage
+from llm.errors import UserError
+from llm.schema import Config
+from llm.tokenizer import frames
+from llm.tokenizer.base import Tokenizer
+from llm.tokenizer.frames import Frame
+
+GENERATION_CONFIG = "generation_config.json"
+CHAT_TEMPLATE, MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+
+# Our name for a token, and what other tokenizers call it.
+_SPELLINGS = {
+    "<pad>": ("[PAD]",),
+    "<unk>": ("[UNK]",),
+    "<mask>": ("[MASK]",),
+    "<cls>": ("[CLS]", "<s>"),
+    "<sep>": ("[SEP]", "</s>"),
+}
+
+
+def find_special(tokenizer: Tokenizer, name: str) -> int | None:
+    """The id of a special token such as `<mask>`, however the tokenizer spells it."""
+    special = tokenizer.special_tokens
+    return next((special[n] for n in (name, *_SPELLINGS.get(name, ())) if n in special), None)
+
+
+def need_special(tokenizer: Tokenizer, name: str) -> int:
+    found = find_special(tokenizer, name)
+    if found is None:
+        raise UserError(
+            f"The model needs the special token {' or '.join((name, *_SPELLINGS.get(name, ())))}, "
+            "which the tokenizer does not have. Use one that does, such as any from "
+            "`llm tokenizer train`, and prepare the corpora with it."
+        )
+    return found
+
+
+class TokenTemplate(Config):
+    """Runs and converted folders store it."""
+
+    family: str
+    """The model's."""
+    frame: Frame
+    """The special tokens and token types around one text, and around a pair."""
+    roles: dict[str, int]
+    """The ids of `eos`, and of those of `bos`, `pad`, `unk`, `cls`, `sep` and `mask` that there are."""
+    ends: tuple[int, ...] = ()
+    """The ids that end generation, besides the tokenizer's EOS."""
+    start: int | None = None
+    """The first input of an encoder-decoder's decoder."""
+    types: tuple[int, int] | None = None
+    """The token type of the input and of the target, for a model that marks languages so."""
+    prefix: bool = False
+    """The tokens of a decoder's prompt see each other, as in a prefix LM."""
+    chat: dict[str, str] = pydantic.Field(default_factory=dict)
+    """The chat templates, by name. The usual one is `default`."""
+    generation: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """The contents of `generation_config.json`."""
+
+    @property
+    def opening(self) -> tuple[int, ...]:
+        """Before a decoder's prompt, or an encoder's input."""
+        return self._sides()[0]
+
+    @property
+    def closing(self) -> tuple[int, ...]:
+        """After an encoder's input. A decoder's prompt is left open, even if its tokenizer would add EOS."""
+        return () if self.family == "decoder" else self._sides()[1]
+
+    @property
+    def target_opening(self) -> tuple[int, ...]:
+        """What an encoder-decoder writes before its text. EOS follows the text."""
+        return self.opening if self.family == "encoder-decoder" else ()
+
+    def around(self, ids: Sequence[int]) -> list[int]:
+        return [*self.opening, *ids, *self.closing]
+
+    def _sides(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        parts = [part for part, _ in self.frame.single]
+        text = parts.index("A")
+        return tuple(map(int, parts[:text])), tuple(map(int, parts[text + 1 :]))
+
+    def with_languages(self, source: int, target: int) -> Self:
+        """As in mBART, the input ends in its language's tag, and the decoder starts from the target's."""
+        eos = self.roles["eos"]
+        frame = frames.untyped(["A", eos, source], ["A", eos, "B", eos, source])
+        return self.replace(frame=frame, start=target)
+
+    @classmethod
+    def for_decoder(cls, tokenizer: Tokenizer) -> Self:
+        """Of a model trained here, in which a document starts after the EOS of the one before."""
+        roles = _usual_roles(tokenizer) | {"bos": tokenizer.eos}
+        return cls(family="decoder", frame=decoder_frame(()), roles=roles)
+
+    @classmethod
+    def for_encoder(cls, tokenizer: Tokenizer, typed: bool, permuted: bool) -> Self:
+        """`typed`: token types tell two texts apart. `permuted`: CLS comes last, as in XLNet."""
+        roles = _usual_roles(tokenizer) | {
+            role: need_special(tokenizer, f"<{role}>") for role in ("cls", "sep")
+        }
+        if not (typed or permuted) and tokenizer.special_tokens.get("<s>") == roles["cls"]:
+            frame = frames.named("bos", {"bos": roles["cls"], "eos": roles["sep"]})  # RoBERTa's pairs
+            return cls(family="encoder", frame=frame, roles=roles | {"bos": roles["cls"]})
+        frame = frames.named("permutation" if permuted else "masked", roles, typed)
+        return cls(family="encoder", frame=frame, roles=roles)
+
+    @classmethod
+    def for_encoder_decoder(cls, tokenizer: Tokenizer, framing: str) -> Self:
+        """T5's (`plain`) or BART's (`bos`). With `language`, `with_languages` completes it."""
+        roles, start = _usual_roles(tokenizer), None
+        if framing == "bos":
+            roles["bos"], start = need_special(tokenizer, "<s>"), tokenizer.eos
+        elif framing == "plain":
+            start = need_special(tokenizer, "<pad>")
+        frame = frames.named("bos" if framing == "bos" else "plain", roles)
+        return cls(family="encoder-decoder", frame=frame, roles=roles, start=start)
+
+    @classmethod
+    def imported(
+        cls, tokenizer: Tokenizer, family: str, frame: Frame, folder: Path, config: Mapping[str, Any]
+    ) -> Self:
+        """Of a Hugging Face folder, whose `config.json` is `config`."""
+        generation = hub.read_settings(folder / GENERATION_CONFIG)
+        settings = {**config, **generation}
+        ends = settings.get("eos_token_id")
+        template = cls(
+            family=family,
+            frame=frame,
+            roles=_usual_roles(tokenizer) | tokenizer.roles,
+            ends=tuple(i for i in (ends if isinstance(ends, list) else [ends]) if type(i) is int),
+            chat=_chat_templates(folder),
+            generation=generation,
+        )
+        if family != "encoder-decoder":
+            return template
+        starts = (settings.get("decoder_start_token_id"), config.get("decoder_start_token_id"))
+        start = next((i for i in starts if type(i) is int), None)
+        if start is None:
+            start = tokenizer.eos if template.opening else need_special(tokenizer, "<pad>")
+        return template.replace(start=start)
+
+
+def decoder_frame(opening: Sequence[int]) -> Frame:
+    return frames.untyped([*opening, "A"], [*opening, "A", *opening, "B"])
+
+
+def _usual_roles(tokenizer: Tokenizer) -> dict[str, int]:
+    found = {role: find_special(tokenizer, f"<{role}>") for role in ("pad", "unk", "mask")}
+    return {role: i for role, i in found.items() if i is not None} | {"eos": tokenizer.eos}
+
+
+def _chat_templates(folder: Path) -> dict[str, str]:
+    """As in transformers, files of their own replace those in `tokenizer_config.json`."""
+    paths = {path.stem: path for path in sorted(folder.glob(MORE_CHAT_TEMPLATES))}
+    if storage.is_file(folder / CHAT_TEMPLATE):
+        paths["default"] = folder / CHAT_TEMPLATE
+    if paths:
+        return {name: _read_chat_template(path) for name, path in paths.items()}
+    match hub.read_settings(folder / hub.TOKENIZER_CONFIG).get("chat_template"):
+        case str(text):
+            return {"default": text}
+        case list(named):
+            return {
+                str(each.get("name")): str(each.get("template")) for each in named if isinstance(each, dict)
+            }
+        case dict(named):
+            return {name: str(text) for name, text in named.items()}
+    return {}
+
+
+def _read_chat_template(path: Path) -> str:
+    if path.stat().st_size > hub.MAX_BYTES:
+        raise UserError(f"{path} is larger than {hub.MAX_BYTES:,} bytes, the limit for a chat template.")
+    try:
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not in UTF-8: {error}") from None
