@@ -58,10 +58,10 @@ def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
     known = known.replace(
         template=TokenTemplate.imported(own, family, frame, stored.folder, known.origin.config)
     )
-    unchecked = stored.changed({}, fingerprint=None)
-    if unchecked.tokenizer and unchecked.tokenizer.fingerprint == own.fingerprint:
-        if stored_template(unchecked).frame == frame:
-            return known
+    today = stored.changed({}, fingerprint=None)
+    encodes_alike = today.tokenizer and today.tokenizer.fingerprint == own.fingerprint
+    if encodes_alike and stored_template(today).frame == frame:
+        return known
     return known.replace(tokenizer=own.stored_name)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from llm import UserError, load_model
 from llm.convert.computation import differences
+from llm.convert.templates import stored_template
 from llm.experiment.models import open_model
 from tests.convert.models import arrays, edit_config, edit_tensors, exported, tensors
 

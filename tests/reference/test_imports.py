@@ -116,7 +116,7 @@ def saved(folder, name, settings):
 
     torch.manual_seed(0)
     kind, sizes = getattr(transformers, name), next(SIZES[start] for start in SIZES if name.startswith(start))
-    model = kind(kind.config_class(vocab_size=101, **sizes | settings))
+    model = kind(kind.config_class(**{"vocab_size": 101} | sizes | settings))
     for key, tensor in model.state_dict(keep_vars=True).items():
         if tensor.requires_grad or key == "final_logits_bias":
             tensor.data += 0.1 * torch.randn_like(tensor)
