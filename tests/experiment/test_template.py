@@ -1,4 +1,4 @@
-"""The special-token template, from an import through runs to an export. `tests/reference` asks transformers."""
+"""The special-token template, from an import through runs to an export."""
 
 import json
 import shutil
