@@ -121,7 +121,7 @@ def test_it_outlasts_a_resume_a_converted_folder_and_a_second_run(cli, chat, con
 
 
 def test_fine_tuning_reads_it_and_passes_it_on(cli, chat, continued, tmp_path):
-    examples = jsonl(tmp_path / "train.jsonl", *[{"prompt": "The cat", "completion": " sees"}] * 4)
+    examples = jsonl(tmp_path / "train.jsonl", [{"prompt": "The cat", "completion": " sees"}] * 4)
     command = ["finetune", continued, "--task", "complete", "--train", examples, *FROZEN]
     cli(*command, "--out", tmp_path / "tuned")
     cli("convert", tmp_path / "tuned", "--to", "hf", "--out", tmp_path / "hf")
