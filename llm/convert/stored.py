@@ -186,10 +186,14 @@ class StoredModel:
             )
         return tokenizer
 
-    def _foreign_tokenizer(self) -> Tokenizer | None:
+    def read_foreign_tokenizer(self) -> Tokenizer | None:
+        """Raises if the folder has one that we would not read as transformers does."""
         origin = self.description.origin
+        return find_tokenizer(self.folder, origin.config if origin else None)
+
+    def _foreign_tokenizer(self) -> Tokenizer | None:
         try:
-            found = find_tokenizer(self.folder, origin.config if origin else None)
+            found = self.read_foreign_tokenizer()
         except UserError as error:  # its files can still be copied, and the weights used
             log.warning("%s", error)
             return None
@@ -198,9 +202,10 @@ class StoredModel:
         return found
 
     def need_tokenizer(self) -> Tokenizer:
-        if not self.tokenizer:
+        found = self.tokenizer or self.read_foreign_tokenizer()
+        if not found:
             raise UserError(f"{self.name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
-        return self.tokenizer
+        return found
 
     def changed(self, weights: dict[str, Weight], **description: Any) -> "StoredModel":
         return StoredModel(

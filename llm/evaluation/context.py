@@ -76,14 +76,14 @@ class Fitter:
 
     def encode(self, prompt: str) -> list[int]:
         """Without the tokens that the engine puts around it, in case it spells them."""
-        return prompts.unframed(self.ids(prompt), self.engine.framing.opening, self.engine.framing.closing)
+        return prompts.unframed(self.ids(prompt), self.engine.template.opening, self.engine.template.closing)
 
     def split(self, context: str, continuation: str) -> Pair:
         """As lm-evaluation-harness: encoded as one text, with the space between them in the continuation."""
         bare, joined = prompts.rstrip(context), prompts.join(context, continuation)
         if self.has_source:
             target = self.ids(prompts.cut(joined, len(bare)))
-            return self.encode(bare), prompts.unframed(target, self.engine.framing.target_opening)
+            return self.encode(bare), prompts.unframed(target, self.engine.template.target_opening)
         whole = self.encode(joined)
         # A token that spans the two counts as continuation.
         shared = sum(itertools.takewhile(bool, map(operator.eq, self.encode(bare), whole)))
@@ -114,8 +114,10 @@ class Fitter:
         self, texts: Sequence[str], window: int | None = None, stride: int | None = None
     ) -> list[list[Score]]:
         """Each token once. A text's first window scores all it holds, and a later one its last `stride`."""
-        framing = self.engine.framing
-        before = framing.target_opening if self.has_source else framing.opening or [self.engine.tokenizer.eos]
+        template = self.engine.template
+        before = (
+            template.target_opening if self.has_source else template.opening or [self.engine.tokenizer.eos]
+        )
         documents = (prompts.unframed(self.ids(text), before) for text in texts)
         return self.score_rolling([], documents, window, stride)
 

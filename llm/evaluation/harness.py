@@ -17,6 +17,7 @@ from llm.errors import UserError
 from llm.evaluation.context import Fitter, Pair, from_one_place, longest_output, total
 from llm.inference.sampling import Sampling
 from llm.tokenizer import prompts
+from llm.tokenizer.template import decoder_frame
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +35,13 @@ class HarnessModel(TemplateLM):
         super().__init__()
         engine = fitter.engine
         self.backend = "seq2seq" if fitter.has_source else "causal"
-        self._opening = () if fitter.has_source else engine.framing.opening
+        self._opening = () if fitter.has_source else engine.template.opening
         self._prefix = (*self._opening, engine.tokenizer.eos)[0]
         if (
             self._opening
         ):  # to the harness, BOS is part of the text: it is cut off with the start of a long one
             fitter = Fitter(
-                dataclasses.replace(engine, framing=dataclasses.replace(engine.framing, opening=()))
+                dataclasses.replace(engine, template=engine.template.replace(frame=decoder_frame(())))
             )
         self._fitter = fitter
         self._no_context = [] if fitter.has_source else [self._prefix]

@@ -29,6 +29,14 @@ _MOST_PADDING = 1024  # rows of a token table beyond its tokenizer's ids
 def check_vocabulary(stored: StoredModel, ours: Tokenizer) -> None:
     """Refuses corpora whose ids mean something else to the model."""
     rows = stored.config.vocab_size or 0
+    if not stored.tokenizer:
+        try:
+            stored.read_foreign_tokenizer()
+        except UserError as error:
+            raise UserError(
+                f"{error}\nWithout its tokenizer, a run would not know the special tokens of {stored.name}. "
+                "If the corpora have its ids and it needs no BOS token, set init_partial=true."
+            ) from None
     if not _same_ids(stored, ours):
         raise UserError(
             f"init_from={stored.name} has another vocabulary than the corpora, so it would lose all that it "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llm import hub, schema, storage
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.experiment import continuing, pretrained
 from llm.experiment.recipe import RECIPE_FILE, Recipe
 from llm.experiment.run import RECORD, Run, is_run
@@ -22,7 +22,7 @@ def load_recipe(source: Location, overrides: Sequence[str] = (), *, out: Locatio
 
     If `out` holds a run to resume, what would come from `init_from` or `tokenizer` comes from that run.
     """
-    name = str(source)
+    name = expand_home(source)
     if "://" in name:
         name = str(Run(storage.resolve(name)).local)
     if name not in schema.bundled_recipes() and storage.is_file(Path(name, RECIPE_FILE)):

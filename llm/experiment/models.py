@@ -14,7 +14,7 @@ from llm import checkpoint, hosts, hub, storage
 from llm.convert import files, importing, native
 from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, Origin, StoredModel, Weight, flat
 from llm.convert.templates import migrate_finetuned
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.experiment.recipe import architecture
 from llm.experiment.run import MODEL, ORIGIN, RECORD, Run, find_run
 from llm.finetuning.lora import ADAPTERS, Lora
@@ -41,7 +41,7 @@ def open_model(
 ) -> StoredModel:
     """Reads no weight yet. Of a run: the mean of `steps`, or else of the `last` checkpoints, or the best."""
     gpu_memory.set_default_fraction()  # opening a checkpoint starts JAX's devices
-    name = str(location)
+    name = expand_home(location)
     if not name.startswith(hub.PREFIX) and (run := find_run(name)):
         return _from_run(name, run, steps, last)
     if "://" in name:

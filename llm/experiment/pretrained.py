@@ -1,11 +1,10 @@
 """The settings that a recipe takes from the pretrained model in `init_from`, where the user gives none."""
 
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llm import hub, schema, storage
-from llm.errors import UserError
+from llm.errors import UserError, local_path
 from llm.experiment.recipe import Recipe
 from llm.experiment.run import find_run
 from llm.finetuning.config import EPOCHS, SPAN_WINDOW
@@ -39,7 +38,7 @@ class Pretrained(NamedTuple):
 def open_pretrained(location: str) -> Pretrained:
     """Reads no weight. A run need not have a checkpoint yet."""
     on_hub = location.startswith(hub.PREFIX)
-    if not on_hub and "://" not in location and not storage.status(Path(location)):
+    if not on_hub and "://" not in location and not storage.status(local_path(location)):
         raise ModelNotFound(
             f"init_from: there is no {location}. Give a run folder, a converted or Hugging Face folder, or "
             "hf:NAME for a model on the hub."

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import pydantic
 
-from llm import sharding
+from llm import sharding, values
 from llm.convert.stored import StoredModel, flat, nested
 from llm.convert.templates import Languages, template_in
 from llm.errors import UserError
@@ -33,6 +33,7 @@ def load_model(
     target_language: str | None = None,
 ) -> LanguageModel:
     """Opens a run's checkpoint, a converted or Hugging Face folder, or `hf:NAME`."""
+    step = None if step is None else values.argument(int, "step", step)
     return LanguageModel(load_engine(folder, step, mesh_config(mesh or {}), (language, target_language)))
 
 

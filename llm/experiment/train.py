@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from llm import failures, hosts, storage
+from llm import failures, hosts, storage, values
 from llm.errors import Diverged, Preempted, UserError
 from llm.experiment import recovery, runtime, settings, tracking
 from llm.experiment import run as runs
@@ -56,6 +56,7 @@ def train(
     `on_log` gets each line of `metrics.jsonl` as a dict. `objective` takes the place of the recipe's.
     After SIGTERM or Ctrl-C, saves and raises `Preempted`.
     """
+    until = None if until is None else values.argument(int, "until", until)
     if objective:
         if recipe.finetune:
             raise UserError("A recipe that fine-tunes takes no objective. Use init_from with corpora.")

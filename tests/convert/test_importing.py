@@ -9,7 +9,6 @@ import pytest
 
 from llm import UserError, load_model
 from llm.convert.computation import differences
-from llm.convert.templates import stored_template
 from llm.experiment.models import open_model
 from tests.convert.models import arrays, edit_config, edit_tensors, exported, tensors
 
@@ -249,11 +248,13 @@ def test_a_token_that_the_model_has_no_row_for_is_refused(cli, copy):
     assert "no embedding for the token 'ferry'" in log
 
 
-def test_the_tokenizer_s_config_can_ask_for_an_opening_token(copy):
-    path = copy("gpt") / "tokenizer_config.json"
-    assert stored_template(open_model(path.parent)).opening == ()
-    path.write_text(json.dumps({"add_bos_token": True, "bos_token": {"content": "<s>"}}))
-    assert stored_template(open_model(path.parent)).opening == (258,)
+def test_a_refused_tokenizer_stops_all_that_needs_it_but_not_a_conversion(cli, copy, workspace, tmp_path):
+    folder = copy("gpt")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "HomeMadeTokenizer"}))
+    train = ["train", "continue", f"init_from={folder}", f"data.corpora.a.path={workspace}/big"]
+    for command in (["generate", folder, "--prompt", "The"], [*train, "--out", tmp_path / "run"]):
+        assert "tokenizer_class" in cli(*command, status=2).err.rpartition("Error")[2]
+    cli("convert", folder, "--to", "native", "--out", tmp_path / "native")
 
 
 def test_chat_templates_are_kept_and_an_inner_model_is_named(cli, copy, tmp_path):

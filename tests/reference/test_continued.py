@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from tests.reference.tokenizer_folders import SENTENCES, texts, write_folder
 
 import llm
 from llm.experiment.convert import Options, convert
@@ -14,6 +13,7 @@ from llm.experiment.replay import inputs_by_step
 from llm.tokenizer import load_tokenizer
 from tests.helpers import metrics, stories, thorough
 from tests.reference.test_imports import saved
+from tests.reference.tokenizer_folders import SENTENCES, texts, write_folder
 from tools.synthetic import prepare_texts
 
 pytestmark = pytest.mark.reference
@@ -40,13 +40,11 @@ ONE_STEP = ["data.seq_len=32", "train.steps=1", "train.batch_size=4", "optimizer
 MESSAGES = [{"role": "user", "content": "The cat"}]
 
 
-def random_model(folder, family, seed, **tokenizer_settings):
+def random_model(folder, family, seed):
     import transformers
 
     folder.mkdir()
     chance, files = random.Random(seed), write_folder(folder, family, seed)
-    tokenizer_settings = files.get("tokenizer_config.json", {}) | tokenizer_settings
-    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_settings))
     (folder / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
     size = len(transformers.AutoTokenizer.from_pretrained(folder))
     settings = {"vocab_size": size + chance.randrange(1, 9), "bos_token_id": chance.randrange(3)}
@@ -107,7 +105,8 @@ def test_the_training_loss_is_transformers_with_bos_before_each_document(tmp_pat
     import transformers
 
     folder = tmp_path / "original"
-    random_model(folder, "llama", 0, add_bos_token=True)
+    random_model(folder, "llama", 0)
+    transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert tokenizer.encode("a")[0] == tokenizer.bos_token_id != tokenizer.eos_token_id
     model, run = transformers.AutoModelForCausalLM.from_pretrained(folder), one_step(folder, tmp_path)

@@ -57,7 +57,7 @@ class Written(Task):
         return prompts.join(prefix, self.field(self._source(example)))
 
     def _prompt_ids(self, text: str) -> list[int]:
-        framing = self.template.special
+        special = self.template.special
         return prompts.unframed(
             prompts.encode(self.template.tokenizer, text), special.opening, special.closing
         )
