@@ -47,7 +47,7 @@ def curate(
     option: Annotated[list[str] | None, options.scheduler_option("sbatch", "time=4:00:00")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Filter, deduplicate and decontaminate text, as MassiveText or GPT-3 did."""
+    """Filter, deduplicate and decontaminate text, after MassiveText or GPT-3. Explicit content stays."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise UserError(f"Curation needs {missing[0]}. Run: {install_hint('curate')}")
     from llm.cluster.job import parse_options

@@ -1,4 +1,5 @@
 # Rae et al. 2021, appendix A.1.1. The thresholds are the defaults in settings.py.
+# The paper's filter for explicit content, Google's SafeSearch, has no stage here.
 language: {}
 quality: {}
 repetition: {}

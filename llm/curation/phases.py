@@ -101,10 +101,9 @@ def judge(job: Job, rank: int, tasks: int) -> None:
                 hashed = words.hashed("" if rule else text)
                 if index and len(hashed) and corpus == "input":
                     if overlap := settings.test_overlap:
-                        share = index.overlap(words.ngrams(hashed, overlap.ngram))
-                        rule = "test_overlap" if share > overlap.threshold else None
-                    elif cuts := settings.decontamination:
-                        for gram in np.unique(index.find(words.ngrams(hashed, cuts.ngram))[1]):
+                        rule = "test_overlap" if index.overlap(hashed) > overlap.threshold else None
+                    else:
+                        for gram in np.unique(index.find(hashed)[1]):
                             matches.extend((number, gram))
                 if not rule:
                     keys.add(number, text, hashed)
@@ -226,7 +225,7 @@ def write(job: Job, rank: int, tasks: int) -> None:
                 text, fields = document.text, _without(document.fields, job.text_field or "text")
                 verdict = VERDICTS[verdicts[number]]
                 if rules and verdict == "kept" and number in matched:
-                    found, places = index.find(words.ngrams(words.hashed(text), rules.ngram))
+                    found, places = index.find(words.hashed(text))
                     if len(found := found[~common[places]]):
                         pieces, rule = contamination.cut(text, found, rules)
                         verdict = rule or "cut"

@@ -114,10 +114,12 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
         )
     for name, found in report.get("test_sets", {}).items():
         if found["short"]:
+            stage = "test_overlap" if settings["test_overlap"] else "decontamination"
+            shortest = min(settings[stage]["ngram"], settings[stage]["min_words"])
             yield (
                 f"{found['short']:,} of the {found['examples']:,} examples in {name} have fewer than "
-                f"{(settings['test_overlap'] or settings['decontamination'])['ngram']} words, "
-                "and cannot be found inside a document."
+                f"{shortest} words, and cannot be found inside a document. To look for them too, at the "
+                f"risk of removing common phrases, lower {stage}.min_words with --set."
             )
     if large := report["removed"]["too_large"] + report.get("against", {}).get("too_large", 0):
         yield (

@@ -147,16 +147,19 @@ def _index(job: Job, test_sets: dict[str, list[list[Input]]]) -> None:
             for row in zip(*columns, strict=True):
                 documents = list(filter(None, row))
                 whole = "\n".join(document.text for document in documents)
-                if len(hashed := words.hashed(whole)):
-                    found[name]["examples"] += 1
-                    found[name]["short"] += len(hashed) < rules.ngram
-                    texts = {document.text for document in documents}
-                    texts = texts if documents[0].fields else contamination.passages(whole)
-                    yield from (hashed, *map(words.hashed, texts - {whole}))
+                if not len(hashed := words.hashed(whole)):
+                    continue
+                plain = not documents[0].fields
+                texts = contamination.passages(whole) if plain else {each.text for each in documents}
+                parts = {text: words.hashed(text) for text in texts - {whole}} | {whole: hashed}
+                yield from parts.values()
+                for text in whole.splitlines() if plain else [whole]:
+                    found[name]["examples"] += len(parts[text]) > 0
+                    found[name]["short"] += 0 < len(parts[text]) < rules.shortest
             if not found[name]["examples"]:
                 raise UserError(f"The test set {name} has no text. Check the name, or leave it out.")
 
-    for name, array in contamination.TestIndex.build(passages(), rules.ngram)._asdict().items():
+    for name, array in contamination.TestIndex.build(passages(), rules)._asdict().items():
         job.save(f"tests/{name}.npy", array)
     job.save("tests.json", {"sets": found, "tally": dataclasses.asdict(tally)})
 

@@ -58,8 +58,20 @@ class Classifier(Config):
     sample: Annotated[Count, pydantic.Field(ge=10)] = 20_000
 
 
-class TestOverlap(Config):
+class Matching(Config):
+    """How a test set's examples are found in a document."""
+
     ngram: Count = 13
+    min_words: Count = 8
+    """An example of fewer words than `ngram`, but at least this many, is matched whole."""
+
+    @property
+    def shortest(self) -> int:
+        """The fewest words of an example that is found inside a longer document."""
+        return min(self.ngram, self.min_words)
+
+
+class TestOverlap(Matching):
     threshold: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.8
 
 
@@ -72,8 +84,7 @@ class NearDuplicates(Config):
     threshold: Annotated[float, pydantic.Field(ge=0.3, le=0.95)] = 0.8
 
 
-class Decontamination(Config):
-    ngram: Count = 13
+class Decontamination(Matching):
     window: CountOrZero = 200
     min_piece: CountOrZero = 200
     max_pieces: CountOrZero = 10

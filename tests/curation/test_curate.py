@@ -151,6 +151,20 @@ def test_gpt3_cuts_out_what_is_in_up_to_ten_documents(tmp_path, out):
     assert report["test_sets"][str(tests)] == {"examples": 4, "short": 1}
 
 
+def test_a_short_example_is_matched_whole_from_8_words(cli, tmp_path):
+    examples = [text(count, count) for count in (7, 8, 12)]
+    (tests := tmp_path / "questions.txt").write_text("\n".join(examples))
+    inside = [*examples, text(11, 12)]
+    pages = [f"{text(99, 20 + n)} {each.title()}? {text(99, 30 + n)}" for n, each in enumerate(inside)]
+    command = "data", "curate", write(tmp_path / "in.jsonl", pages), "--test-set", tests, *UNFILTERED
+    said = cli(*command, "--out", tmp_path / "a").err
+    assert f"1 of the 3 examples in {tests} have fewer than 8 words" in said
+    assert [each["text"] for each in read(tmp_path / "a/removed")] == pages[1:3]
+    curate(tmp_path / "in.jsonl", tmp_path / "b", "classifier=off", recipe="gpt3", test_sets=tests)
+    pieces = [piece for page in pages[1:3] for piece in (page[:493], page[-493:])]
+    assert [each["text"] for each in read(tmp_path / "b/kept")] == [pages[0], *pieces, pages[3]]
+
+
 def test_gpt3_keeps_what_is_like_the_good_corpus(tmp_path):
     good = write(tmp_path / "good.jsonl", [f"{text(5, n)} alas alas" for n in range(300)])
     texts = [f"{text(5, 1000 + n)} {'alas alas' if n % 10 == 0 else 'click here'}" for n in range(400)]

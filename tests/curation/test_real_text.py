@@ -10,6 +10,7 @@ from tests.curation.helpers import NO_FILTERS, curate, jaccard, near_copy, read,
 
 pytestmark = pytest.mark.real_data
 LAMBADA = "eval/lambada/lambada_test.jsonl"
+NQ = "eval/nq_open/NQ-open.dev.jsonl"
 
 
 def texts(corpus):
@@ -52,6 +53,24 @@ def test_planted_near_duplicates(tmp_path):
     gone = collections.Counter(each["similarity"] for each in read(tmp_path / "out/removed"))
     assert min(planted.values()) > 300
     assert 0.95 * planted[0.9] <= gone[0.9] <= planted[0.9] and gone[0.5] <= 0.01 * planted[0.5]
+
+
+@pytest.mark.parametrize("recipe", ["massivetext", "gpt3"])
+def test_planted_questions_are_removed_and_clean_pages_stay(tmp_path, recipe):
+    questions, pages = [each["question"] for each in real_records(NQ)], texts("web_c4")
+    planted = [each for each in questions if 8 <= len(bare(each)) < 13][::15]
+    for n, question in enumerate(planted):
+        middle = pages[n].find(" ", len(pages[n]) // 2)
+        pages[n] = f"{pages[n][:middle]} {question.capitalize()}? {pages[n][middle:]}"
+    source = write(tmp_path / "in.jsonl", [{"text": text, "id": n} for n, text in enumerate(pages)])
+    off = *NO_FILTERS, "classifier=off", "near_duplicates=off"
+    report = curate(source, tmp_path / "out", *off, recipe=recipe, test_sets=f"{real(NQ)}#question")
+    kept = read(tmp_path / "out/kept")
+    left = " ".join(word for each in kept for word in bare(each["text"]))
+    assert len(planted) > 200 and not any(" ".join(bare(each)) in left for each in planted)
+    assert [each["text"] for each in kept if each["id"] >= len(planted)] == pages[len(planted) :]
+    short = sum(len(bare(each)) < 8 for each in questions)
+    assert list(report["test_sets"].values()) == [{"examples": 3610, "short": short}]
 
 
 @pytest.mark.parametrize("recipe", ["massivetext", "gpt3"])

@@ -167,16 +167,37 @@ def test_clusters_are_the_components_in_any_order_of_pairs(tmp_path_factory, pai
 def test_overlap_is_the_share_of_one_passage():
     passage = distinct(112)
     examples = passage, passage[:40] + distinct(200, 1)
-    index = contamination.TestIndex.build((words.hashed(" ".join(each)) for each in examples), 13)
+    index = contamination.TestIndex.build(
+        (words.hashed(" ".join(each)) for each in examples), settings.Matching()
+    )
     for shared in (0, 80, 81, 100):
         page = f"{text(500, 2)} {' '.join(passage[: 12 + shared])} {text(500, 3)}"
-        assert index.overlap(words.ngrams(words.hashed(page), 13)) == shared / 100
+        assert index.overlap(words.hashed(page)) == shared / 100
+
+
+WORDS = st.lists(st.sampled_from("ab"), min_size=1, max_size=9)
+
+
+@given(st.lists(WORDS, min_size=1), WORDS)
+def test_matches_are_those_of_a_plain_search(examples, page):
+    rules = settings.Matching(ngram=6, min_words=3)
+    index = contamination.TestIndex.build((words.hashed(" ".join(each)) for each in examples), rules)
+    texts, spans = ["".join(each) for each in examples], index.find(words.hashed(" ".join(page)))[0]
+
+    def matches(text):
+        if len(text) == 6:
+            return any(text in each for each in texts)
+        return text in texts and (3 <= len(text) < 6 or len(text) == len(page) < 6)
+
+    every = [[a, b] for a in range(len(page)) for b in range(a, len(page))]
+    assert sorted(spans.tolist()) == [[a, b] for a, b in every if matches("".join(page[a : b + 1]))]
 
 
 def cut(*gaps):
     """Thirteen words stand between each two runs of so many characters."""
     page = text(13).join(f" {'x' * (gap - 2)} " for gap in gaps)
-    pieces, rule = contamination.cut(page, range(1, 14 * (len(gaps) - 1), 14), settings.Decontamination())
+    matches = np.arange(1, 14 * (len(gaps) - 1), 14)[:, None] + [0, 12]
+    pieces, rule = contamination.cut(page, matches, settings.Decontamination())
     return [len(piece) for piece in pieces], rule
 
 
