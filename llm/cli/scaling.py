@@ -155,6 +155,8 @@ def _ending(folder: "Folder", entry: "Entry") -> str:
 
 
 def _sum_up(folder: "Folder", entries: Sequence["Entry"], out: str, as_json: bool) -> None:
+    from llm.scaling import comparing
+
     outcomes = {entry.name: outcome for entry in entries if (outcome := folder.outcome(entry))}
     statuses = [outcome.status for outcome in outcomes.values()]
     losses = {
@@ -166,8 +168,11 @@ def _sum_up(folder: "Folder", entries: Sequence["Entry"], out: str, as_json: boo
         runs = [{"name": name, "status": x.status, "loss": losses.get(name)} for name, x in outcomes.items()]
         console.print_json({"runs": runs})
     else:
-        # Runs compete within a budget, or else at one size and length.
-        groups = {each.name: each.budget or (each.parameters, each.tokens) for each in entries}
+        # Runs whose losses compare compete within a budget, or else at one size and length.
+        groups = {
+            each.name: (each.budget or (each.parameters, each.tokens), comparing.conditions(each.recipe))
+            for each in entries
+        }
         rows = [("Run", "Parameters", "Tokens", "Loss", "")]
         for entry in entries:
             rivals = [loss or 0 for name, loss in losses.items() if groups[name] == groups[entry.name]]

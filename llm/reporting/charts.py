@@ -44,21 +44,24 @@ def smoothed(y: np.ndarray) -> np.ndarray:
     )
 
 
-def chart(runs: Sequence[Summary], x: str, y: str) -> str | None:
-    """None if no run has logged it."""
-    series = [run.series(x, y) for run in runs]
+def chart(runs: Sequence[Summary], x: str, y: str, among: Sequence[int] = ()) -> str | None:
+    """Of the runs at the places `among`, or of all. None if none of them has logged it."""
+    among, colours = among or range(len(runs)), palette(len(runs))
+    series = [runs[n].series(x, y) for n in among]
     if not any(np.isfinite(each[1]).any() for each in series):
         return None
     figure = Figure(figsize=(5.2, 3.3))
     axes = figure.add_axes((0.12, 0.14, 0.85, 0.83))
     # A run that starts from a model is evaluated at step 0, for which a logarithmic axis has no place.
-    losses = (y == "loss" or y.endswith("/loss")) and not any((each[0] == 0).any() for each in series)
+    is_loss = y.rpartition("/")[2] in ("loss", "bits_per_byte")
+    losses = is_loss and not any((each[0] == 0).any() for each in series)
     logarithmic, ids = losses and x != "step", itertools.count()
-    for n, (run, each, colour) in enumerate(zip(runs, series, palette(len(runs)), strict=True)):
+    for n, each in zip(among, series, strict=True):
+        run, colour = runs[n], colours[n]
         at, mean, least, greatest = binned(each[0], each[1], logarithmic)
         line = smoothed(mean) if y == "loss" else greatest if y == "grad_norm" else mean
         marks = [*axes.plot(at, line, color=colour, lw=1.1, marker="." if len(at) < 30 else None)]
-        if y == "loss" and len(runs) <= _BANDED:
+        if y == "loss" and len(among) <= _BANDED:
             least, greatest = np.fmin(least, line), np.fmax(greatest, line)
             marks.append(axes.fill_between(at, least, greatest, color=colour, alpha=0.2, lw=0))  # type: ignore[arg-type]
         for start in run.run.record.starts[1:] if x == "step" and len(at) else ():

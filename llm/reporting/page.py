@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from llm.experiment.changes import differences
+from llm.reporting import measures
 from llm.reporting.charts import chart, palette
+from llm.reporting.measures import Measure
 from llm.reporting.runs import Summary
 from llm.scaling.plots import count_label
 
@@ -28,10 +30,9 @@ tr:hover { background: #f5f5f5 }
 figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } svg { width: 100% }
 i { display: inline-block; width: 1.4em; height: .4em; margin: 0 .5em .15em .2em }
 """
+_LOSS = {"Loss against steps": "step", "Loss against tokens": "tokens", "Loss against FLOPs": "flops"}
+_FEW_GROUPS = 3
 _TRAINING = {
-    "Loss against steps": ("step", "loss"),
-    "Loss against tokens": ("tokens", "loss"),
-    "Loss against FLOPs": ("flops", "loss"),
     "Learning rate": ("step", "learning_rate"),
     "Gradient norm": ("step", "grad_norm"),
     "Tokens a second": ("step", "tokens_per_second"),
@@ -62,16 +63,26 @@ def page(runs: Sequence[Summary]) -> str:
 
 def _sections(runs: Sequence[Summary]) -> Iterator[str]:
     yield "<p>Point at a name to find its lines, and untick it to hide them.</p>"
-    evaluated = list(dict.fromkeys(key for run in runs for key in _evaluated(run)))
+    loss, evaluated = measures.training_loss(runs), list(measures.evaluations(runs))
     heads = "Run", "Parameters", "Step", "Tokens", "FLOPs", "Restarts", "Rewinds", "Skipped", "Recent loss"
-    rows = ([*_overview(n, run), *(_last(run, key) for key in evaluated)] for n, run in enumerate(runs))
-    yield _table((*heads, *evaluated), rows, "runs")
+    rows = (
+        [*_overview(n, run), *(_last(n, run, each) for each in (loss, *evaluated))]
+        for n, run in enumerate(runs)
+    )
+    yield _table((*heads, *(each.key for each in evaluated)), rows, "runs")
+    if apart := [row for each in (loss, *evaluated) for row in _groups(runs, each)]:
+        yield "<h2>Values that do not compare</h2>"
+        yield "<p>Compare a value only with those of its own group. Each group has its own charts.</p>"
+        yield _table(("Value", "Runs", "What sets them apart"), apart)
     yield "<h2>Training</h2>"
     yield "<p>The loss is smoothed, and its axes skip the first steps. ▲ is a restart and ✖ a rewind.</p>"
-    yield _charts(runs, _TRAINING)
+    others = ((title, chart(runs, *axes)) for title, axes in _TRAINING.items())
+    yield _figures([*_loss_charts(runs, loss), *others])
     if evaluated:
         yield "<h2>Validation</h2>"
-        yield _charts(runs, {key.removeprefix("eval/"): ("tokens", key) for key in evaluated})
+        if len({run.run.record.fingerprint for run in runs}) > 1:
+            yield "<p>The tokenizers differ, so bits per byte stand in for the loss of causal models.</p>"
+        yield _figures(figure for each in evaluated for figure in _validation_charts(runs, each))
     if starts := [row for n, run in enumerate(runs) for row in _starts(n, run)]:
         yield "<h2>Restarts and rewinds</h2>"
         yield _table(("Run", "Time (UTC)", "What", "Devices", "Changes"), starts)
@@ -82,7 +93,7 @@ def _sections(runs: Sequence[Summary]) -> Iterator[str]:
     differing = {key: row for key, row in values.items() if len(set(row)) > 1}
     names = list(itertools.starmap(_name, enumerate(runs)))
     if len(runs) > 1:
-        yield "<h2>Recipe keys that differ</h2>"
+        yield "<h2>Recipe keys and inputs that differ</h2>"
         if not differing:
             yield "<p>None.</p>"
         elif len(differing) >= len(runs):
@@ -110,21 +121,40 @@ def _overview(n: int, run: Summary) -> list[Any]:
         len(run.run.record.starts) - 1 - run.run.rewinds,
         run.run.rewinds,
         last.get("skipped_steps", 0),
-        _last(run, "loss", 1 + len(run.records) // 10),
     ]
 
 
-def _last(run: Summary, key: str, averaged: int = 1) -> str:
-    values = run.series("step", key)[1, -averaged:]
-    return "" if not len(values) else "not finite" if np.isnan(values[-1]) else f"{np.nanmean(values):.4f}"
+def _last(n: int, run: Summary, measure: Measure) -> str:
+    averaged = 1 + len(run.records) // 10 if measure.key == "loss" else 1
+    values = run.series("step", measure.key)[1, -averaged:]
+    if not (len(values) and any(n in group.runs for group in measure.groups)):
+        return ""
+    return "not finite" if np.isnan(values[-1]) else f"{np.nanmean(values):.4f}{measure.mark(n)}"
 
 
-def _evaluated(run: Summary) -> Iterator[str]:
-    """Of a corpus, only the loss."""
-    for key in dict.fromkeys(key for record in run.records for key in record if key.startswith("eval/")):
-        name, _, metric = key.removeprefix("eval/").rpartition("/")
-        if metric == "loss" or run.run.recipe.finetune or name in run.run.recipe.eval.tasks:
-            yield key
+def _groups(runs: Sequence[Summary], measure: Measure) -> Iterator[list[Any]]:
+    name = "Training loss" if measure.key == "loss" else measure.key
+    for group in measure.groups if len(measure.groups) > 1 else ():
+        names = _Html("\n".join(_name(n, runs[n]) for n in group.runs))
+        conditions = "\n".join(f"{key}: {_value(group.conditions, key)}" for key in group.conditions)
+        yield [name + measure.mark(group.runs[0]), names, conditions]
+
+
+def _loss_charts(runs: Sequence[Summary], loss: Measure) -> Iterator[tuple[str, str | None]]:
+    for group in loss.groups:
+        # A sweep over mixtures has a group for each run, and the other axes are for comparing.
+        alone = len(group.runs) == 1 and len(loss.groups) > _FEW_GROUPS
+        for title, x in list(_LOSS.items())[: 1 if alone else None]:
+            yield title + loss.mark(group.runs[0]), chart(runs, x, "loss", group.runs)
+
+
+def _validation_charts(runs: Sequence[Summary], measure: Measure) -> Iterator[tuple[str, str | None]]:
+    for group in measure.groups:
+        members = [runs[n] for n in group.runs]
+        tokens_differ = len({run.run.record.fingerprint for run in members}) > 1
+        x = "flops" if tokens_differ and all(run.token_flops for run in members) else "tokens"
+        title = measure.key.removeprefix("eval/") + measure.mark(group.runs[0])
+        yield title, chart(runs, x, measure.key, group.runs)
 
 
 def _starts(n: int, run: Summary) -> Iterator[list[Any]]:
@@ -142,8 +172,7 @@ def _value(settings: dict[str, Any], key: str) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _charts(runs: Sequence[Summary], wanted: dict[str, tuple[str, str]]) -> str:
-    drawn = ((title, chart(runs, *axes)) for title, axes in wanted.items())
+def _figures(drawn: Iterable[tuple[str, str | None]]) -> str:
     figures = (
         f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>\n" for title, svg in drawn if svg
     )

@@ -1,6 +1,8 @@
 """What the page knows of each run."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from llm import schema, storage
+from llm.data.corpus import Corpus
 from llm.errors import UserError
 from llm.experiment.run import Run, is_run
 from llm.scaling import folder as sweeps
@@ -30,7 +33,31 @@ class Summary:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return schema.flatten(self.run.recipe.model_dump(mode="json"))
+        """With what the recipe does not show, since one path may have held other things at other times."""
+        recipe = schema.flatten(self.run.recipe.model_dump(mode="json"))
+        return self.tokenizer | self.contents(*self.inputs) | recipe
+
+    @property
+    def tokenizer(self) -> dict[str, Any]:
+        return {"tokenizer's fingerprint": self.run.record.fingerprint[:16]}
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of its corpora, or of its sets of examples."""
+        return list(self.run.record.starts[-1].corpora)
+
+    def digest(self, name: str) -> str | None:
+        """A corpus that the run has dropped counts as it last was."""
+        starts = reversed(self.run.record.starts)
+        return next((start.corpora[name] for start in starts if name in start.corpora), None)
+
+    def contents(self, *names: str) -> dict[str, Any]:
+        return {f"contents of {name}": self.digest(name) for name in names}
+
+    def text(self, name: str) -> str:
+        """What a corpus was made from, whatever its tokenizer. Only the corpus itself can tell."""
+        entry = self.run.recipe.data.corpora.get(name)
+        return _text(entry.path if entry else None, self.digest(name))
 
     @property
     def steps(self) -> int:
@@ -43,6 +70,14 @@ class Summary:
         pairs = [(each.get(key), each[y]) for each in self.records if y in each and factor]
         numbers = [[v if isinstance(v, int | float) else np.nan for v in pair] for pair in pairs]
         return (np.array(numbers, float).reshape(-1, 2) * [factor or 1, 1]).T
+
+
+@functools.cache
+def _text(path: str | None, digest: str | None) -> str:
+    with contextlib.suppress(UserError, OSError):
+        if path and (corpus := Corpus(path)).digest == digest:
+            return f"{corpus.documents:,} documents of {corpus.bytes:,} bytes"
+    return f"unknown, as the corpus {digest} is no longer at its path"
 
 
 def summaries(locations: Sequence[str]) -> list[Summary]:

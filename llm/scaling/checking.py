@@ -11,6 +11,7 @@ from llm.experiment.feeding import make_feed
 from llm.experiment.inputs import matching_tokenizer
 from llm.experiment.recipe import Recipe
 from llm.experiment.shares import Share, shares_of
+from llm.scaling import comparing
 from llm.scaling.config import Sweep
 from llm.scaling.design import Trial
 from llm.scaling.folder import Entry
@@ -48,6 +49,12 @@ def warn(trials: Sequence[Trial], epochs: Mapping[str, Mapping[str, float]]) -> 
                 "%d of %d runs repeat '%s', for up to %.2f epochs. Scaling laws assume fresh text.",
                 *(len(repeating), len(trials), corpus, max(repeating)),
             )
+    if apart := comparing.differing([comparing.conditions(trial.recipe) for trial in trials]):
+        log.warning(
+            "The runs differ in %s, which changes what the loss measures. Only runs that agree in that are "
+            "ranked or fitted together.",
+            ", ".join(apart),
+        )
     if short := [trial.steps for trial in trials if trial.steps < _FEW_STEPS]:
         log.warning(
             "%d of %d runs have under %d steps, down to %d, and will look worse than their tokens allow. "

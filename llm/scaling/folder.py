@@ -16,6 +16,7 @@ from llm.experiment.changes import differences
 from llm.experiment.recipe import Recipe
 from llm.experiment.record import migrate_recipe
 from llm.experiment.run import CHECKPOINTS
+from llm.scaling import comparing
 from llm.scaling.config import SweepConfig
 from llm.scaling.design import Trial
 from llm.training.metrics import Record
@@ -142,9 +143,14 @@ class Folder:
 
     def _write_tables(self) -> None:
         tables: dict[str, list[dict[str, Any]]] = {RESULTS: [], CURVES: [], FAILURES: []}
-        for entry in self.entries().values():
+        entries = list(self.entries().values())
+        conditions = [comparing.conditions(entry.recipe) for entry in entries]
+        # A fit tells by these columns whether the losses compare, so each run fills them.
+        keys = [*comparing.differing(conditions), *{key: None for entry in entries for key in entry.settings}]
+        for entry, own in zip(entries, conditions, strict=True):
             if (outcome := self.outcome(entry)) and outcome.status == "finished":
-                tables[RESULTS].append(_result(entry, outcome.evaluations[-1]))
+                filled = {key: own[key] for key in keys if key in own}
+                tables[RESULTS].append(_result(entry, outcome.evaluations[-1]) | filled)
                 tables[CURVES] += [
                     _point(entry, record) for record in outcome.evaluations if record["tokens"]
                 ]

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from llm.experiment.recipe import Recipe
 from llm.finetuning.labels import spelled
 from llm.readers.fields import listed, lookup
 from llm.readers.records import Entry, read_records
+from llm.scaling import comparing
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +78,24 @@ def clusters(numbers: np.ndarray, tolerance: float = 0.01) -> np.ndarray:
 
 def read_points(source: str | Path, selection: Selection, limit: int | None = MAX_POINTS) -> Points:
     """Where columns are recipe keys, a point is the best setting's loss, averaged over its seeds."""
-    rows, settings, varied = list[dict[str, Any]](), [], dict[str, None]()
+    rows, settings, conditions, varied = list[dict[str, Any]](), [], [], dict[str, None]()
     for entry, row in _rows(str(source), selection):
         if len(rows) == limit:
             raise UserError(f"{source} has over {limit:,} runs, the limit. Choose some with --where.")
         keys = [name for name in entry.fields if name.partition(".")[0] in Recipe.model_fields]
         keys = [name for name in keys if name not in selection.columns.values()]
         rows.append(row)
+        conditions.append(_conditions(entry, keys, selection))
         varied |= dict.fromkeys(keys)
         settings.append(str([entry.fields[name] for name in keys if name != "train.seed"]))
     if not rows:
         raise UserError(f"{source} has no finished run, or none that the options keep.")
+    if apart := comparing.differing(conditions):
+        key = max(apart, key=lambda name: name.count("."))  # not a whole section
+        raise UserError(
+            f"The runs of {source} differ in {listed(apart)}, so their losses do not measure the same thing. "
+            f"Fit one value at a time, as with --where {key}={conditions[0].get(key, '')}."
+        )
     points = Points(*(np.array([row[name] for row in rows]) for name in Points._fields))
     ratio = np.median(points.flops / points.parameters / points.tokens) / 6
     if not (selection.known_units or 0.1 < ratio < 1000):
@@ -102,6 +110,13 @@ def read_points(source: str | Path, selection: Selection, limit: int | None = MA
         )
         points = best
     return points
+
+
+def _conditions(entry: Entry, keys: Sequence[str], selection: Selection) -> dict[str, str]:
+    """The settings that change what its loss measures."""
+    per_token = "bits_per_byte" not in selection.columns.get("loss", "")
+    deciding = [key for key in keys if comparing.changes_loss(key) or (key == "tokenizer" and per_token)]
+    return {key: spelled(entry.fields[key]) for key in deciding}
 
 
 def _best_settings(points: Points, settings: np.ndarray) -> Points:

@@ -10,7 +10,7 @@ import pytest
 
 import llm
 from llm.errors import Preempted
-from llm.scaling import branches, checking, design, runner, worker
+from llm.scaling import branches, checking, design, points, runner, worker
 from llm.scaling.config import load_sweep
 from llm.scaling.folder import Folder, Outcome
 from tests.cluster.hosts import until
@@ -157,3 +157,21 @@ def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
             folder.merged(entries(more, "optimizer.weight_decay_power=2"))
         with pytest.raises(llm.UserError, match=r"the contents of\.small"):
             folder.merged([second.model_copy(update={"corpora": second.corpora | {"small": "other"}})])
+
+
+def test_losses_at_other_lengths_are_neither_ranked_nor_fitted_together(cli, recipe, monkeypatch, tmp_path):
+    def run_here(folder, families, jobs, on_end):
+        for (trial,) in families:
+            loss = 100 / trial.recipe.data.seq_len + trial.recipe.optimizer.weight_decay
+            line = {"tokens": trial.tokens, "eval/big/loss": loss, "eval/small/loss": loss}
+            folder.record(trial, Outcome(status="finished", evaluations=[line]))
+
+    monkeypatch.setattr(runner, "run_here", run_here)
+    grid = "sweep.grid={data: [{seq_len: 16}, {seq_len: 32}], optimizer.weight_decay: [0.1, 0.2]}"
+    result = cli("scaling", "sweep", recipe, "train.tokens=5120", grid, "--out", tmp_path)
+    assert "The runs differ in data.seq_len" in result.err
+    best = [line.split()[-2] for line in result.out.splitlines() if line.endswith("best")]
+    assert sorted(best) == ["3.2250", "6.3500"]
+    assert "--where data.seq_len=" in cli("scaling", "fit", tmp_path, status=2).err
+    chosen = points.Selection(where={"data.seq_len": "16"}, known_units=True)
+    assert points.read_points(tmp_path / "results.csv", chosen).loss == pytest.approx([6.35])
