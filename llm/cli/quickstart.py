@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from llm.cli import console, options
-from llm.errors import UserError, local_path
+from llm.errors import UserError, expand_home, local_path
 
 
 def quickstart(
@@ -36,7 +36,9 @@ def quickstart(
 
     folder = local_path(out)
     tokenizer, recipe = folder / quickstart.TOKENIZER, folder / "recipe.yaml"
-    if around := [name for name in inputs or () if Path(name).resolve() in folder.resolve().parents]:
+    if around := [
+        name for name in inputs or () if Path(expand_home(name)).resolve() in folder.resolve().parents
+    ]:
         raise UserError(
             f"{out} is inside the input {around[0]}, and would be read as text. Choose another --out."
         )

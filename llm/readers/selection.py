@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 
 from llm import failures
-from llm.errors import UserError
+from llm.errors import UserError, expand_home
 from llm.readers import formats, splits
 from llm.readers.formats import BINARY, CODE, MARKDOWN, RECORDS, TOKENS
 from llm.readers.sources import Missing, Source, expand
@@ -33,7 +33,7 @@ _MADE = {
     ("UNFINISHED", "*"): "an unfinished corpus",
     ("run.json", "recipe.yaml"): "a run",
     ("sweep.json", "results.csv"): "a sweep",
-    ("quickstart.json", "tokenizer.model"): "a quick start",
+    ("quickstart.json", "*"): "a quick start",
     ("config.json", "*.safetensors"): "a model",
     ("config.json", "pytorch_model*.bin"): "a model",
 }
@@ -43,7 +43,7 @@ _FEW_SCRIPTS = 10
 def select(name: str, encoding: str, training: bool, quiet: bool = False) -> list[Source]:
     """The files of `[FORMAT:]PATH[@SPLIT]`, sorted. Only for `training` is there a default split."""
     path, given = (name, None) if os.path.lexists(name) else formats.split_prefix(name)
-    root, found, wanted = _listed(path)
+    root, found, wanted = _listed(expand_home(path))
     if [source.path for source in found] == [root] and not wanted:
         sources = formats.identified(found, encoding, given)
     else:

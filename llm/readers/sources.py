@@ -140,6 +140,16 @@ class Source:
     def explained(self) -> contextlib.AbstractContextManager[None]:
         return _explained(self.name)
 
+    def read(self, start: int, end: int) -> bytes:
+        """Stored bytes in one request, where an open remote file would read far ahead."""
+        end = min(end, self.size)
+        if start >= end:
+            return b""
+        with self.explained():
+            return failures.retrying(
+                lambda: self.filesystem.cat_file(self.path, start=start, end=end), self.name
+            )
+
     def head(self, size: int) -> bytes:
         """The first bytes, decompressed. Damage is left to the reader, which names the line."""
         with contextlib.suppress(Damaged), self.open(1 << 16) as file:
@@ -244,9 +254,12 @@ def _local(filesystem: Any, root: str) -> Iterator[Source]:
         # Some mounts give no inode numbers, and some give the same one twice.
         identity = status.st_dev, status.st_ino or os.path.realpath(path), version
         if stat.S_ISDIR(status.st_mode):
-            for entry in list(os.scandir(path)) if identity not in above else ():  # a link may lead back up
+            if identity in above:  # a link leads back up
+                return
+            above |= {identity}
+            for entry in list(os.scandir(path)):
                 if not entry.name.startswith("."):
-                    yield from walk(entry.path, linked or entry.is_symlink(), above | {identity})
+                    yield from walk(entry.path, linked or entry.is_symlink(), above)
         elif stat.S_ISREG(status.st_mode) and not path.startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
             yield Source(filesystem, path, status.st_size, version, identity, linked)
         else:

@@ -6,13 +6,14 @@ import importlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import fsspec
 
 from llm import failures
-from llm.errors import Fault, UserError
-from llm.readers import listing, tfds_examples
+from llm.errors import Fault, UserError, expand_home
+from llm.readers import listing
 from llm.readers.base import Options
 from llm.readers.sources import Source, expand
 from llm.readers.tfds_build import build
@@ -20,6 +21,7 @@ from llm.readers.tfds_shards import FORMS, Shard
 
 PREFIX = "tfds:"
 _INFO, _FEATURES = "dataset_info.json", "features.json"  # Hugging Face's folders have only the first
+_LISTS = ("Sequence", "Dataset", "TranslationVariableLanguages")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
@@ -97,7 +99,7 @@ def _by_name(dataset: str) -> str:
             f"{PREFIX}{dataset} is not of the form {PREFIX}NAME[/CONFIG][:VERSION][@SPLIT]. "
             f"Community datasets are not fetched; give a prepared folder, without {PREFIX} before it."
         ) from None
-    data_dir = os.path.expanduser(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").rstrip("/")
+    data_dir = expand_home(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").rstrip("/")
     root = f"{data_dir}/{parsed.name}"
     config = settings.get("config") or _default_config(root)
     folder = f"{root}/{config}" if config else root
@@ -128,7 +130,7 @@ def _shards(folder: str, split: str | None, options: Options) -> list[Shard]:
     root = fsspec.url_to_fs(folder)[1].rstrip("/")
     files = {source.path.removeprefix(f"{root}/"): source for source in expand(folder)[1]}
     try:
-        features = dict(tfds_examples.leaves(_json(files[_FEATURES])))
+        features = dict(_leaves(_json(files[_FEATURES])))
         form, splits = _splits(_json(files[_INFO]))
     except (UserError, Fault):
         raise
@@ -177,3 +179,26 @@ def _splits(info: dict[str, Any]) -> tuple[str, Any]:
     form = parsed.file_format or "tfrecord"
     template = tfds.core.ShardedFileTemplate(data_dir="", dataset_name=parsed.name, filetype_suffix=form)
     return form, tfds.core.SplitDict.from_proto(parsed.splits, template)
+
+
+def _leaves(feature: dict[str, Any], path: str = "") -> Iterator[tuple[str, bool]]:
+    """Each feature's path, and whether it holds lists. In an example, a list of one looks like a scalar.
+
+    TFDS's own decoder would import any module that features.json names.
+    """
+    if "type" in feature:  # as older versions saved it
+        name, content = feature["type"], feature["content"]
+        content = json.loads(content) if isinstance(content, str) else content
+        members = content.get("features", {}) if feature.get("proto_cls") else content
+    else:
+        name, content = feature["pythonClassName"], feature.get("tensor", {})
+        members = feature.get("featuresDict", {}).get("features", {})
+    kind = name.rpartition(".")[2]
+    if kind == "FeaturesDict":
+        for key, member in members.items():
+            yield from _leaves(member, f"{path}/{key}" if path else key)
+    else:
+        yield (
+            path,
+            bool(kind in _LISTS or "sequence" in feature or (kind == "Tensor" and content.get("shape"))),
+        )

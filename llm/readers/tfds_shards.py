@@ -1,4 +1,4 @@
-"""One shard of a TFDS dataset, in any of its three forms."""
+"""One shard of a TFDS dataset, in any of its three forms, and its examples as records."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any
 
 from llm import failures
 from llm.errors import UserError
-from llm.readers import fields, files, tfds_examples
+from llm.readers import fields, files
 from llm.readers.base import BadRecord, Document, Options, Record
 from llm.readers.sources import REQUEST, Source, damaged
 
@@ -154,6 +154,44 @@ class Shard:
         where = _where(self.source, number)
         if example is None:
             raise BadRecord(f"{where}: it fails its checksum. Copy the file again.")
-        if (record := tfds_examples.record(example, self.features, self.options.encoding)) is None:
+        if (record := _record(example, self.features, self.options.encoding)) is None:
             raise BadRecord(f"{where}: it is damaged. Copy the file again.")
         return fields.document(record, self.options, where)
+
+
+def _record(example: bytes, features: dict[str, bool], encoding: str) -> dict[str, Any] | None:
+    """Nested as the features are; None if damaged. What is not text, such as an image, stays bytes."""
+    from google.protobuf.message import DecodeError
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    try:
+        stored = tf_example_pb2.Example.FromString(example).features.feature
+    except DecodeError:
+        return None
+    whole: dict[str, Any] = {}
+    absent = set(features)
+    for key in sorted(stored):
+        feature, owner = stored[key], key
+        while owner not in features and "/" in owner:
+            owner = owner.rpartition("/")[0]
+        absent.discard(owner)
+        values = [_text(value, encoding) for value in feature.bytes_list.value]
+        values = values or [*feature.float_list.value, *feature.int64_list.value]
+        _put(whole, key, values[0] if len(values) == 1 and not features.get(owner) else values)
+    for key in sorted(absent):  # optional features
+        _put(whole, key, None)
+    return whole
+
+
+def _put(record: dict[str, Any], key: str, value: Any) -> None:
+    *outer, last = key.split("/")
+    for name in outer:
+        record = record.setdefault(name, {})
+    record[last] = value
+
+
+def _text(value: bytes, encoding: str) -> str | bytes:
+    try:
+        return value.decode(encoding)
+    except UnicodeError:
+        return value

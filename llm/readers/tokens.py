@@ -13,7 +13,7 @@ from llm.errors import UserError
 from llm.readers.base import Input
 from llm.readers.sources import Source
 from llm.readers.tokens_file import HEAD, TokenFile
-from llm.readers.tokens_megatron import Index, read
+from llm.readers.tokens_megatron import Index
 from llm.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ _MEGATRON_NAME = re.compile(r"_(document|sentence)\.bin$", re.IGNORECASE)
 _SAMPLE = 1 << 16  # bytes that decide the type
 _EVIDENCE = 16  # ids that must fit a wide type to rule out the narrower ones
 _PROBE = 4096  # tokens encoded again
+_WORD = 16  # tokens that a first word is taken to have at most
 _CHANGED = 0.01  # the share of those that may differ
 
 
@@ -68,7 +69,7 @@ def open_files(
             index = Index.open(found, tokens)
             files[tokens.name] = TokenFile(tokens, tokenizer, separators, index.type, index=index)
         else:
-            head = read(tokens, 0, _SAMPLE)
+            head = tokens.read(0, _SAMPLE)
             files[tokens.name] = _llmc(tokens, head, tokenizer, separators) or TokenFile(
                 tokens, tokenizer, separators, _flat_type(tokens, head, tokenizer, given)
             )
@@ -157,7 +158,7 @@ def _check_tokenizer(files: Sequence[TokenFile]) -> None:
     unbroken = []
     for file in files:
         ids = file.head()
-        if (share := changed_share(file, ids[:_PROBE])) > _CHANGED:
+        if (share := _changed_share(file, ids[:_PROBE])) > _CHANGED:
             raise UserError(
                 f"{file.name}: {share:.0%} of its first ids change when their text is encoded again, so "
                 "another tokenizer made it. Give that one as --tokenizer. If this one made it, with BPE "
@@ -172,15 +173,20 @@ def _check_tokenizer(files: Sequence[TokenFile]) -> None:
         )
 
 
-def changed_share(file: TokenFile, ids: np.ndarray) -> float:
+def _changed_share(file: TokenFile, ids: np.ndarray) -> float:
     """The share of the file's first `ids` that a round trip through text does not give back."""
     tokenizer = file.tokenizer
     special = np.isin(ids, [*tokenizer.special_tokens.values()]).nonzero()[0]
     ends = itertools.accumulate(file.index.lengths.read(0, len(ids)) if file.index else [])
     seen = changed = 0
     for run in np.split(ids, sorted({*special, *(special + 1), *ends})):
-        if inner := run[1:-1].tolist():  # a run may start or end inside a word
+        if inner := run[_first_word(run[:_WORD].tolist(), tokenizer) : -1].tolist():
             again = tokenizer.encode(tokenizer.decode(run.tolist())).tolist()
             seen += len(inner)
             changed += (collections.Counter(inner) - collections.Counter(again)).total()
     return changed / max(seen, _PROBE // 4)
+
+
+def _first_word(ids: list[int], tokenizer: Tokenizer) -> int:
+    """Its length. A run may start inside a word, as after <unk>, and that part alone has other pieces."""
+    return next((n for n in range(1, len(ids)) if " " in tokenizer.decode(ids[: n + 1]).lstrip()), len(ids))

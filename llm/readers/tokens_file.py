@@ -10,7 +10,7 @@ import numpy as np
 from llm.errors import UserError
 from llm.readers.base import Document, Record
 from llm.readers.sources import REQUEST, Source
-from llm.readers.tokens_megatron import Index, read
+from llm.readers.tokens_megatron import Index
 from llm.tokenizer import Tokenizer
 
 MAX_TOKENS = 1 << 27
@@ -47,7 +47,7 @@ class TokenFile:
 
     def head(self) -> np.ndarray:
         """The first ids, checked."""
-        return self._checked(read(self.source, self.header, self.header + HEAD * self.type.itemsize), 0)
+        return self._checked(self.source.read(self.header, self.header + HEAD * self.type.itemsize), 0)
 
     def records(self, start: int = 0) -> Iterator[Record]:
         width = self.type.itemsize

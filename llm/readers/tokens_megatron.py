@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llm import failures
 from llm.errors import UserError
 from llm.readers.sources import Source
 
@@ -18,17 +17,6 @@ _HEADER = struct.Struct("<9sQBQ")
 # Megatron-LM, GPT-NeoX and fairseq agree on these; 9 and 10 are fairseq's alone. 6 and 7 are floats.
 _TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _BLOCK = 1 << 16  # entries read at once
-
-
-def read(source: Source, start: int, end: int) -> bytes:
-    """In one request, where an open remote file would read far ahead."""
-    end = min(end, source.size)
-    if start >= end:
-        return b""
-    with source.explained():
-        return failures.retrying(
-            lambda: source.filesystem.cat_file(source.path, start=start, end=end), source.name
-        )
 
 
 class _Array(NamedTuple):
@@ -41,7 +29,7 @@ class _Array(NamedTuple):
 
     def read(self, first: int, count: int) -> list[int]:
         at, count = self.start + first * self.width, min(count, self.length - first)
-        return np.frombuffer(read(self.source, at, at + count * self.width), f"<i{self.width}").tolist()
+        return np.frombuffer(self.source.read(at, at + count * self.width), f"<i{self.width}").tolist()
 
     def at(self, place: int) -> int:
         return self.read(place, 1)[0]
@@ -65,7 +53,7 @@ class Index:
 
     @classmethod
     def open(cls, source: Source, tokens: Source) -> "Index":
-        head = read(source, 0, _HEADER.size + 8)
+        head = source.read(0, _HEADER.size + 8)
         if head.startswith(b"TNTIDX"):
             raise UserError(
                 f"{source.name} was made with --dataset-impl lazy or cached, which cannot be read. "

@@ -56,3 +56,14 @@ def test_a_folder_without_digests_goes_by_the_files_times(again, tmp_path):
         again()
     os.utime(tmp_path / "texts/a.txt", (1e9, 1e9))
     again()
+
+
+def test_only_the_files_that_are_read_count_and_a_pipe_is_refused(again, tmp_path):
+    (tmp_path / "texts/README.md").write_text("About them.")
+    again()
+    (tmp_path / "texts/b.txt").rename(tmp_path / "texts/LICENSE")
+    with pytest.raises(UserError, match=r"b\.txt is gone"):
+        again()
+    os.mkfifo(tmp_path / "texts/c.txt")
+    with pytest.raises(UserError, match=r"c\.txt is a pipe"):
+        again()

@@ -1,4 +1,4 @@
-"""Datasets that TFDS itself builds, read without it."""
+"""Datasets that TFDS itself builds, read without TensorFlow."""
 
 import functools
 import http.server
@@ -413,13 +413,9 @@ def test_damaged_metadata_is_named(built, tmp_path, file, content):
         read(tmp_path / "copy")
 
 
-def test_a_slice_changes_the_stamp_and_reading_needs_no_tfds(built, train, monkeypatch):
+def test_a_slice_changes_the_stamp(built):
     first, second = (open_inputs([f"{folder(built, 'tfrecord')}@train[{n}:9]"])[0] for n in (0, 1))
     assert first.stamp != second.stamp
-    stored = pickle.dumps(first)
-    for name in [name for name in sys.modules if name.startswith("tensorflow_datasets")]:
-        monkeypatch.setitem(sys.modules, name, None)
-    assert [record.load().text for record in pickle.loads(stored).records()] == train[:9]
 
 
 @pytest.mark.real_data
