@@ -1,6 +1,8 @@
+import functools
 import io
 import json
 import pickle
+import random
 
 import pytest
 import sentencepiece as library
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.tokenizer import base, load_stored, load_tokenizer, sentencepiece, training
+from llm.tokenizer.huggingface import HuggingFace
+from llm.tokenizer.translation import added_tokens, specification
 from tests.helpers import stories
 
 pytestmark = pytest.mark.smoke
@@ -119,6 +123,65 @@ def test_text_without_a_place_to_cut_is_still_encoded_in_pieces(workspace, monke
     tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
     assert max(map(len, tokenizer.pieces(text))) <= 16 * 300 < len(text)
     assert tokenizer.encode(text).tolist() == tokenizer._encode(text)
+
+
+@functools.cache
+def with_its_export(kind):
+    if kind == "bytes":
+        tokenizer = load_tokenizer(kind)
+    elif kind == "prefixed":
+        model = io.BytesIO()
+        options = {"vocab_size": 350, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+        options |= {"control_symbols": ["<mask>", "<extra_id_0>"], "normalization_rule_name": "identity"}
+        library.SentencePieceTrainer.train(
+            sentence_iterator=iter(stories(200, 0)), model_writer=model, **options
+        )
+        tokenizer = sentencepiece.SentencePiece(model.getvalue())
+    else:
+        tokenizer = sentencepiece.SentencePiece(training.train(stories(300, 0), 390, kind))
+    return tokenizer, HuggingFace(json.dumps(specification(tokenizer)), "</s>", "The export")
+
+
+MARKED = ["The cat", "é", " ", "  ", "\n", "\u3000", "\x1c", "<", "<s>", "</s>", "<mask>", "<extra_id_0>"]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "prefixed", "bytes"])
+@given(parts=st.lists(st.sampled_from(MARKED), max_size=9))
+def test_special_tokens_are_parsed_as_the_exported_tokenizer_json_does(kind, parts):
+    tokenizer, export = with_its_export(kind)
+    ids = tokenizer.parse("".join(parts)).tolist()
+    assert ids == export.parse("".join(parts)).tolist()
+    assert ids.count(tokenizer.eos) == parts.count("</s>")
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("kind", ["bpe", "prefixed"])
+@pytest.mark.parametrize("parts", [MARKED, ["cat", "<s>", "<extra_id_0>"]], ids=["spaces", "none"])
+def test_a_long_text_is_parsed_in_pieces_without_changing_its_ids(monkeypatch, kind, exported, parts):
+    monkeypatch.setattr(base, "_PIECE", 300)
+    tokenizer, text = with_its_export(kind)[exported], "".join(random.Random(0).choices(parts, k=4000))
+    assert max(map(len, tokenizer.pieces(text, parse=True))) < 1000
+    assert tokenizer.parse(text).tolist() == tokenizer.parse_piece(text).tolist()
+
+
+def test_a_stray_byte_does_not_take_the_characters_beside_it():
+    ids = [*"ሰ".encode(), 0xE1, 258, *"é!".encode()]
+    assert with_its_export("bytes")[1].decode(ids) == "ሰ\ufffdé!"
+
+
+def test_an_added_token_that_is_also_a_piece_has_one_spelling(tmp_path):
+    alphabet = [chr(n) for n in (*range(33, 127), *range(161, 173), *range(174, 324))]
+    pieces = [*alphabet, "</s>", *(" " * n for n in range(2, 30))]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    path = word_level(
+        tmp_path,
+        added_tokens=added_tokens({piece: vocab[piece] for piece in pieces[256:]}, ["</s>"], spaced=False),
+        pre_tokenizer=byte_level,
+        decoder=byte_level,
+        model={"type": "BPE", "vocab": vocab, "merges": []},
+    )
+    assert load_tokenizer(path).vocabulary() == pieces
 
 
 def test_a_tokenizer_is_the_same_in_another_process(workspace, tmp_path):

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llm.tokenizer.huggingface import is_byte_level
 from llm.tokenizer.sentencepiece import SPACE
 from llm.tokenizer.translation import decoder, replace
 
@@ -98,17 +99,13 @@ def _gemma(settings: Settings) -> Spec:
     }
 
 
-def _unigram(settings: Settings, *first: Spec | None, spaced: bool = True) -> Spec:
-    spaces = metaspace("always" if spaced else "never", split=True)
+def _unigram(settings: Settings, *first: Spec | None) -> Spec:
+    spaces = metaspace("always", split=True)
     return {
         "normalizer": _normalizers(*first, settings.get("precompiled")),
         "pre_tokenizer": _pre_tokenizers({"type": "WhitespaceSplit"}, spaces),
         "decoder": spaces,
     }
-
-
-def _xlm_roberta(settings: Settings) -> Spec:
-    return _unigram(settings, spaced=bool(settings.get("add_prefix_space", True)))
 
 
 def _albert(settings: Settings) -> Spec:
@@ -117,11 +114,11 @@ def _albert(settings: Settings) -> Spec:
         steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
     if settings.get("do_lower_case", True):
         steps.append({"type": "Lowercase"})
-    return _unigram(settings, *steps, spaced=bool(settings.get("add_prefix_space", True)))
+    return _unigram(settings, *steps)
 
 
 def _xlnet(settings: Settings) -> Spec:
-    """It strips accents and adds a space whatever the settings say."""
+    """It strips accents whatever the settings say."""
     return _albert(
         {"do_lower_case": settings.get("do_lower_case"), "precompiled": settings.get("precompiled")}
     )
@@ -178,9 +175,11 @@ CLASSES = {
         ("permutation", {"cls": "cls", "sep": "sep"}),
     ),
     "XLMRoberta": TokenizerClass(
-        _UNIGRAM | {"unk_id": 3}, _xlm_roberta, _ROBERTA, ("bos", {"bos": "bos", "eos": "eos"})
+        _UNIGRAM | {"unk_id": 3}, _unigram, _ROBERTA, ("bos", {"bos": "bos", "eos": "eos"})
     ),
 }
+# The value of add_prefix_space with which a class builds a pipeline that tokenizers 1.0 cannot run.
+UNSUPPORTED_PREFIX_SPACE = {"Qwen2": True, "Qwen3_5": True, "Albert": False, "XLMRoberta": False}
 _ALIASES = {"DistilBert": "Bert", "Electra": "Bert", "Bart": "Roberta"}
 _GENERIC_NAMES = ("PreTrained", "TokenizersBackend", "PythonBackend", "Bloom")
 
@@ -227,10 +226,6 @@ def choose(settings: Settings, config: Settings, stored: Spec | None) -> tuple[s
                 name = GENERIC
             return _ALIASES.get(name, name), f'"tokenizer_class": "{given}" in {file}'
     return (MODEL_TYPES.get(model_type, ""), by_type) if model_type else (GENERIC, "")
-
-
-def is_byte_level(spec: Spec) -> bool:
-    return '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
 
 
 def find_steps(step: Spec | None, kind: str) -> list[Spec]:

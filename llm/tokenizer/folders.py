@@ -11,7 +11,7 @@ from llm.errors import UserError
 from llm.tokenizer import classes, frames, vocabulary_files
 from llm.tokenizer.base import ROLES
 from llm.tokenizer.classes import Settings, Spec
-from llm.tokenizer.huggingface import HuggingFace, read_source, token_text
+from llm.tokenizer.huggingface import HuggingFace, named_tokens, read_source, token_text
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _UNSUPPORTED = (
     "vocab",
     "merges",
 )
-_AS_IT_IS = "To use a tokenizer.json as it is, copy it to an empty folder and give that."
+_AS_IT_IS = "To use a tokenizer.json as it is, give a copy of it under another name."
 
 
 def load(folder: Path, config: Settings | None = None) -> HuggingFace | None:
@@ -87,7 +87,7 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
     if padding := source.get("padding"):
         settings.setdefault("pad_token", padding["pad_token"])
 
-    named = {role: text for role in ROLES if (text := token_text(settings.get(f"{role}_token")))}
+    named = named_tokens(settings)
     declared = _declared(folder, settings, stored)
     if not (stored or kind) and classes.find_steps(spec["pre_tokenizer"], "Metaspace"):
         # The text after each added token gets its own dummy prefix.
@@ -145,7 +145,7 @@ def _settings(folder: Path) -> dict[str, Any]:
             settings |= {f"{k}_token": v for k, v in value.items()}
         elif key == "extra_special_tokens":
             settings[key] = [*(settings.get(key) or ()), *map(_as_special, value)]
-        else:
+        elif key in _NAMED or not isinstance(settings.get(key), str):
             settings[key] = _as_special(value)
     return settings
 
@@ -167,9 +167,15 @@ def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
             f"{folder}: {key} asks for a tokenizer class that we do not have, and a class may change the "
             f"ids. {_AS_IT_IS}"
         )
-    for each in _UNSUPPORTED:
-        if settings.get(each):
-            raise UserError(f'{where}: "{each}" changes the ids in a way that we do not follow. {_AS_IT_IS}')
+    unsupported = [each for each in _UNSUPPORTED if settings.get(each)]
+    if settings.get("add_prefix_space", "unset") == classes.UNSUPPORTED_PREFIX_SPACE.get(name, "any"):
+        unsupported.append("add_prefix_space")
+    if unsupported:
+        raise UserError(
+            f'{where}: "{unsupported[0]}" changes the ids in a way that we do not follow. {_AS_IT_IS}'
+        )
+    if not isinstance(settings.get("added_tokens_decoder", {}), dict):
+        raise UserError(f'{where}: "added_tokens_decoder" must be an object, from ids to tokens.')
     for each in _SWITCHES:
         if not isinstance(settings.get(each), bool | None):
             raise UserError(f'{where}: "{each}" must be true or false, not {json.dumps(settings[each])}.')
@@ -190,8 +196,10 @@ def _declared(folder: Path, settings: Settings, stored: Spec | None) -> list[tup
         found = {int(i): (_entry(token), where) for i, token in settings["added_tokens_decoder"].items()}
     else:
         special = [*map(settings.get, _NAMED), *(settings.get("extra_special_tokens") or ())]
+        # transformers overlooks those that tokenizer_config.json gives as objects.
+        names = {token_text(each) for each in special if not (isinstance(each, dict) and "__type" in each)}
         found = {
-            int(i): (_entry({"content": text, "special": text in map(token_text, special)}), _ADDED)
+            int(i): (_entry({"content": text, "special": text in names}), _ADDED)
             for text, i in hub.read_settings(folder / _ADDED).items()
         }
         found |= {token["id"]: (_entry(token), "") for token in (stored or {}).get("added_tokens", ())}

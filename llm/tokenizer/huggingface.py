@@ -1,4 +1,4 @@
-"""Tokenizers in Hugging Face's `tokenizer.json` format, from a file or the hub."""
+"""Tokenizers in Hugging Face's `tokenizer.json` format."""
 
 import functools
 import itertools
@@ -58,9 +58,13 @@ class HuggingFace(Tokenizer):
         self._ids: dict[str, int] = library.get_vocab()
         self.vocab_size = max(self._ids.values()) + 1
 
-        special = [token["content"] for token in spec.get("added_tokens", []) if token["special"]]
+        self._added = {token["content"]: token["special"] for token in spec.get("added_tokens", [])}
+        special = [token for token, is_special in self._added.items() if is_special]
+        self._skipped = {self._ids[token] for token in special}
         special += [t for t in self._named.values() if t in self._ids and t not in special]
-        eos_token = eos_token or next((name for name in _EOS_NAMES if name in special), None)
+        eos_token = eos_token or next(
+            (name for name in _EOS_NAMES if name in special), self._named.get("sep")
+        )
         if eos_token is None and _LINE_END in self._ids:
             eos_token = _LINE_END
         if eos_token is None or eos_token not in self._ids:
@@ -78,8 +82,7 @@ class HuggingFace(Tokenizer):
         self._is_reserved = np.isin(np.arange(self.vocab_size), list(self._reserved))
         self._special = {token: self._ids[token] for token in (*special, eos_token)}
         self._processor = spec.get("post_processor")
-        self._byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
-        self._skipped = {self._ids[t["content"]] for t in spec.get("added_tokens", []) if t["special"]}
+        self._byte_level = is_byte_level(spec)
         high = {self._ids.get(f"<0x{byte:02X}>", -1): byte for byte in range(128, 256)}
         falls_back = '"ByteFallback"' in json.dumps(spec.get("decoder")) and -1 not in high
         self._high_bytes = high if falls_back else {}
@@ -91,7 +94,7 @@ class HuggingFace(Tokenizer):
     def from_file(cls, path: Path) -> Self:
         """The file as it is, with the roles that `save` writes beside it."""
         settings = hub.read_settings(path.parent / hub.TOKENIZER_CONFIG)
-        named = {role: text for role in ROLES if (text := token_text(settings.get(f"{role}_token")))}
+        named = named_tokens(settings)
         splits_special = bool(settings.get("split_special_tokens"))
         return cls(read_source(path), named.pop("eos", None), str(path), named, splits_special)
 
@@ -127,7 +130,7 @@ class HuggingFace(Tokenizer):
 
     def parse_piece(self, piece: str) -> np.ndarray:
         if self._splits_special:
-            return self.encode_piece(piece)
+            return _array(self._library.encode(piece, **self._options))
         options = self._options | {"encode_special_tokens": False} if _COMPILES else self._options
         return _array(self._parser.encode(piece, **options))
 
@@ -164,6 +167,8 @@ class HuggingFace(Tokenizer):
 
     def vocabulary(self) -> list[str]:
         pieces = {i: piece for piece, i in self._ids.items()}
+        # tokenizers 1.0 may list an added token a second time, spelled in bytes, and in any order.
+        pieces |= {self._ids[token]: token for token in self._added}
         return [pieces.get(i, "") for i in range(self.vocab_size)]
 
     @property
@@ -185,6 +190,10 @@ def _whole_texts(spec: dict[str, Any]) -> dict[str, Any]:
     return spec | {"truncation": None, "padding": None}
 
 
+def is_byte_level(spec: Mapping[str, Any]) -> bool:
+    return '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+
+
 def _array(encoding: Any) -> np.ndarray:
     return np.from_dlpack(encoding.ids_dlpack) if _COMPILES else np.array(encoding.ids, np.int32)
 
@@ -194,6 +203,11 @@ def read_source(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except ValueError as error:
         raise UserError(f"{path} is not JSON in UTF-8: {error}") from None
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The token of each role that a `tokenizer_config.json` names."""
+    return {role: text for role in ROLES if (text := token_text(settings.get(f"{role}_token")))}
 
 
 def token_text(token: Any) -> str:

@@ -25,7 +25,7 @@ def assert_same(ours, theirs, seed=0):
     assert ours.eos == ours.roles.get("eos", ours.eos)
     assert {piece: i for i, piece in enumerate(ours.vocabulary())} == theirs.get_vocab()
     for text in [SENTENCES[0], *SENTENCES[-2:], *texts([], seed)]:
-        if not ours.special_pattern.search(text, 0) and "big cat" not in text.lower():
+        if "big cat" not in text:  # which may be a special token, in other letters
             assert ours.encode(text).tolist() == theirs.encode(text, add_special_tokens=False), text
     samples = texts(sorted(theirs.get_added_vocab(), key=theirs.get_added_vocab().get)[-12:], seed)
     for text, other in zip(samples, samples[::-1], strict=True):

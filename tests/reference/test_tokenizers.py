@@ -8,6 +8,7 @@ from llm import hub
 from llm.tokenizer import load_stored, load_tokenizer
 from tests.helpers import stories, thorough
 from tests.reference.compare import TEXT
+from tests.reference.test_tokenizer_folders import assert_same
 
 pytestmark = pytest.mark.reference
 
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.reference
     [
         "openai-community/gpt2",
         thorough("HuggingFaceTB/SmolLM2-135M"),
+        thorough("albert/albert-base-v2"),
+        thorough("google/flan-t5-small"),
         "google-t5/t5-small",
         "google-bert/bert-base-uncased",
     ],
@@ -28,7 +31,7 @@ def test_hub_tokenizers(name, tmp_path):
     for text in (TEXT, "\n".join(stories(2000, 0))):
         assert ours.encode(text).tolist() == theirs.encode(text, add_special_tokens=False)
     assert ours.eos == (theirs.sep_token_id if theirs.eos_token_id is None else theirs.eos_token_id)
-    assert ours.vocab_size == len(theirs)
+    assert_same(ours, theirs)
     spelled = set(ours.encode("a " + " b".join(theirs.all_special_tokens)).tolist())
     assert spelled & set(theirs.all_special_ids) <= {theirs.unk_token_id} - {ours.eos}
     ours.save(tmp_path)

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import sentencepiece
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tests.helpers import stories
 
@@ -79,6 +78,8 @@ def _sentencepiece(family: str) -> bytes:
 
 @functools.cache
 def _tokenizer_json(family: str) -> str:
+    from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers  # not all are in 1.0
+
     kind, special = FAMILIES[family][2:]
     options = {"vocab_size": 330 if kind == "bytelevel" else 170, "special_tokens": special}
     if kind == "unigram":
@@ -137,7 +138,7 @@ def write_folder(folder: Path, family: str, seed: int) -> dict:
         ids = tokenizer.get_vocab()
         if sometimes(0.5):
             single = [special[0], "$A", *[special[-1]] * sometimes()]
-            tokenizer.post_processor = processors.TemplateProcessing(
+            tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
                 single, [*single, f"{special[-1]}:1", "$B:1"], [(token, ids[token]) for token in special]
             )
         if sometimes(0.2):
@@ -164,6 +165,8 @@ def write_folder(folder: Path, family: str, seed: int) -> dict:
         name = class_name + ("Fast" if sometimes() or family == "llama3" else "")
         (settings if sometimes(0.8) else config)["tokenizer_class"] = name
     settings |= {key: sometimes(0.5) for key in _SWITCHES if sometimes(0.4)}
+    if "add_prefix_space" in settings and family in ("qwen2", "qwen3_5", "albert", "xlmr"):
+        settings["add_prefix_space"] = not family.startswith("qwen")  # the other value is refused
     if sometimes(0.1):
         settings["split_special_tokens"] = sometimes(0.7)
 
