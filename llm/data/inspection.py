@@ -67,7 +67,7 @@ def totals(corpus: Corpus) -> dict[str, Any]:
         "validation_documents": len(corpus.held_out),
         "validation_tokens": corpus.tokens - corpus.train_tokens,
         "evaluated_documents": len(corpus.evaluated),
-        "evaluated_tokens": int(np.sum(corpus.evaluated[:, 1] - corpus.evaluated[:, 0])),
+        "evaluated_tokens": corpus.evaluated_tokens,
         "validation_threshold": corpus.manifest.validation_threshold,
     }
 

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from llm.data.layout import FORMAT, HELD_OUT, MANIFEST, RECEIPT, Manifest, id_dt
 from llm.data.validation import hold_out
 from llm.errors import UserError
 from llm.readers.base import Input, Tally
-from llm.readers.parts import Plan
+from llm.readers.parts import Part, Plan
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.markers import MarkerCount, Mode
 
@@ -48,24 +49,33 @@ class _Work:
     threads: int
 
     def __call__(self, worker: int, wrote: Callable[[int], None]) -> None:
-        for part in self.plan.parts(worker, self.workers, self.done):
-            stem, tally = receipts.stem(self.plan, part.group, part.stretch), Tally(self.skip_bad)
-            markers, parse = MarkerCount(), self.special_tokens == "parse"
-            with self.destination.staging() as folder:
-                documents = special.documents(part, tally, markers, self.tokenizer, self.special_tokens)
-                written = shards.write(
-                    folder, stem, documents, self.tokenizer, self.paired, parse, self.threads, wrote
-                )
-                receipt = receipts.Receipt(
-                    key=self.keys[part.group],
-                    group=part.group,
-                    stretch=part.stretch,
-                    following=part.following,
-                    written=written,
-                    tally=tally,
-                    markers=markers,
-                )
-                (folder / f"{stem}{RECEIPT}").write_text(receipt.model_dump_json(), encoding="utf-8")
+        """Each shard is synced or uploaded in a thread, while the next is made."""
+        with ThreadPoolExecutor(1) as pool:
+            storing = pool.submit(lambda: None)
+            for part in self.plan.parts(worker, self.workers, self.done):
+                with contextlib.ExitStack() as staging:
+                    self._write(part, staging.enter_context(self.destination.staging()), wrote)
+                    storing.result()
+                    storing = pool.submit(staging.pop_all().close)
+            storing.result()
+
+    def _write(self, part: Part, folder: Path, wrote: Callable[[int], None]) -> None:
+        stem = receipts.stem(self.plan, part.group, part.stretch)
+        tally, markers, parse = Tally(self.skip_bad), MarkerCount(), self.special_tokens == "parse"
+        documents = special.documents(part, tally, markers, self.tokenizer, self.special_tokens)
+        written = shards.write(
+            folder, stem, documents, self.tokenizer, self.paired, parse, self.threads, wrote
+        )
+        receipt = receipts.Receipt(
+            key=self.keys[part.group],
+            group=part.group,
+            stretch=part.stretch,
+            following=part.following,
+            written=written,
+            tally=tally,
+            markers=markers,
+        )
+        (folder / f"{stem}{RECEIPT}").write_text(receipt.model_dump_json(), encoding="utf-8")
 
 
 def prepare(

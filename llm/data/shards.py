@@ -17,7 +17,7 @@ from llm.errors import UserError
 from llm.readers.base import Document
 from llm.tokenizer import Tokenizer
 
-_BATCH_CHARS = 1 << 18
+_BATCH_CHARS = 1 << 20  # each turn to other work costs a fast tokenizer what it had in the CPU's caches
 
 
 class _Batch(NamedTuple):
@@ -25,7 +25,7 @@ class _Batch(NamedTuple):
 
     pieces: list[str | np.ndarray]
     ends: list[int]
-    """The pieces that end a document."""
+    """The pieces that are the end-of-text id after a document."""
     texts: list[str]
     """Those documents."""
 
@@ -93,6 +93,7 @@ def describe(path: Path) -> StoredFile:
 
 def _batches(documents: Iterable[Document], tokenizer: Tokenizer, parse: bool) -> Iterator[_Batch]:
     batch, chars = _Batch([], [], []), 0
+    end_of_text = np.array([tokenizer.eos])
     for document in documents:
         for text in (document.text,) if document.target is None else (document.text, document.target):
             ids = document.ids
@@ -104,7 +105,8 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer, parse: bool) -
                     batch, chars = _Batch([], [], []), 0
                 batch.pieces.append(piece)
                 chars += len(piece) + 16  # an array has a cost even if it is short
-            batch.ends.append(len(batch.pieces) - 1)
+            batch.ends.append(len(batch.pieces))
+            batch.pieces.append(end_of_text)
             batch.texts.append(text)
     if batch.pieces:
         yield batch
@@ -113,18 +115,17 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer, parse: bool) -
 def _encode(tokenizer: Tokenizer, batch: _Batch) -> _Encoded:
     arrays = [tokenizer.encode_piece(piece) if isinstance(piece, str) else piece for piece in batch.pieces]
     ids = np.concatenate(arrays, dtype=id_dtype(tokenizer.vocab_size), casting="unsafe")
-    inner_ends = int(np.count_nonzero(ids == tokenizer.eos))
+    inner_ends = int(np.count_nonzero(ids == tokenizer.eos)) - len(batch.ends)
     for piece, array in zip(batch.pieces, arrays, strict=True) if inner_ends else ():
         if isinstance(piece, str) and tokenizer.eos in array:
             raise UserError(
                 f"The tokenizer turns part of the text {piece[:60]!r}... into its end-of-text token. "
                 "Use a tokenizer that keeps that token for itself."
             )
-    ends = np.cumsum([len(each) for each in arrays])[batch.ends]
+    ends = np.cumsum(list(map(len, arrays)))[batch.ends]
     # After the encoding, which has left each string's UTF-8 in Python's cache.
     measures = [validation.hash_and_size(text) for text in batch.texts]
     hashes, sizes = [each[0] for each in measures], [each[1] for each in measures]
-    ids, ends = np.insert(ids, ends, tokenizer.eos), ends + np.arange(1, len(ends) + 1)
     return _Encoded(ids, ends, hashes, sizes, inner_ends)
 
 

@@ -28,16 +28,19 @@ class _FileCount:
 
     def add(self, document: Document) -> bool:
         """Returns whether the document spells one."""
-        before = self.records.marked
         if document.target is not None:
-            self.records.add(self._tokenizer, document.text, document.target)
-        else:
-            self.records.add(self._tokenizer, document.text if document.ids is None else "")
-        marked = self.records.marked > before
-        if marked and isinstance(self._source, Text):
+            texts: tuple[str, ...] = document.text, document.target
+        elif document.ids is None and self._tokenizer.find_special(document.text):
+            texts = (document.text,)
+        else:  # nearly every document, so it takes the fewest calls
+            self.records.records += 1
+            return False
+        before = self.records.marked
+        self.records.add(self._tokenizer, *texts)
+        if isinstance(self._source, Text):
             within = document.text if self._source.whole else document.text.split("\n")
             self._separators += within.count(_end_of_text(self._tokenizer))
-        return marked
+        return self.records.marked > before
 
     def judged(self) -> MarkerCount:
         """In plain text that is divided by end-of-text tokens, the records are what lies between them."""

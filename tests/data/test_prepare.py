@@ -1,3 +1,4 @@
+import errno
 import gzip
 import itertools
 import json
@@ -156,6 +157,20 @@ def test_a_workers_failure_stops_the_others(tmp_path, failing, error, message):
     with pytest.raises(error, match=message):
         prepare([endless, Strings(failing)], BYTES, tmp_path / "out", cores=2, part_bytes=1 << 40)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("number", [2, 11])
+def test_a_shard_that_cannot_be_stored_stops_the_work(tmp_path, monkeypatch, number):
+    def move(source, path):
+        if path.name == f"{number:05}.tokens":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        source.replace(path)
+
+    monkeypatch.setattr(destination, "_move", move)
+    with pytest.raises(Fault, match="No space left"):
+        prepare_texts(["ten chars."] * 12, BYTES, tmp_path, part_bytes=10)
+    assert len(list(tmp_path.glob("*.receipt"))) == number
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_a_long_document_is_shared_by_threads_and_stays_one_document(tmp_path, monkeypatch):
