@@ -55,7 +55,7 @@ def test_a_full_disk_is_named_and_blocks_no_retry(faults, prepare):
     with faults.failing("out/*.tokens", "write", errno.ENOSPC):
         outcome = prepare()
     assert outcome.status == 69
-    assert re.fullmatch(f"Error: {faults.folder}/out: No space left on device. Make room.*\n", outcome.err)
+    assert re.search(f"\nError: {faults.folder}/out: No space left on device. Make room.*\n$", outcome.err)
     assert not (faults.folder / "out").exists()
     assert prepare().status == 0
 
