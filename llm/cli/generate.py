@@ -12,6 +12,7 @@ from llm import hosts
 from llm.cli import console, options
 from llm.errors import UserError
 from llm.inference.sampling import Completion, Sampling
+from llm.tokenizer.markers import MarkerCount
 
 if TYPE_CHECKING:
     from llm.inference.engine import Engine
@@ -28,6 +29,7 @@ def generate(
     ] = "line",
     text_field: options.TextField = None,
     encoding: options.Encoding = "utf-8",
+    special_tokens: options.SpecialTokens = None,
     interactive: Annotated[
         bool, Option("--interactive", "-i", help="Ask for one prompt after another.")
     ] = False,
@@ -65,12 +67,19 @@ def generate(
     from llm.experiment.serving import load_engine
 
     engine = load_engine(model, step, options.mesh_config(mesh), (language, target_language))
+    if prompts is not None:
+        count = MarkerCount()
+        for text in texts:
+            count.add(engine.tokenizer, *engine.prompt_encoder.parts(text)[::2])
+        count.check(prompts, special_tokens)
+    # What the user types is meant as it is spelled. A file may hold anything.
+    parse = (special_tokens or ("parse" if prompts is None else "text")) == "parse"
     if not interactive:
-        _answer(engine, texts, sampling, as_json)
+        _answer(engine, texts, sampling, parse, as_json)
         return
     for number, text in enumerate(_typed()):
         try:
-            _answer(engine, [text], dataclasses.replace(sampling, seed=seed + number), False)
+            _answer(engine, [text], dataclasses.replace(sampling, seed=seed + number), parse, as_json=False)
         except UserError as error:
             console.say(f"Error: {error}")
         except KeyboardInterrupt:
@@ -102,18 +111,24 @@ def _write(text: str) -> None:
         print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _answer(engine: "Engine", texts: Sequence[str], sampling: Sampling, as_json: bool) -> None:
+def _answer(engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: bool, as_json: bool) -> None:
     from llm.inference.language_model import complete
 
     alone, echo = len(texts) == sampling.n == 1, not engine.config.encoder
     if alone and sampling.candidates == 1 and engine.config.decoder and not as_json:
         unsaid = [texts[0] * echo]  # said only once the prompt is known to fit
-        (completion,) = complete(engine, texts, sampling, lambda new: _write((unsaid or [""]).pop() + new))
+        (completion,) = complete(
+            engine, texts, sampling, parse, lambda new: _write((unsaid or [""]).pop() + new)
+        )
         _write("".join(unsaid) + "\n" + _table(completion))
         return
     with console.progress() as update:
         completions = complete(
-            engine, texts, sampling, progress=lambda done: update(done, f"{done} of {len(texts)} prompts")
+            engine,
+            texts,
+            sampling,
+            parse,
+            progress=lambda done: update(done, f"{done} of {len(texts)} prompts"),
         )
     if as_json:
         if hosts.is_lead():

@@ -71,7 +71,7 @@ class Fitter:
         """Of a `prompts.Prompt`, or of plain text."""
         ids = self.engine.encode(text)  # refuses what the model cannot read
         if prompts.token_spans(self.engine.tokenizer, text):
-            ids = prompts.encode(self.engine.tokenizer, text)
+            ids = self.engine.prompt_encoder.checked(prompts.encode(self.engine.tokenizer, text))
         return ids
 
     def encode(self, prompt: str) -> list[int]:

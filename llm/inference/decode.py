@@ -1,4 +1,4 @@
-"""Sampling and beam search, a token at a time. The devices score, and every host keeps the same drafts."""
+"""Sampling and beam search, a token at a time. The devices score; every host keeps the same hypotheses."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from llm.inference import programs
-from llm.inference.drafts import Draft, Step
+from llm.inference.hypotheses import Hypothesis, Step
 from llm.inference.programs import Choice, State
 from llm.inference.sampling import Sampling
 
@@ -25,13 +25,13 @@ def step_of(choice: Choice, row: int, alternatives: int | None, rank: int | None
 def sample(
     advance: Advance,
     state: State,
-    drafts: Sequence[Draft],
+    hypotheses: Sequence[Hypothesis],
     numbers: Sequence[int],
     sampling: Sampling,
-    watch: Callable[[Draft], None] | None,
-) -> list[Draft]:
+    watch: Callable[[Hypothesis], None] | None,
+) -> list[Hypothesis]:
     """A row's noise depends only on the seed, the step and its number among its prompt's samples."""
-    drafts, rows = list(drafts), len(state.logits_BV)
+    hypotheses, rows = list(hypotheses), len(state.logits_BV)
     penalties = float(sampling.frequency_penalty), float(sampling.presence_penalty)
     knobs = programs.Knobs(
         float(sampling.temperature) or None,
@@ -40,7 +40,7 @@ def sample(
     )
     keys_B = _keys(jax.random.key(sampling.seed), np.resize(np.array(numbers, np.uint32), rows))
     drawn_BT = np.zeros((rows, state.cache.segments.shape[1]), np.int32)
-    for step in range(max(draft.limit for draft in drafts)):
+    for step in range(max(hypothesis.limit for hypothesis in hypotheses)):
         if step:
             state = advance(state, drawn_BT[:, step - 1].copy())
         choice = jax.device_get(
@@ -55,14 +55,14 @@ def sample(
             )
         )
         drawn_BT[:, step] = choice.ids
-        for row, draft in enumerate(drafts):
-            if not draft.finish:
-                drafts[row] = draft.then(step_of(choice, row, sampling.logprobs))
+        for row, hypothesis in enumerate(hypotheses):
+            if not hypothesis.finish:
+                hypotheses[row] = hypothesis.then(step_of(choice, row, sampling.logprobs))
         if watch:
-            watch(drafts[0])
-        if all(draft.finish for draft in drafts):
+            watch(hypotheses[0])
+        if all(hypothesis.finish for hypothesis in hypotheses):
             break
-    return drafts
+    return hypotheses
 
 
 @jax.jit
@@ -74,13 +74,13 @@ def _keys(key: jax.Array, numbers_B: jax.Array) -> jax.Array:
 class _Beams:
     """One prompt's search. It ends once the best open beam, if it ended now, would not be among the best."""
 
-    def __init__(self, draft: Draft, first_row: int, hidden: int) -> None:
-        self.sampling, self.first_row, self.hidden = draft.sampling, first_row, hidden
-        self.open: list[tuple[np.float32, Draft]] = [(np.float32(0), draft)]
-        self.ended: list[tuple[float, Draft]] = []
+    def __init__(self, hypothesis: Hypothesis, first_row: int, hidden: int) -> None:
+        self.sampling, self.first_row, self.hidden = hypothesis.sampling, first_row, hidden
+        self.open: list[tuple[np.float32, Hypothesis]] = [(np.float32(0), hypothesis)]
+        self.ended: list[tuple[float, Hypothesis]] = []
 
-    def _ranked(self, total: np.float32, draft: Draft) -> tuple[float, Draft]:
-        return total / (len(draft.steps) + self.hidden) ** self.sampling.length_penalty, draft
+    def _ranked(self, total: np.float32, hypothesis: Hypothesis) -> tuple[float, Hypothesis]:
+        return total / (len(hypothesis.steps) + self.hidden) ** self.sampling.length_penalty, hypothesis
 
     def extend(self, choice: Choice) -> list[int]:
         """Returns the row that each open beam goes on from."""
@@ -89,13 +89,15 @@ class _Beams:
         before, self.open, parents = self.open, [], []
         for place, flat in enumerate(np.argsort(-totals, axis=None, kind="stable").tolist()):
             beam, rank = divmod(flat, totals.shape[1])
-            draft = before[beam][1].then(step_of(choice, rows.start + beam, self.sampling.logprobs, rank))
-            if not draft.finish:
-                self.open.append((totals[beam, rank], draft))
+            hypothesis = before[beam][1].then(
+                step_of(choice, rows.start + beam, self.sampling.logprobs, rank)
+            )
+            if not hypothesis.finish:
+                self.open.append((totals[beam, rank], hypothesis))
                 parents.append(rows.start + beam)
             elif place < width:
-                self.ended.append(self._ranked(totals[beam, rank], draft))
-            if len(self.open) == width or (len(draft.steps) == draft.limit and place + 1 == width):
+                self.ended.append(self._ranked(totals[beam, rank], hypothesis))
+            if len(self.open) == width or (len(hypothesis.steps) == hypothesis.limit and place + 1 == width):
                 break
         self.ended = sorted(self.ended, key=lambda pair: -pair[0])[:width]
         if self.open and len(self.ended) == width and self._ranked(*self.open[0])[0] <= self.ended[-1][0]:
@@ -103,11 +105,13 @@ class _Beams:
         return parents[: len(self.open)]
 
 
-def search(advance: Advance, state: State, drafts: Sequence[Draft], hidden: int) -> list[list[Draft]]:
-    """Each draft has as many rows as beams. `hidden` tokens of the framing count towards each length."""
-    sampling, rows = drafts[0].sampling, len(state.logits_BV)
-    searches = [_Beams(draft, n * sampling.beams, hidden) for n, draft in enumerate(drafts)]
-    top = max(sampling.beams * (1 + len(drafts[0].ends)), sampling.logprobs or 0)
+def search(
+    advance: Advance, state: State, hypotheses: Sequence[Hypothesis], hidden: int
+) -> list[list[Hypothesis]]:
+    """Each hypothesis has as many rows as beams. `hidden` tokens of the framing count towards each length."""
+    sampling, rows = hypotheses[0].sampling, len(state.logits_BV)
+    searches = [_Beams(hypothesis, n * sampling.beams, hidden) for n, hypothesis in enumerate(hypotheses)]
+    top = max(sampling.beams * (1 + len(hypotheses[0].ends)), sampling.logprobs or 0)
     reorder = functools.partial(programs.take, same_sources=True)
     while True:
         choice = jax.device_get(programs.likeliest(state.logits_BV, top))
@@ -115,7 +119,7 @@ def search(advance: Advance, state: State, drafts: Sequence[Draft], hidden: int)
         for beams in (each for each in searches if each.open):
             parents = beams.extend(choice)
             own = slice(beams.first_row, beams.first_row + len(parents))
-            parents_B[own], ids_B[own] = parents, [draft.steps[-1].id for _, draft in beams.open]
+            parents_B[own], ids_B[own] = parents, [hypothesis.steps[-1].id for _, hypothesis in beams.open]
         if not any(beams.open for beams in searches):
-            return [[draft for _, draft in beams.ended] for beams in searches]
+            return [[hypothesis for _, hypothesis in beams.ended] for beams in searches]
         state = advance(reorder(state, parents_B), ids_B)

@@ -14,12 +14,13 @@ from llm import sharding
 from llm.errors import UserError
 from llm.inference import decode, programs
 from llm.inference.batches import Ids, batches, padded, rounded
-from llm.inference.drafts import Draft, Step
+from llm.inference.hypotheses import Hypothesis, Step
 from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, Sampling, Score
-from llm.inference.spelling import Speller
+from llm.inference.tokenizing import Detokenizer, PromptEncoder, sentinels
 from llm.model.config import UNLIMITED
 from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
+from llm.tokenizer.prompts import unframed
 from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
@@ -56,11 +57,16 @@ class Engine:
     def __post_init__(self) -> None:
         self.config = self.model.config
         self.context = self.config.max_positions or UNLIMITED
-        self.speller = Speller(self.tokenizer, self.config)
+        self.prompt_encoder = PromptEncoder(self.tokenizer, self.config)
+        self.detokenizer = Detokenizer(self.tokenizer, sentinels(self.tokenizer, self.config))
         self._has_source = len(self.config.stacks) == 2
 
     def encode(self, text: str) -> list[int]:
-        return self.speller.plain(text)
+        return self.prompt_encoder.plain(text)
+
+    def encode_prompt(self, text: str, parse: bool) -> list[int]:
+        """Without a BOS or an end that the text spells, since the template adds those."""
+        return unframed(self.prompt_encoder.encode(text, parse), self.template.opening, self.template.closing)
 
     def room(self, continuation: int) -> int:
         """The most ids of a prompt that fit beside so many more."""
@@ -154,22 +160,22 @@ class Engine:
         prompts: Sequence[Ids],
         sampling: Sampling,
         progress: Progress = None,
-        watch: Callable[[Draft], None] | None = None,
+        watch: Callable[[Hypothesis], None] | None = None,
     ) -> list[Completion]:
-        """`n` completions for each prompt. `watch` sees the first draft of a batch after each token."""
+        """`n` completions for each prompt. `watch` sees the first hypothesis of a batch after each token."""
         rows = [self._row(prompt) for prompt in prompts]
-        drafts = [self._draft(row, sampling) for row in rows]
+        hypotheses = [self._hypothesis(row, sampling) for row in rows]
         # A search stays in one batch. Samples need not.
         width, each = (sampling.beams, 1) if sampling.beams > 1 else (1, sampling.candidates)
         jobs = list(itertools.product(range(len(rows)), range(each)))
-        lengths = [len(rows[n].ids) + len(rows[n].source) + drafts[n].limit for n, _ in jobs]
-        found: list[dict[int, Draft]] = [{} for _ in rows]
+        lengths = [len(rows[n].ids) + len(rows[n].source) + hypotheses[n].limit for n, _ in jobs]
+        found: list[dict[int, Hypothesis]] = [{} for _ in rows]
         advance = functools.partial(programs.advance, self.model, self.params)
         parts, done = sharding.ways("batch", self.mesh), 0
         most = _DECODED_ROWS * parts // width
         for members, count in batches(lengths, self._cached_tokens() // width, most, parts):
             owners, numbers = zip(*(jobs[member] for member in members), strict=True)
-            own = [drafts[n] for n in owners]
+            own = [hypotheses[n] for n in owners]
             with jax.set_mesh(self.mesh):
                 state = self._start([rows[n] for n in owners], count, width, max(d.limit for d in own))
                 if width > 1:
@@ -178,19 +184,19 @@ class Engine:
                         found[owner] = dict(enumerate(ended))
                 else:
                     ended = decode.sample(advance, state, own, numbers, sampling, watch)
-                    for owner, number, draft in zip(owners, numbers, ended, strict=True):
-                        found[owner][number] = draft
+                    for owner, number, hypothesis in zip(owners, numbers, ended, strict=True):
+                        found[owner][number] = hypothesis
             done += len(members)
             if progress:
                 progress(done // each)
 
-        def chosen(candidates: dict[int, Draft]) -> list[Draft]:
+        def chosen(candidates: dict[int, Hypothesis]) -> list[Hypothesis]:
             listed = [candidates[number] for number in sorted(candidates)]
             if sampling.best_of:
-                listed.sort(key=lambda draft: -draft.log_probability / len(draft.steps))
+                listed.sort(key=lambda hypothesis: -hypothesis.log_probability / len(hypothesis.steps))
             return listed[: sampling.n]
 
-        return [draft.completion() for candidates in found for draft in chosen(candidates)]
+        return [hypothesis.completion() for candidates in found for hypothesis in chosen(candidates)]
 
     def _start(self, rows: list[Row], count: int, width: int, limit: int) -> programs.State:
         """Reads each prompt once, and gives it `width` rows wherever it occurs."""
@@ -204,7 +210,7 @@ class Engine:
             state, np.resize(np.array([distinct[row] for row in rows], np.int32), count).repeat(width)
         )
 
-    def _draft(self, row: Row, sampling: Sampling) -> Draft:
+    def _hypothesis(self, row: Row, sampling: Sampling) -> Hypothesis:
         # The last token is never read. A decoder-only model counts it all the same, as other libraries do.
         room = self.context - len(row.ids) + self._has_source
         limit = sampling.max_tokens or max(1, min(DEFAULT_MAX_TOKENS, room))
@@ -217,7 +223,8 @@ class Engine:
             )
             raise UserError(f"{asked} do not fit the model's context of {self.context}. {fix}")
         ends = {self.tokenizer.eos, *self.template.ends}
-        return Draft(sampling, self.speller.after, ends, () if self._has_source else row.ids, limit)
+        detokenize = self.detokenizer.for_stops(sampling.stop).after
+        return Hypothesis(sampling, detokenize, ends, () if self._has_source else row.ids, limit)
 
     def _cached_tokens(self) -> int:
         stack = self.config.last

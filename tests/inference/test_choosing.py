@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from llm import UserError
 from llm.inference import decode, programs
 from llm.inference.batches import batches, rounded
-from llm.inference.drafts import Draft, Step
+from llm.inference.hypotheses import Hypothesis, Step
 from llm.inference.sampling import Sampling
 from llm.model.context import Cache
 from tests.helpers import mesh
@@ -25,12 +25,12 @@ def on_a_mesh():
         yield
 
 
-def spell(before, ids):
+def detokenize(before, ids):
     return "".join(PIECES[i] for i in ids)
 
 
-def draft(sampling):
-    return Draft(sampling, spell, {0}, (), sampling.max_tokens)
+def hypothesis(sampling):
+    return Hypothesis(sampling, detokenize, {0}, (), sampling.max_tokens)
 
 
 def chain(table, rows, length):
@@ -43,7 +43,7 @@ def chain(table, rows, length):
 def drawn(table, rows, **options):
     sampling = Sampling(**options)
     table = np.broadcast_to(np.float32(table), (6, 6))
-    return decode.sample(*chain(table, rows, 8), [draft(sampling)] * rows, range(rows), sampling, None)
+    return decode.sample(*chain(table, rows, 8), [hypothesis(sampling)] * rows, range(rows), sampling, None)
 
 
 @pytest.mark.parametrize(
@@ -103,24 +103,24 @@ def test_enough_beams_find_the_best_of_all_texts(seed, penalty):
         return logs[(1, *ids[:-1]), ids].sum() / len(ids) ** penalty
 
     sampling = Sampling(max_tokens=3, beams=15, length_penalty=penalty)
-    (found,) = decode.search(*chain(logs, 15, 3), [draft(sampling)], 0)
+    (found,) = decode.search(*chain(logs, 15, 3), [hypothesis(sampling)], 0)
     expected = sorted(score(ids) for ids in texts if len(ids) == 3 or ids[-1] == 0)[::-1]
     assert [score([step.id for step in each.steps]) for each in found] == pytest.approx(expected, abs=1e-5)
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_a_stop_string_is_neither_returned_nor_streamed(ids, stops):
-    growing, shown = draft(Sampling(max_tokens=len(ids), stop=stops)), []
+    growing, shown = hypothesis(Sampling(max_tokens=len(ids), stop=stops)), []
     while not growing.finish:
         growing = growing.then(Step(ids[len(growing.steps)], -1.0, []))
         shown.append(growing.settled())
-    whole, completion = spell((), growing.ids), growing.completion()
-    assert not any(stop in spell((), growing.ids[:-1]) for stop in stops)
+    whole, completion = detokenize((), growing.ids), growing.completion()
+    assert not any(stop in detokenize((), growing.ids[:-1]) for stop in stops)
     assert completion.text == min([whole, *(whole.partition(stop)[0] for stop in stops)], key=len)
     assert (completion.finish == "stop") == (completion.text != whole)
     assert all(completion.text.startswith(text) for text in shown)
     assert completion.ids == next(
-        ids[:n] for n in range(10) if len(spell((), ids[:n])) >= len(completion.text)
+        ids[:n] for n in range(10) if len(detokenize((), ids[:n])) >= len(completion.text)
     )
 
 

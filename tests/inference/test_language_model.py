@@ -20,10 +20,12 @@ from llm.inference.engine import Engine
 from llm.inference.language_model import LanguageModel
 from llm.model.transformer import PLAIN, Transformer
 from llm.tokenizer import load_tokenizer
+from llm.tokenizer.template import decoder_frame
 from llm.types import Tokens
 from tests.helpers import mesh, model_config, random_params, template_for, thorough
 
 BYTES = load_tokenizer("bytes")
+BOS = BYTES.special_tokens["<s>"]
 PLACES = np.arange(40)[None]
 
 
@@ -148,9 +150,32 @@ def test_an_encoder_decoder_is_given_what_it_was_trained_on(name):
 
 
 def test_sentinels_are_read_and_written():
-    speller, first = trained_as("t5-tiny")[1].speller, BYTES.special_tokens["<extra_id_0>"]
-    assert speller.marked("a <extra_id_0> b</s>") == [*b"a", first, *b" b</s>"]
-    assert speller.after((), [first, *b" x", first + 1, 9999]) == "<extra_id_0> x<extra_id_1>"
+    engine, first = trained_as("t5-tiny")[1], BYTES.special_tokens["<extra_id_0>"]
+    assert engine.encode_prompt("a <extra_id_0> b</s>", parse=False) == [*b"a", first, *b" b</s>"]
+    assert engine.encode_prompt("a <extra_id_0> b<s></s>", parse=True) == [*b"a", first, *b" b", BOS]
+    assert engine.detokenizer.after((), [first, *b" x", first + 1, 9999]) == "<extra_id_0> x<extra_id_1>"
+
+
+def test_a_typed_special_token_is_that_token_and_a_typed_bos_is_not_doubled():
+    plain, log_probabilities = random_model("llama")
+    template = plain._engine.template.replace(frame=decoder_frame([BOS]))
+    model = LanguageModel(dataclasses.replace(plain._engine, template=template))
+
+    def expected(context, text):
+        ids = [BOS, *context, *text]
+        total = log_probabilities(ids)[np.arange(len(ids) - 1), ids[1:]][len(context) :].sum()
+        return llm.Score(pytest.approx(total, abs=1e-4), len(text))
+
+    for context in ("a</s>", "<s>a</s>"):
+        assert model.score("b<s>", context=context) == [expected([97, BYTES.eos], [98, BOS])]
+        (found,) = model.generate(context, max_tokens=1, temperature=0)
+        assert found.log_probability == pytest.approx(
+            log_probabilities([BOS, 97, BYTES.eos])[-1].max(), abs=1e-4
+        )
+    assert model.score(["<s>b", "b"]) == [expected([], [98])] * 2
+    assert model.score("<s>", context="</s>", special_tokens="text") == [expected(b"</s>", b"<s>")]
+    with pytest.raises(llm.UserError, match="'parse' or 'text'"):
+        model.generate("a", special_tokens="yes")
 
 
 @pytest.mark.parametrize("name", ["bert-tiny", "xlnet-tiny"])
@@ -172,6 +197,7 @@ def test_an_encoder_fills_masks(name):
     found = LanguageModel(engine).generate("a [MASK] b<mask>", n=3)
     assert [each.ids for each in found] == best.tolist()
     assert found[0].log_probability == pytest.approx(both.max(), abs=1e-4)
+    assert LanguageModel(engine).generate("a [MASK] b<mask>", n=3, special_tokens="text") == found
     for options, message in (({}, "has none"), ({"beams": 2}, "no meaning for an encoder")):
         with pytest.raises(llm.UserError, match=message):
             LanguageModel(engine).generate("No mask.", **options)
@@ -207,6 +233,23 @@ def test_prompts_from_flags_a_file_or_the_keyboard(cli, trained, tmp_path, monke
     assert typed.out == f"The{first}\n7{second}\n"
     assert "Shorten the prompt" in typed.err
     assert generate("--prompt", "The", "--stop", first[2:4]).out == f"The{first.partition(first[2:4])[0]}\n"
+
+
+def test_special_tokens_in_a_file_of_prompts_are_text_unless_the_user_chooses(cli, trained, tmp_path):
+    def generate(*flags):
+        found = cli("generate", trained, "--max-tokens", 12, "--temperature", 0, "--json", *flags)
+        return found.json["completions"][0]["log_probability"]
+
+    marked, mixed = tmp_path / "marked.txt", tmp_path / "mixed.txt"
+    marked.write_text("The</s>\n")
+    mixed.write_text("The</s>\nThe\n")
+    assert "--special-tokens parse" in cli("generate", trained, "--prompts", marked, status=2).err
+    parsed, text = (
+        generate("--prompt", "The</s>"),
+        generate("--prompt", "The</s>", "--special-tokens", "text"),
+    )
+    assert parsed == generate("--prompts", marked, "--special-tokens", "parse") != pytest.approx(text)
+    assert generate("--prompts", mixed) == pytest.approx(text, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,16 @@
-"""A completion while it grows: its text so far, and whether it has ended. No JAX."""
+"""A hypothesis: a completion while it grows, with its text so far and whether it has ended. No JAX."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Literal, NamedTuple
 
 from llm.inference.batches import Ids
 from llm.inference.sampling import Completion, Sampling, Token
 
-Spell = Callable[[Ids, Ids], str]
+Detokenize = Callable[[Ids, Ids], str]
 """The text of some ids that follow others."""
+_PARTIAL = "\ufffd"  # what the first bytes of a character decode to
 
 
 class Step(NamedTuple):
@@ -17,15 +18,15 @@ class Step(NamedTuple):
     log_probability: float
     alternatives: list[tuple[int, float]]
 
-    def token(self, spell: Callable[[int], str]) -> Token:
-        others = tuple(Token(i, spell(i), value) for i, value in self.alternatives)
-        return Token(self.id, spell(self.id), self.log_probability, others)
+    def token(self, text: Callable[[int], str]) -> Token:
+        others = tuple(Token(i, text(i), value) for i, value in self.alternatives)
+        return Token(self.id, text(self.id), self.log_probability, others)
 
 
 @dataclasses.dataclass(frozen=True)
-class Draft:
+class Hypothesis:
     sampling: Sampling
-    spell: Spell
+    detokenize: Detokenize
     ends: Collection[int]
     before: Ids
     """What the decoder has read."""
@@ -33,7 +34,7 @@ class Draft:
     steps: tuple[Step, ...] = ()
     finish: Literal["end", "stop", "length"] | None = None
 
-    def then(self, step: Step) -> "Draft":
+    def then(self, step: Step) -> "Hypothesis":
         longer = dataclasses.replace(self, steps=(*self.steps, step))
         if step.id in self.ends:
             return dataclasses.replace(longer, finish="end")
@@ -50,7 +51,7 @@ class Draft:
         return math.fsum(step.log_probability for step in self.steps)
 
     def _text(self) -> str:
-        return self.spell(self.before, self.ids)
+        return self.detokenize(self.before, self.ids)
 
     def _cut(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)
@@ -60,18 +61,31 @@ class Draft:
         text = self._text()
         if self.finish:
             return text[: self._cut(text)]
-        text = text.rstrip("\ufffd")
+        text = text.rstrip(_PARTIAL)
         begun = (n for stop in self.sampling.stop for n in range(len(stop)) if text.endswith(stop[:n]))
         return text[: len(text) - max(begun, default=0)]
 
     def completion(self) -> Completion:
         assert self.finish
         text, ids = self.settled(), self.ids
-        while self.finish == "stop" and ids and self.spell(self.before, ids[:-1]).startswith(text):
+        while self.finish == "stop" and ids and self.detokenize(self.before, ids[:-1]).startswith(text):
             ids.pop()  # it holds only the stop string
-
-        def token(n: int) -> Token:
-            return self.steps[n].token(lambda i: self.spell([*self.before, *ids[:n]], [i]))
-
-        tokens = None if self.sampling.logprobs is None else tuple(map(token, range(len(ids))))
+        tokens = None if self.sampling.logprobs is None else tuple(self._tokens(ids))
         return Completion(text, ids, self.finish, self.log_probability, tokens)
+
+    def _tokens(self, ids: list[int]) -> Iterator[Token]:
+        """A character of several tokens is in the text of the last, so that the texts add up to the whole."""
+        start, given = 0, 0  # where a character last ended, and how much of the text since is given out
+
+        def text(i: int) -> str:
+            added = self.detokenize([*self.before, *ids[:start]], [*ids[start:n], i])
+            return (added if n + 1 == len(ids) else added.rstrip(_PARTIAL))[given:]
+
+        for n in range(len(ids)):
+            token = self.steps[n].token(text)
+            yield token
+            added = self.detokenize([*self.before, *ids[:start]], ids[start : n + 1])
+            if added.endswith(_PARTIAL) or not added:
+                given += len(token.text)
+            else:
+                start, given = n + 1, 0
