@@ -64,6 +64,7 @@ _SIGNATURE = re.compile(b"|".join(b"(%s)" % each for each in _SIGNATURES), re.DO
 _ADDED = re.compile(r"\?[^/]*=[^/]*$|([-._]\d+(-of-\d+)?)+$")
 _TFDS_PARQUET = re.compile(r"\.parquet-\d+-of-\d+$")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_COMMENTS = re.compile(r"((#|//|```).*\n)*")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
 _HEAD = 1 << 13
 _EVIDENCE = 256  # bytes that it takes to overrule the ending .txt
@@ -148,7 +149,8 @@ def _is_tfrecord(head: bytes) -> bool:
 
 
 def _is_json(text: str) -> bool:
-    """Whether it starts with an object, or an array of them, that ends its line."""
+    """Whether it starts, after any comments, with an object or an array of them that ends its line."""
+    text = _COMMENTS.sub("", text, 1)
     if not _JSON.match(text):
         return False
     with contextlib.suppress(ValueError, RecursionError):

@@ -219,6 +219,7 @@ def test_the_long_window_is_past_the_default_limit():
     ("name", "content", "message"),
     [
         ("a.txt", LINES, "jsonl:PATH or text:PATH"),
+        ("a.txt", b"# exported\n" + LINES, "holds JSON"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("shard-3", written(lambda file: RecordWriter(file).write(b"\n\x00")), "TFDS dataset's folder"),
         ("ids", written(lambda file: np.save(file, [1])), "flat .bin"),

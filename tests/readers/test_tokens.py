@@ -222,11 +222,19 @@ def test_a_wrong_tokenizer_whose_range_fits_is_refused(tmp_path, workspace, capl
     assert "unbroken.bin: its first 65,536 tokens have no end-of-text id" in caplog.text
 
 
-def test_a_document_that_starts_inside_a_word_is_no_sign_of_another_tokenizer(tmp_path, workspace):
-    right = load_tokenizer(str(workspace / "tokenizer.model"))
-    ids = right.encode("Antidisestablishmentarianism is long").tolist()
-    documents = [ids[start:] for start in range(1, 9)] * 20
-    assert read(megatron(tmp_path / "cut", [[each] for each in documents]), tokenizer=right) == documents
+def test_a_run_that_starts_inside_a_word_is_no_sign_of_another_tokenizer(tmp_path):
+    class Initial(Bytes):
+        """As with T5's, a text's first word has other ids than the same letters inside a word."""
+
+        def encode(self, text):
+            word, space, rest = text.partition(" ")
+            return super().encode(word.upper() + space + rest)
+
+    documents = [list(b"quad is a space")] * 100
+    assert (
+        read(flat(tmp_path / "x.bin", joined(after=[EOS], documents=documents)), tokenizer=Initial())
+        == documents
+    )
 
 
 SEQUENCES = st.lists(st.sampled_from([1, 2, 3, 128000, 128001]), max_size=6)
