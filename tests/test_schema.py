@@ -90,6 +90,8 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("model: {decoder: {heads: 5}}", "must divide width"),
         ("model: {max_positions: 8}", "over model.max_positions"),
         ("train:\n\tsteps: 5", "recipe.yaml:3: not valid YAML"),
+        ("train:\xa0\n  steps: 5", "no-break space"),
+        ("train:\n\xa0\xa0steps: 5", "no-break space"),
         ("tokenizer: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )

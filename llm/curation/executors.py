@@ -24,7 +24,7 @@ from datatrove.executor import RayPipelineExecutor, SlurmPipelineExecutor
 from datatrove.pipeline.base import PipelineStep
 from loguru import logger
 
-from llm import failures
+from llm import failures, storage
 from llm.curation.duplicates import data_folder
 from llm.curation.job import Job
 from llm.data import workers
@@ -136,7 +136,10 @@ class Executor:
             executor = _Slurm(
                 [step], time="", partition="", job_name=name, sbatch_args=self.options, **shared
             )
-            _run_on_slurm(executor, tick)
+            try:
+                _run_on_slurm(executor, tick)
+            finally:  # they hold the inputs' URLs, which may be signed
+                storage.remove(logs.glob("executor.*"))
         else:
             _connect_to_ray()
             _in_background((executor := RayPipelineExecutor([step], **shared)).run, tick)

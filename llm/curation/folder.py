@@ -14,6 +14,7 @@ from fsspec.utils import glob_translate
 
 from llm import lock, schema, storage
 from llm.errors import UserError, check_format, expand_home
+from llm.readers.formats import split_prefix
 
 FORMAT = 1
 _MARK, _LOCK = "curation.json", ".curation.lock"
@@ -23,7 +24,9 @@ _RESULTS = ("removed", "kept", "report.html", "report.json")
 def check_apart(out: Path, names: Sequence[str]) -> None:
     """Or the next command that reads these inputs would read each document twice."""
     for name in names:
-        name = expand_home(name.removeprefix("file://"))
+        name = expand_home(split_prefix(name)[0].removeprefix("file://"))
+        if not os.path.exists(name):
+            name = re.sub(r"@[\w+]+$", "", name)  # a split
         for source, folder in ((Path(os.path.abspath(name)), out), (Path(name).resolve(), out.resolve())):
             file = folder / "kept/000000-000000.jsonl.gz"
             literal = source.exists() or not glob.has_magic(name)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from llm.data.validation_set import FULL_SHARES
 from llm.reporting.runs import Summary
 from llm.scaling import comparing
 
@@ -75,6 +76,8 @@ def _of_training(run: Summary) -> dict[str, Any]:
 
 def _of_a_corpus(run: Summary, name: str, metric: str) -> dict[str, Any]:
     found = comparing.conditions(run.run.recipe)
+    if len(run.inputs) > FULL_SHARES:  # then each may be evaluated on fewer tokens
+        found["corpora that share eval.tokens"] = len(run.inputs)
     if metric == "bits_per_byte":
         return found | {f"text of {name}": run.text(name)}
     return found | run.tokenizer | run.contents(name)

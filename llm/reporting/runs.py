@@ -39,7 +39,7 @@ class Summary:
 
     @property
     def tokenizer(self) -> dict[str, Any]:
-        return {"tokenizer's fingerprint": self.run.record.fingerprint[:16]}
+        return {"tokenizer's fingerprint": self.run.record.fingerprint}
 
     @property
     def inputs(self) -> list[str]:

@@ -74,8 +74,9 @@ def _rules(start: Recipe | Folder, fits: Fits, budget: float) -> tuple[Rules, Re
     name = str(fits.points.run[np.argmin(fits.points.loss)])
     if not (best := start.entries().get(name)):
         raise UserError(f"{start.path / RESULTS} has a run '{name}' that the sweep lacks. Give a --recipe.")
-    rules = Rules(best.base, best.config, [key for key in best.settings if schema.is_within(key, ["model"])])
-    tuned = any(schema.is_within(key, ["optimizer", "train.batch_size"]) for key in best.settings)
+    varied = schema.flatten(best.settings)
+    rules = Rules(best.base, best.config, [key for key in varied if schema.is_within(key, ["model"])])
+    tuned = any(schema.is_within(key, ["optimizer", "train.batch_size"]) for key in varied)
     return rules, best.recipe if tuned else None
 
 

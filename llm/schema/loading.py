@@ -253,7 +253,9 @@ class _Loader:
             return None if node is None else typed(self.cls, root, convert(node, root))
         except yaml.MarkedYAMLError as error:
             line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise UserError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+            pasted = "\xa0" in text if isinstance(text, str) else "\xa0".encode() in text
+            advice = " It has no-break spaces, as text from a web page may: retype them." if pasted else ""
+            raise UserError(f"{where}{line}: not valid YAML: {error.problem}.{advice}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise UserError(f"{where}: not valid YAML in UTF-8: {error}") from None
         except RecursionError:
@@ -303,6 +305,8 @@ class _Loader:
         fix = f"Did you mean '{guess}'?"
         if name in moved:
             fix = f"In a file, write '{name}' as nested keys." if "." in name else fix
+        if "\xa0" in name:
+            fix = "It has a no-break space, as text from a web page may: retype it."
         return f"{self.origins[*key, name]}: unknown key '{'.'.join((*key, name))}'. {fix}"
 
     def validated(self, cls: type[C], source: str) -> C:

@@ -194,6 +194,29 @@ def test_mistakes_are_refused_before_anything_is_made(cli, page, out, arguments,
     assert message in cli("data", "curate", page, "--out", out, *arguments, status=2).err and not out.exists()
 
 
+def test_a_test_set_s_folder_gives_the_split_that_is_named(cli, tmp_path, out):
+    (tests := tmp_path / "tests").mkdir()
+    for n, split in enumerate(("train", "test")):
+        write(tests / f"{split}.jsonl", [text(20, n)])
+    source = write(tmp_path / "in.jsonl", [text(20, 0), text(20, 1)])
+    command = "data", "curate", source, *UNFILTERED, "--test-set"
+    assert "@test" in cli(*command, tests, "--out", out, status=2).err
+    assert "would be part of" in cli(*command, f"jsonl:{tests}@test", "--out", tests / "out", status=2).err
+    cli(*command, f"{tests}@test", "--out", out)
+    assert read(out / "kept") == [{"text": text(20, 0)}]
+
+
+def test_slurm_s_files_do_not_keep_the_inputs_names(cli, page, out, tmp_path, monkeypatch):
+    """A name may be a signed URL."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/sbatch").write_text("#!/bin/sh\nexit 1\n")
+    (tmp_path / "bin/sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    said = cli("data", "curate", page, "--out", out, "--executor", "slurm", status=2).err
+    assert "sbatch refused" in said
+    assert not [path for path in out.rglob("*") if path.is_file() and bytes(page) in path.read_bytes()]
+
+
 def test_without_the_extra(cli, page, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "datatrove", None)
     assert install_hint("curate") in cli("data", "curate", page, "--out", out, status=2).err
