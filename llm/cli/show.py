@@ -42,11 +42,14 @@ def show(
 
 
 def _rows(inputs: "Inputs", step: int) -> Iterator[tuple[dict[str, Any], "Batch | None"]]:
+    from llm.data.rows import PADDING, unmarked
+
     stream, positions = inputs.stream, inputs.course.timeline.rows(step)
     stream.announce(positions)
     for position in positions:
         rows = stream.rows([position])
-        row = {"step": step, **stream.place(position)._asdict(), "ids": rows.ids[rows.ids >= 0].tolist()}
+        ids = unmarked(rows.ids[rows.ids != PADDING], inputs.tokenizer.eos)
+        row = {"step": step, **stream.place(position)._asdict(), "ids": ids.tolist()}
         yield row, None if inputs.recipe.objective.kind == "custom" else inputs.feed.batch(rows)
 
 

@@ -17,6 +17,7 @@ from llm import storage
 from llm.data.files import Files
 from llm.data.layout import FORMAT, MANIFEST, TOKENIZER_FILES, UNFINISHED, Manifest, damaged, read_index
 from llm.data.order import BLOCK_TOKENS
+from llm.data.rows import INNER_END
 from llm.errors import UserError, check_format
 from llm.tokenizer import Tokenizer, load_stored
 
@@ -46,6 +47,9 @@ class Corpus:
         self.bytes = sum(shard.bytes for shard in manifest.shards)
         self._shard_starts = [0, *itertools.accumulate(shard.tokens for shard in manifest.shards)]
         self.tokens = self._shard_starts[-1]
+
+        self.has_inner_ends = any(shard.inner_ends for shard in manifest.shards)
+        self._document_ends: dict[int, np.ndarray] = {}
 
         self.files = Files(self.path, manifest, found)
         files = [manifest.validation, *(f for shard in manifest.shards for f in (shard.ids, shard.index))]
@@ -105,9 +109,26 @@ class Corpus:
         return parts[0].astype(np.int32) if len(parts) == 1 else np.concatenate(parts, dtype=np.int32)
 
     def read_train(self, start: int, end: int, scattered: bool = False) -> np.ndarray:
-        """Tokens `start` to `end` of the training text."""
-        parts = [self.read(*span, scattered) for span in self._around_gaps(start, end)]
+        """Tokens `start` to `end` of the training text, with `INNER_END` for an EOS inside a document."""
+        parts = [self._read_marked(*span, scattered) for span in self._around_gaps(start, end)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _read_marked(self, start: int, end: int, scattered: bool) -> np.ndarray:
+        ids = self.read(start, end, scattered)
+        if not self.has_inner_ends:
+            return ids
+        ids[ids == self.manifest.eos] = INNER_END
+        for shard, first, stop in self._in_shards(start, end):
+            ends = self._ends_in(shard)
+            within = ends[slice(*np.searchsorted(ends, [first, stop], "right"))]
+            ids[self._shard_starts[shard] + within - 1 - start] = self.manifest.eos
+        return ids
+
+    def _ends_in(self, shard: int) -> np.ndarray:
+        if shard not in self._document_ends:
+            with self.files.open(self.manifest.shards[shard].index) as file:
+                self._document_ends[shard] = read_index(file)[::2].copy()
+        return self._document_ends[shard]
 
     def prefetch(self, start: int, end: int, scattered: bool = False) -> None:
         """Starts to fetch what `read_train` needs for the same arguments. Any thread may call it."""
@@ -175,7 +196,7 @@ class Corpus:
     def read_validation(self, limit: int) -> tuple[np.ndarray, float]:
         """Up to `limit` held-out tokens, and their bytes of text (pro rata for a document cut short).
 
-        A pair is never cut short, and the first is read whatever the limit.
+        A pair is never cut short, and the first is read whatever the limit. The ids are as `read_train`'s.
         """
         evaluated = self.evaluated
         if self.paired and len(evaluated):
@@ -192,7 +213,7 @@ class Corpus:
         for first in range(0, len(spans), _DOCUMENTS_AHEAD):
             for span in (group := spans[first : first + _DOCUMENTS_AHEAD]):
                 self._prefetch(*span, scattered=True)
-            parts += [self.read(*span, scattered=True) for span in group]
+            parts += [self._read_marked(*span, scattered=True) for span in group]
         return np.concatenate(parts), size
 
     def __iter__(self) -> Iterator[np.ndarray]:

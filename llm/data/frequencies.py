@@ -9,6 +9,7 @@ from llm.data.config import DataConfig
 from llm.data.corpus import Corpus
 from llm.data.mixture import Stages
 from llm.data.order import BLOCK_TOKENS
+from llm.data.rows import unmarked
 from llm.data.stream import sizes
 
 _BLOCKS = 256  # of a larger corpus, so many are counted, evenly spaced
@@ -22,7 +23,7 @@ def of_corpus(corpus: Corpus) -> np.ndarray:
         corpus.prefetch(*span)
     counts = np.zeros(corpus.manifest.vocab_size)
     for span in spans:
-        counts += np.bincount(corpus.read_train(*span), minlength=len(counts))
+        counts += np.bincount(unmarked(corpus.read_train(*span), corpus.manifest.eos), minlength=len(counts))
     return counts / counts.sum()
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 PADDING = -1  # in rows, never in `Tokens`
+INNER_END = -2  # likewise: an end-of-text id that ends no document, so that no `== eos` finds it
 
 
 class PairShape(NamedTuple):
@@ -30,6 +31,8 @@ class RowShape(NamedTuple):
     others: bool = False
     copies: int | None = None
     """A row's key repeats after this many epochs."""
+    inner_ends: bool = True
+    """Whether it understands `INNER_END`. If not, it gets the end-of-text id there."""
 
     @property
     def text(self) -> int:
@@ -38,6 +41,12 @@ class RowShape(NamedTuple):
     @property
     def width(self) -> int:
         return max(self.text, sum(self.pairs.room) if self.pairs else 0)
+
+
+def unmarked(ids: np.ndarray, eos: int) -> np.ndarray:
+    """With the end-of-text id back in place of `INNER_END`."""
+    inner = ids == INNER_END
+    return np.where(inner, eos, ids) if inner.any() else ids
 
 
 def key(*parts: int | str) -> int:

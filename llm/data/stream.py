@@ -11,7 +11,7 @@ from llm.data.corpus import Corpus, for_each, open_all
 from llm.data.mixture import Mixing
 from llm.data.order import BLOCK_TOKENS, Order
 from llm.data.packing import validation_rows
-from llm.data.rows import PADDING, Rows, RowShape, key
+from llm.data.rows import PADDING, Rows, RowShape, key, unmarked
 from llm.errors import UserError
 
 
@@ -91,8 +91,11 @@ class Stream:
 
     def _read(self, name: str, row: int) -> np.ndarray:
         corpus, room = self.corpora[name], self.shape.pairs
-        ids = corpus.read_train(*self._span(name, row))
+        ids = self._as_asked(corpus, corpus.read_train(*self._span(name, row)))
         return pairs.fitted(ids, corpus.manifest.eos, room) if corpus.paired and room else ids
+
+    def _as_asked(self, corpus: Corpus, ids: np.ndarray) -> np.ndarray:
+        return ids if self.shape.inner_ends else unmarked(ids, corpus.manifest.eos)
 
     def _elsewhere(self, name: str, row_key: int) -> tuple[int, int]:
         tokens, length = self.corpora[name].train_tokens, 2 * self.shape.width
@@ -107,7 +110,7 @@ class Stream:
     def held_out_rows(self, name: str, ids: np.ndarray) -> Rows:
         """From a corpus's held-out tokens. Their noise is the same in every run."""
         corpus, shape = self.corpora[name], self.shape
-        ids, eos = ids.astype(np.int32), corpus.manifest.eos
+        ids, eos = self._as_asked(corpus, ids.astype(np.int32)), corpus.manifest.eos
         if corpus.paired:
             assert shape.pairs
             ids = pairs.packed_rows(ids, eos, shape.pairs, shape.width)

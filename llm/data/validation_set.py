@@ -57,7 +57,7 @@ class ValidationSet(Mapping[str, tuple[Rows, float | None]]):
 
         def read(name: str) -> tuple[np.ndarray, float]:
             ids, text_bytes = corpora[name].read_validation(limit)
-            return ids.astype(corpora[name].dtype), text_bytes
+            return ids if corpora[name].has_inner_ends else ids.astype(corpora[name].dtype), text_bytes
 
         self._texts = for_each(corpora, read)
         self.samples = sum(len(rows.ids) for rows, _ in self.values())

@@ -7,6 +7,7 @@ import unicodedata
 import numpy as np
 
 from llm.data.packing import at, places, previous, starts
+from llm.data.rows import INNER_END, PADDING
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.template import TokenTemplate, find_special, need_special
 
@@ -16,7 +17,7 @@ _AFTER_A_STOP = " \n\"'”’»)]」』"
 
 
 class Vocabulary:
-    """Each table has one more entry than the tokenizer has ids, so that padding's -1 looks up the last."""
+    """Each table has two more entries than the tokenizer has ids, for `INNER_END` and `PADDING`."""
 
     def __init__(self, tokenizer: Tokenizer, template: TokenTemplate | None = None) -> None:
         """A pretrained model's `template` may give the roles, such as `<mask>`, to tokens of other names."""
@@ -50,8 +51,8 @@ class Vocabulary:
     @functools.cached_property
     def ordinary(self) -> np.ndarray:
         """By id: whether it is text, and so may be corrupted."""
-        table = np.ones(self.tokenizer.vocab_size + 1, bool)
-        table[[*self.tokenizer.special_tokens.values(), self.eos, -1]] = False
+        table = np.ones(self.tokenizer.vocab_size + 2, bool)
+        table[[*self.tokenizer.special_tokens.values(), self.eos, INNER_END, PADDING]] = False
         return table
 
     @functools.cached_property

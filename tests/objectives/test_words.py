@@ -151,8 +151,8 @@ def test_from_text_to_vectors_whose_neighbours_are_of_one_kind(cli, tmp_path, mo
     text = jsonl(tmp_path / "text.jsonl", [{"text": story + " <mask> Rare"} for story in stories(300, 0)])
     command = "tokenizer", "train", text, "--algorithm", "word", "--vocab-size", 130, "--out"
     assert "words.json" in cli(*command, "words.model", status=2).err
-    cli(*command, "words.json")
-    cli("data", "prepare", text, "--tokenizer", "words.json", "--out", "corpus")
+    cli(*command, "words.json", "--special-tokens", "text")
+    cli("data", "prepare", text, "--tokenizer", "words.json", "--out", "corpus", "--special-tokens", "text")
     settings = "data.corpora.text.path=corpus", "train={steps: 300, batch_size: 4}", "model.width=16"
     cli("train", "skipgram-tiny", *settings, "objective={window: 1, subsample: null}", "--out", "run")
     cli("convert", "run", "--to", "native", "--out", "native")

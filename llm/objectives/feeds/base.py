@@ -9,7 +9,7 @@ import numpy as np
 
 from llm.data.config import DataConfig
 from llm.data.corpus import Corpus
-from llm.data.rows import PADDING, Rows, RowShape
+from llm.data.rows import PADDING, Rows, RowShape, unmarked
 from llm.data.vocabulary import Vocabulary
 from llm.errors import UserError
 from llm.model.config import ModelConfig
@@ -60,7 +60,7 @@ class Feed:
 
     @property
     def shape(self) -> RowShape:
-        return RowShape(self.data.seq_len)
+        return RowShape(self.data.seq_len, inner_ends=self.config.kind != "custom")
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -92,6 +92,16 @@ class Feed:
             self.batch(self.example())
 
     def batch(self, rows: Rows) -> Batch:
+        """An end-of-text id inside a document stays that token, and ends nothing."""
+        batch, eos = self._collate(rows), self.vocabulary.eos
+        tokens, source = batch.tokens, batch.source
+        return batch._replace(
+            tokens=tokens._replace(ids=unmarked(np.asarray(tokens.ids), eos)),
+            targets=unmarked(np.asarray(batch.targets), eos),
+            source=source and source._replace(ids=unmarked(np.asarray(source.ids), eos)),
+        )
+
+    def _collate(self, rows: Rows) -> Batch:
         raise UserError(
             "objective.kind=custom stands for a class that is not in the recipe. "
             "In Python, pass it: llm.train(recipe, out, objective=YourObjective)."

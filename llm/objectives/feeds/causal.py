@@ -18,7 +18,7 @@ class CausalFeed(Feed):
         """Neighbours share one token, so that each token is a target once in an epoch."""
         return RowShape(self.data.seq_len, overlap=1)
 
-    def batch(self, rows: Rows) -> Batch:
+    def _collate(self, rows: Rows) -> Batch:
         real_BT = rows.ids[:, 1:] != PADDING
         (bos,) = self.template.opening or (None,)
         tokens = pack(rows.ids[:, :-1], self.vocabulary.eos, self.data.mask_documents, bos)
@@ -34,8 +34,8 @@ class PrefixFeed(CausalFeed):
         if model.last.recurrent:
             yield "attention, to read a prefix both ways"
 
-    def batch(self, rows: Rows) -> Batch:
-        tokens, targets_BT, weights, *_ = super().batch(rows)
+    def _collate(self, rows: Rows) -> Batch:
+        tokens, targets_BT, weights, *_ = super()._collate(rows)
         real_BT = rows.ids[:, :-1] != PADDING
         opens_BT = changes(real_BT if tokens.segments is None else tokens.segments)
         later_BT = noise.suffix(rows, opens_BT, 0.5) | ~real_BT

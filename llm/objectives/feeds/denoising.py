@@ -68,7 +68,7 @@ class DenoisingFeed(Feed):
         elif self.lengths[1] < self._needed:
             yield f"a data.target_len of at least {self._needed} for its noise"
 
-    def batch(self, rows: Rows) -> Batch:
+    def _collate(self, rows: Rows) -> Batch:
         source, target = (filled((len(rows.ids), length), FILL) for length in self.lengths)
         if (chosen := rows.paired).any():
             source[chosen], target[chosen] = self._pairs(rows.take(chosen))

@@ -36,7 +36,7 @@ class MaskedFeed(Feed):
         if self.config.sentence_task and model.last.token_types == 1:
             yield "model.encoder.token_types=2, one for each sentence"
 
-    def batch(self, rows: Rows) -> Batch:
+    def _collate(self, rows: Rows) -> Batch:
         config, vocabulary = self.config, self.vocabulary
         weights, extras = {}, {}
         if config.sentence_task:
@@ -129,8 +129,8 @@ class MaskedFeed(Feed):
 class ReplacedTokenFeed(MaskedFeed):
     """Adds what the discriminator needs, and a key for each row's samples, so that no mesh changes them."""
 
-    def batch(self, rows: Rows) -> Batch:
-        batch = super().batch(rows)
+    def _collate(self, rows: Rows) -> Batch:
+        batch = super()._collate(rows)
         segments_BT = batch.tokens.segments
         framed_B1 = (rows.ids != PADDING).sum(1, keepdims=True) + 2
         real_BT = places(batch.tokens.ids) < framed_B1 if segments_BT is None else segments_BT > 0

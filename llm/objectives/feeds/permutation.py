@@ -59,7 +59,7 @@ class PermutationFeed(Feed):
         if self.config.memory and self.config.parts == 1:
             yield "more than one part to have a memory of"
 
-    def batch(self, rows: Rows) -> Batch:
+    def _collate(self, rows: Rows) -> Batch:
         config, vocabulary, B = self.config, self.vocabulary, len(rows.ids)
         assert rows.others is not None
         backwards_B1 = (rows.uniform("direction", 1) < 0.5) & config.both_directions

@@ -46,7 +46,7 @@ class WordFeed(Feed):
     def _shares(self) -> np.ndarray:
         """By id: its share of the ordinary tokens. Without corpora, all are equal."""
         ordinary = self.vocabulary.ordinary
-        found = np.append(frequencies.of_mixture(self.data, self.corpora), 0) if self.corpora else 1.0
+        found = np.append(frequencies.of_mixture(self.data, self.corpora), [0, 0]) if self.corpora else 1.0
         return (found := found * ordinary) / (found.sum() or 1)
 
     @functools.cached_property
@@ -57,9 +57,9 @@ class WordFeed(Feed):
 
     @functools.cached_property
     def _noise(self) -> np.ndarray:
-        return noise.edges(self._shares[:-1] ** _NOISE_POWER + 1e-300)
+        return noise.edges(self._shares[:-2] ** _NOISE_POWER + 1e-300)
 
-    def batch(self, rows: Rows) -> Batch:
+    def _collate(self, rows: Rows) -> Batch:
         config, T = self.config, rows.ids.shape[1]
         kept_BT = rows.uniform("subsample", T) < self._kept[rows.ids]
         texts_BT = documents(rows.ids, self.vocabulary.eos) if self.data.mask_documents else kept_BT * 1
