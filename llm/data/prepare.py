@@ -181,7 +181,7 @@ def _finish(work: _Work, parts: list[receipts.Receipt], validation: float) -> Ta
         raise UserError("The input holds no text. Check the files, and --text-field.")
     with destination.staging() as folder:
         held_out = hold_out(destination.out, stored, candidates, validation)
-        (folder / HELD_OUT).write_bytes(held_out.index.tobytes())  # `tofile` would lose the errno
+        (folder / HELD_OUT).write_bytes(held_out.entries.tobytes())  # `tofile` would lose the errno
         tokenizer.save(folder)
         manifest = Manifest(
             format=FORMAT if any(shard.inner_ends for shard in stored) else 1,

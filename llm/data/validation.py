@@ -150,8 +150,8 @@ class ShardCandidates:
 
 
 class HeldOut(NamedTuple):
-    index: np.ndarray
-    """The entries of `validation.index`."""
+    entries: np.ndarray
+    """Of `validation.index`."""
     evaluated: int
     threshold: str | None
 
