@@ -10,6 +10,7 @@ from llm.data.mixture import weights
 from llm.data.stream import sizes
 
 _ROWS = 20_000  # counted after each change of weights
+_STAGES = 64  # of more, so many are counted, evenly spaced
 _NAMED = 4
 
 
@@ -18,17 +19,21 @@ def mixture(setup: SetUp) -> Outcome:
     if len(data.corpora) == 1:
         return skipped("there is only one corpus")
     total = timeline.rows(timeline.steps).stop
-    drawn, edges = stream.mixing.drawn(total), [min(total, -(-turn // data.seq_len)) for turn in data.turns]
+    drawn = stream.mixing.drawn(total)
+    for name in stream.mixing.shares(total):
+        if name not in drawn:
+            detail = f"'{name}' has a weight, and gives none of the run's {total:,} rows"
+            return Outcome("failed", detail, f"Raise data.corpora.{name}.weight, or set it to 0.")
+    turn_at = {-(-turn // data.seq_len): turn for turn in data.turns}
+    edges = [*(row for row in turn_at if row < total), total]
+    stages = list(itertools.pairwise(edges))
     gaps, counted = [], collections.Counter[str]()
-    for turn, (start, end) in zip(data.turns, itertools.pairwise([*edges, total]), strict=True):
-        rows, wanted = range(start, end)[:_ROWS], weights(data, sizes(stream.corpora), turn)
+    for start, end in stages[:: math.ceil(len(stages) / _STAGES)]:
+        rows, wanted = range(start, end)[:_ROWS], weights(data, sizes(stream.corpora), turn_at[start])
         counts = collections.Counter(stream.place(row).corpus for row in rows)
         counted += counts
-        for name, weight in wanted.items():
-            if rows and weight and not drawn.get(name):
-                detail = f"'{name}' has a weight, and gives none of the run's {total:,} rows"
-                return Outcome("failed", detail, f"Raise data.corpora.{name}.weight, or set it to 0.")
-            gaps.append((abs(counts[name] - len(rows) * weight / sum(wanted.values())), name))
+        whole = sum(wanted.values())
+        gaps += [(abs(counts[name] - len(rows) * weight / whole), name) for name, weight in wanted.items()]
     shares = [f"{name} {count / counted.total():.1%}" for name, count in counted.most_common(_NAMED)]
     gap, name = max(gaps)
     return judged(

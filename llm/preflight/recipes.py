@@ -10,7 +10,7 @@ import pydantic
 from jax.sharding import AbstractMesh
 
 from llm import schema, sharding
-from llm.data.corpus import Corpus
+from llm.data.corpus import open_all
 from llm.data.stream import open_corpora
 from llm.errors import UserError, expand_home
 from llm.experiment import build
@@ -102,11 +102,10 @@ def with_inputs_checked(recipe: Recipe, paths: Paths, resumes: bool) -> Recipe:
     entries = recipe.data.corpora
     if not entries or not all(entry.path for entry in entries.values()):
         open_corpora(recipe.data)  # which refuses that before it opens any
-    corpora = {
-        name: Corpus(str(entry.path))
-        for name, entry in entries.items()
-        if paths.is_here(str(entry.path), f"the corpus '{name}'")
-    }
+    given = {name: str(entry.path) for name, entry in entries.items()}
+    corpora = open_all(
+        {name: path for name, path in given.items() if paths.is_here(path, f"the corpus '{name}'")}
+    )
     named = recipe.tokenizer
     if named and named != "bytes" and not paths.is_here(named, "the tokenizer", required=not resumes):
         named = None
