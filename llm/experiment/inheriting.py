@@ -45,7 +45,7 @@ def _inherit(recipe: Recipe, tokenizer: Tokenizer) -> Inherited | None:
     from llm.convert.templates import stored_template
 
     template = stored_template(stored)
-    if not _fits(template, recipe.objective, tokenizer):
+    if not _fits(template, recipe.objective):
         _check_may_drop(template, recipe, theirs)
         return None
     if recipe.objective.kind != "custom":
@@ -69,7 +69,7 @@ def _inherit(recipe: Recipe, tokenizer: Tokenizer) -> Inherited | None:
     return Inherited(template=template, vocab_size=vocab_size, config=config, tokenizer_files=keeps_files)
 
 
-def _fits(template: TokenTemplate, objective: ObjectiveConfig, tokenizer: Tokenizer) -> bool:
+def _fits(template: TokenTemplate, objective: ObjectiveConfig) -> bool:
     """Whether the objective's sequences have room for the template's tokens, and for no others."""
     before, after = len(template.opening), len(template.closing)
     if objective.marks_languages:
@@ -82,7 +82,7 @@ def _fits(template: TokenTemplate, objective: ObjectiveConfig, tokenizer: Tokeni
         case "permutation":
             return (before, after) == (0, 2)
         case "denoising" | "pairs":
-            return before == (objective.framing == "bos") and template.closing == (tokenizer.eos,)
+            return (before, after) == (objective.framing == "bos", 1)
     return True
 
 
@@ -90,9 +90,7 @@ def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenize
     pieces, objective = tokenizer.vocabulary(), recipe.objective
     shown = " ".join([*(pieces[i] for i in template.opening), "TEXT", *(pieces[i] for i in template.closing)])
     problem = f"{recipe.init_from} reads a text as {shown}, and this objective frames it in another way."
-    other_framing = template.family == "encoder-decoder" and bool(template.opening) != (
-        objective.framing == "bos"
-    )
+    other_framing = "framing" in objective.only.get(objective.kind, ()) and len(template.closing) == 1
     if not (recipe.init_partial or objective.marks_languages or other_framing):
         raise UserError(f"{problem} To train it with the objective's special tokens, set init_partial=true.")
     log.warning("init_from: %s The run has the objective's special tokens.", problem)

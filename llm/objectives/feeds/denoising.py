@@ -77,6 +77,10 @@ class DenoisingFeed(Feed):
             for number, denoiser in enumerate(self._denoisers):
                 if (chosen := (numbers == number) & ~rows.paired).any():
                     source[chosen], target[chosen] = self._corrupted(denoiser, rows.take(chosen))
+        (end,) = self.template.closing
+        if end != self.vocabulary.eos:  # a pretrained model may end its texts with another token
+            for ids_BT in (source[..., ID], target[..., ID]):
+                ids_BT[ids_BT == self.vocabulary.eos] = end
 
         start = (
             self._tags[rows.languages[:, 1:]] if self.config.framing == "language" else self.template.start
