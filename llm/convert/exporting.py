@@ -190,7 +190,7 @@ def _keeps_class(export: Export) -> bool:
     classes = [export.class_name]
     if export.model.has_output_layer and architecture.language_model:
         classes.append(architecture.classes + architecture.language_model)
-    return known.origin.config.get("architectures") in ([name] for name in classes)
+    return any(known.origin.config.get("architectures") == [name] for name in classes)
 
 
 def _config(export: Export) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = N
 def validation_rows(ids: np.ndarray, eos: int, shape: RowShape) -> np.ndarray:
     """Rows shaped like the stream's. With an overlap of one, each of `ids` is a target exactly once."""
     if shape.overlap == 1:
-        ids, rows = np.append(eos, ids), -(-len(ids) // shape.stride)
+        ids, rows = np.concatenate([[eos], ids]), -(-len(ids) // shape.stride)
     else:
         rows = max(1, (len(ids) - shape.overlap) // shape.stride)  # padding only if there is no whole row
     text = np.pad(ids.astype(np.int32), (0, shape.text), constant_values=PADDING)
