@@ -1,7 +1,7 @@
 """A task's files as records, and the data sets whose records need work before they fit a prompt.
 
 Each is taken as its authors distribute it, and in the flat form of Hugging Face and TFDS. The wording follows
-lm-evaluation-harness, so that scores can be compared.
+lm-evaluation-harness, so that scores can be compared; docs/evaluating.md lists the differences.
 """
 
 import itertools
