@@ -73,7 +73,7 @@ def label_format(
 
     `known` is that of the file that these go with. It holds if it fits, and numbers never change their base.
     """
-    if known in allowed and all(each.indices(known) for each in questions):
+    if known and known in allowed and all(each.indices(known) for each in questions):
         return known
     read = {form: [each.indices(form) for each in questions] for form in allowed}
     fitting = [form for form in allowed if all(read[form])]

@@ -36,13 +36,11 @@ class HarnessModel(TemplateLM):
         engine = fitter.engine
         self.backend = "seq2seq" if fitter.has_source else "causal"
         self._opening = () if fitter.has_source else engine.template.opening
-        self._prefix = (*self._opening, engine.tokenizer.eos)[0]
-        if (
-            self._opening
-        ):  # to the harness, BOS is part of the text: it is cut off with the start of a long one
-            fitter = Fitter(
-                dataclasses.replace(engine, template=engine.template.replace(frame=decoder_frame(())))
-            )
+        self._prefix = engine.template.roles.get("bos", engine.tokenizer.eos)
+        # To the harness, BOS is part of the text: it is cut off with the start of a long one.
+        if self._opening:
+            bare = engine.template.replace(frame=decoder_frame(()))
+            fitter = Fitter(dataclasses.replace(engine, template=bare))
         self._fitter = fitter
         self._no_context = [] if fitter.has_source else [self._prefix]
 
@@ -57,7 +55,10 @@ class HarnessModel(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
         if add_special_tokens is False:
             return self._fitter.ids(prompts.fixed(string))
-        return [*self._opening, *prompts.unframed(self._fitter.encode(prompts.fixed(string)), self._opening)]
+        return self._with_bos(self._fitter.encode(prompts.fixed(string)))
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return [*self._opening, *prompts.unframed(ids, self._opening)]
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
         pairs: list[Pair] = [
@@ -65,23 +66,23 @@ class HarnessModel(TemplateLM):
         ]
         # The harness scores what follows as many tokens as the context has. If a continuation has merged into
         # the last of those, that is nothing, and its own models fail.
-        merged = {context: list[int]() for (context, text), _, new in requests if text and not new}
-        for number, ((context, _), *_) in enumerate(requests):
+        merged = {context for (context, text), _, new in requests if text and not new}
+        choices = collections.defaultdict(list)
+        for number, ((context, _), _, _) in enumerate(requests):
             if context in merged:
-                merged[context].append(number)
-        for numbers in merged.values():
+                choices[context].append(number)
+        for numbers in choices.values():
             split = [self._fitter.split(*map(prompts.fixed, requests[n][0])) for n in numbers]
             for number, (ids, new) in zip(numbers, from_one_place(split), strict=True):
-                pairs[number] = [*self._opening, *prompts.unframed(ids, self._opening)], new
+                pairs[number] = self._with_bos(ids), new
         scores = self._fitter.score(pairs)
         self._warn()
         return [(score.log_probability, score.greedy) for score in scores]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         documents = (self.tok_encode(request.args[0]) for request in requests)
-        return [
-            total(each).log_probability for each in self._fitter.score_rolling(self._no_context, documents)
-        ]
+        scores = self._fitter.score_rolling(self._no_context, documents)
+        return [total(windows).log_probability for windows in scores]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Sampling, list[int]] = {}

@@ -33,7 +33,7 @@ def _context(fitter: Fitter, task: Task, example: Example, shots: int) -> str:
     """All that comes before the answer, with the `shots` demonstrations that are nearest to it."""
     # An encoder-decoder's answer starts a text of its own. Only demonstrations give the delimiter a meaning.
     delimited = example.prompt and (shots or not fitter.has_source)
-    earlier = [prompts.fixed(task.description)] if task.description else []
+    earlier: list[str] = [prompts.fixed(task.description)] if task.description else []
     earlier += example.demos[len(example.demos) - shots :]
     parts = (part for each in earlier for part in (each, prompts.fixed(task.separator)))
     context = prompts.join(*parts, example.prompt, prompts.fixed(task.delimiter if delimited else ""))

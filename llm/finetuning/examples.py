@@ -187,7 +187,7 @@ def read_examples(
         raise UserError(f"No example is left of the {len(entries):,} in {', '.join(names)}.")
     found = Examples(examples, columns if sample[0].named else None)
     if config.task == "choice" and labelled:
-        return _with_right_choices(found, config, like and like.label_format, by_record)
+        return _with_right_choices(found, config, like.label_format if like else None, by_record)
     return found
 
 
@@ -205,12 +205,13 @@ def _with_right_choices(
         Question([spelled(each.label)], list(map(spelled, each.choices)), each.where, fields)
         for each in examples
     ]
-    form, forms = None, list[LabelFormat](["from_0", "text", "field", "letter"])
+    form: LabelFormat | None = None
+    forms: list[LabelFormat] = ["from_0", "text", "field", "letter"]  # by record, the first that fits
     if not by_record or not all(any(map(each.indices, forms)) for each in questions):
         named = len(fields) > 1 and not fields[0].isdecimal()
-        allowed = (
-            [config.label_format] if config.label_format else [x for x in FORMATS if named or x != "field"]
-        )
+        allowed = [each for each in FORMATS if named or each != "field"]
+        if config.label_format:
+            allowed = [config.label_format]
         form = label_format(questions, "finetune.label_format", allowed, known)
         forms = [form]
     items = [

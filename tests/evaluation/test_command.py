@@ -67,6 +67,14 @@ def test_tasks_run_during_training(cli, recipe, tmp_path):
     assert logged[4] != logged[8] == pytest.approx(after["metrics"]["perplexity"], rel=1e-4)
 
 
+def test_a_recipe_says_how_its_tasks_read_special_tokens(recipe, tmp_path):
+    (data,) = jsonl(tmp_path / "a.jsonl", {"text": "a b</s>"})
+    overrides = [f"eval.tasks.perplexity.data={data}"]
+    with pytest.raises(llm.UserError, match=r"eval\.tasks\.perplexity\.special_tokens=parse"):
+        open_tasks(llm.load_recipe(recipe, overrides), BYTES)
+    open_tasks(llm.load_recipe(recipe, [*overrides, "eval.tasks.perplexity.special_tokens=text"]), BYTES)
+
+
 def test_a_task_that_cannot_run_fails_before_the_first_step(cli, recipe, tmp_path, monkeypatch):
     score = Fitter.score
 
