@@ -29,15 +29,22 @@ app.command()(curate)
 def cat(corpus: CorpusName) -> None:
     """Print a corpus's documents or pairs as JSON Lines, in input order, verifying its checksums."""
     from llm.data.corpus import Corpus
+    from llm.data.special_tokens import spell
 
     stored = Corpus(corpus)
     tokenizer = stored.tokenizer()
+    parsed = stored.manifest.special_tokens == "parse"
+    names = {i: name for name, i in tokenizer.special_tokens.items()}
+
+    def text(ids: list[int]) -> str:
+        return spell(ids, tokenizer, names) if parsed else tokenizer.decode(ids)
+
     documents = (document.tolist() for document in stored)
     for ids in documents:
-        record = {"text": tokenizer.decode(ids), "ids": ids}
+        record = {"text": text(ids), "ids": ids}
         if stored.paired:
             target = next(documents)
-            record |= {"target_text": tokenizer.decode(target), "target_ids": target}
+            record |= {"target_text": text(target), "target_ids": target}
         console.print_json(record)
 
 

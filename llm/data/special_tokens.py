@@ -1,7 +1,7 @@
 """Special tokens in a corpus's inputs: counting them, refusing files written in them, and parsing them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from llm.tokenizer.markers import MarkerCount, Mode
 
 _SAMPLED_FILES = 64
 _SAMPLED_CHARS = 1 << 21  # over those files
-_MIN_RECORDS = 100  # to judge a file by a part of it
+_SAMPLED_RECORDS = 10  # of each, however long they are
+_MIN_RECORDS = 100  # to judge a file by a later part of it
 _MIN_SEPARATORS = 10  # fewer may be HTML's </s>, or a page about tokenizers
 
 
@@ -76,7 +77,7 @@ def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: Mode) -> N
             if count.records.records == 1:
                 add(pooled, count.judged())
                 names += [file.name] if count.records.marked else []
-            elif complete or count.judged().records >= _MIN_SEPARATORS:
+            else:
                 count.judged().refuse(file.name if complete else f"{file.name}, at its start", mode)
     if names:
         pooled.refuse(names[0] if len(files) == 1 else f"{names[0]} and the files like it", mode)
@@ -85,11 +86,12 @@ def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: Mode) -> N
 def _count_start(file: File, tokenizer: Tokenizer, chars: int) -> tuple[_FileCount, bool]:
     """Also returns whether that was the whole file."""
     count = _FileCount(file, tokenizer)
-    for document in map(Tally(skip_bad=True).load, file.records()):
-        if chars <= 0:
+    for number, document in enumerate(map(Tally(skip_bad=True).load, file.records())):
+        if chars <= 0 and number >= _SAMPLED_RECORDS:
             return count, False
-        chars -= 1 + (len(document.text) if document else 0)
+        chars -= 1
         if document:
+            chars -= len(document.text) + len(document.target or "")
             count.add(document)
     return count, True
 
@@ -128,6 +130,14 @@ def to_learn_from(texts: Iterable[str], tokenizer: Tokenizer, mode: Mode) -> Ite
         count.add(tokenizer, text)
         yield from tokenizer.special_pattern.split(text)[::2] if mode == "parse" else [text]
     count.check("The input", mode)
+
+
+def spell(ids: list[int], tokenizer: Tokenizer, names: Mapping[int, str]) -> str:
+    """The text of parsed ids, with the `names` of their special tokens, which decoding leaves out."""
+    runs = itertools.groupby(ids, names.__contains__)
+    return "".join(
+        "".join(names[i] for i in run) if named else tokenizer.decode([*run]) for named, run in runs
+    )
 
 
 def parse(text: str, tokenizer: Tokenizer) -> np.ndarray:

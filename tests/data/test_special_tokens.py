@@ -78,6 +78,13 @@ def test_a_file_whose_start_looks_plain_is_refused_by_a_part_and_text_keeps_the_
     assert (corpus.manifest.special_token_records, reports[-1] < corpus.tokens) == (400, True)
 
 
+def test_a_file_of_long_records_is_judged_by_several(tmp_path, monkeypatch):
+    monkeypatch.setattr(special_tokens, "_SAMPLED_CHARS", 1)
+    assert run(write_lines(tmp_path / "a.jsonl", [PAGE, *TEXTS]), tmp_path / "a").documents == 201
+    with pytest.raises(UserError, match=r"b\.jsonl, at its start: 9 of 10 records"):
+        run(write_lines(tmp_path / "b.jsonl", [TEXTS[0], *CHATS]), tmp_path / "b", progress=never)
+
+
 def test_a_short_last_part_does_not_speak_for_its_file(tmp_path):
     source = write_lines(tmp_path / "a.jsonl", [*TEXTS, PAGE, PAGE, PAGE])
     corpus = run(source, tmp_path / "out", part_bytes=source.stat().st_size - 2 * len(PAGE) - 40)
@@ -128,7 +135,7 @@ def test_plain_text_is_cut_into_documents_at_its_end_of_text_tokens(tmp_path, sp
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
-def test_a_conversation_stays_one_document_and_its_last_end_is_not_doubled(tmp_path, name):
+def test_a_conversation_stays_one_document_and_its_last_end_is_not_doubled(cli, tmp_path, name):
     source = write_lines(tmp_path / name, CHATS)
     if name == "a.txt":
         source.write_text("\n".join(CHATS))
@@ -136,6 +143,8 @@ def test_a_conversation_stays_one_document_and_its_last_end_is_not_doubled(tmp_p
     assert ids_of(corpus) == [[CLS, *text.encode(), EOS, CLS, *b"Yes."] for text in TEXTS]
     manifest = corpus.manifest
     assert (manifest.format, manifest.special_tokens, manifest.shards[0].inner_ends) == (2, "parse", 200)
+    printed = [json.loads(line)["text"] for line in cli("data", "cat", corpus.path).out.splitlines()]
+    assert printed == [chat.removesuffix("</s>") for chat in CHATS]
 
 
 def test_a_resume_with_another_reading_starts_again(tmp_path):
