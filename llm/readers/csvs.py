@@ -78,8 +78,10 @@ class Csv(files.File):
         )
         options = fields.settle(dict.fromkeys(names, ""), self.options, stream.where(first.number))
 
-        if len(names) > 1 and all(cell.startswith(" ") for cell in first.cells[1:]):  # typed as: id, text
-            dialect = dialect._replace(spaced=True)
+        spaced = (
+            headed and len(names) > 1 and all(cell[:1] == " " for cell in first.cells[1:])
+        )  # as in: id, text
+        dialect = dialect._replace(spaced=spaced or dialect.spaced)
         head = [
             line for line in head if line[1] >= first.number or not (headed or _STATED.fullmatch(line[2]))
         ]
@@ -87,7 +89,7 @@ class Csv(files.File):
         tabs = dialect.separator == "\t" or (
             dialect.separator == _ONE_COLUMN and self.source.suffix == ".tsv"
         )
-        if tabs and not (headed and first.data.startswith(b'"')):
+        if tabs and not spaced and not (headed and first.data.startswith(b'"')):
             rows = _tab_rows(lines, dialect, len(names), stream)
         else:
             rows = _rows(lines, dialect, stream)
@@ -312,6 +314,7 @@ def _naming(tables: list[_Table], name: str, options: Options) -> Iterator[tuple
             # Data may spell a name too, as a label or in a list of words. A title is shorter than the header.
             index = spelled.index(name.strip().lower())
             column = table.column(index)
+            words = column and all(map(_NAME.fullmatch, column))
             views = [table] if len(cells) > 1 else tables
             above = (
                 _filled(other.cells) for view in views for other in view.rows if other.number < row.number
@@ -320,7 +323,7 @@ def _naming(tables: list[_Table], name: str, options: Options) -> Iterator[tuple
                 max(above, default=0) >= max(2, _filled(cells))
                 or (_recurs(cells[index], column) and not all(map(_NAME.fullmatch, cells)))
                 or (isinstance(options, Whole) and any(map(_NUMBER.fullmatch, cells)))
-                or (len(cells) == 1 and top and all(map(_NAME.fullmatch, column)))
+                or (len(cells) == 1 and top and not options.text_field and words)
             ):
                 continue
             if len(cells) == 1:  # it fits any rows, so a table that fits most is likelier

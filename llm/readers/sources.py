@@ -125,7 +125,8 @@ class Source:
             raise UserError(f"{self.name} changed while it was read. Run the command again once it is whole.")
         if self.local:
             return open(self.path, "rb", buffering=0)
-        return self.filesystem.open(self.path, "rb", block_size=ahead)
+        # The default cache of fsspec's HTTP client drops bytes before they are read, and fetches them again.
+        return self.filesystem.open(self.path, "rb", block_size=ahead, cache_type="readahead")
 
     @contextlib.contextmanager
     def open(self, ahead: int = 1 << 22) -> Iterator[IO[bytes]]:

@@ -150,6 +150,7 @@ def test_columns_without_a_header_have_numbers(tmp_path):
     assert read(tmp_path, "a.csv", written(ROWS[1:], delimiter=";"), text_field="2") == TEXTS
     assert read(tmp_path, "a.csv", "a,x,1\nb,y,2\n", text_field="2", target_field="1") == [*"xayb"]
     assert read(tmp_path, "a.csv", "A first\nA second, too\nA third", text_field="1")[1] == "A second, too"
+    assert read(tmp_path, "a.csv", "a, x\nb, y\n", text_field="2") == [" x", " y"]
     assert read(tmp_path, "a.csv", ",0,1\n0,a,x\n", text_field="1") == ["x"]
     assert read(tmp_path, "a.csv", "2023,2024\na,x\n", text_field="2024") == ["x"]
 
@@ -157,6 +158,7 @@ def test_columns_without_a_header_have_numbers(tmp_path):
 def test_either_answer_settles_whether_a_row_is_the_header(tmp_path):
     assert read(tmp_path, "a.csv", "hello\nworld\n", text_field="hello") == ["world"]
     assert read(tmp_path, "a.csv", "hello\nworld\n", text_field="1") == ["hello", "world"]
+    assert read(tmp_path, "a.csv", "Words\ntext\nworld\n", text_field="text") == ["world"]
 
 
 def records(folder, content, name="a.csv", **options):

@@ -1,4 +1,4 @@
-"""Inputs on a web server that fails now and then, or for good."""
+"""Inputs on a web server, which counts requests and may fail now and then, or for good."""
 
 import gzip
 import io
@@ -12,7 +12,8 @@ import pytest
 
 from llm import UserError
 from llm.errors import Fault
-from llm.readers import Texts, open_inputs
+from llm.readers import Options, Texts, open_inputs
+from llm.readers.parts import Plan
 from tests.helpers import stories
 from tests.loopback import in_background
 
@@ -37,6 +38,8 @@ class Server(BaseHTTPRequestHandler):
             return self.send_error(fault if isinstance(fault, int) else 404)
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         body = body[int(span[1]) : int(span[2]) + 1] if span else body
+        if self.command == "GET":
+            self.server.sent.append(len(body))
         self.send_response(206 if span else 200)
         self.send_header("Content-Length", len(body))
         if not self.server.ranges:
@@ -55,6 +58,7 @@ class Server(BaseHTTPRequestHandler):
 def web():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Server)
     server.files, server.count, server.fault, server.ranges = stored(), 0, lambda number: None, True
+    server.sent = []
     with in_background(server) as at:
         server.url = f"http://{at}"
         yield server
@@ -108,3 +112,33 @@ def test_no_signature_is_printed_or_stored(web, cli, tmp_path, monkeypatch):
     for text in (shown, written):
         assert "a.jsonl?***:201" in text
         assert "0123abcd" not in text
+
+
+def large(name, rows):
+    """Each row has 16 kB, in two columns."""
+    row = {"text": "a" * 12_000, "html": "b" * 4_000}
+    if name == "a.jsonl":
+        return (json.dumps(row) + "\n").encode() * rows
+    table, file = pa.Table.from_pylist([row] * 100), pa.BufferOutputStream()
+    table = pa.concat_tables([table] * (rows // 100))
+    if name == "a.arrow":
+        with pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+    else:
+        group = 100 if name == "small groups.parquet" else rows
+        pq.write_table(table, file, group, compression="none", use_dictionary=False, write_batch_size=50)
+    return memoryview(file.getvalue())
+
+
+@pytest.mark.parametrize("name", ["small groups.parquet", "one group.parquet", "a.arrow", "a.jsonl"])
+def test_a_gigabyte_takes_under_50_requests_of_bounded_size(web, name):
+    def requests(rows):
+        path = f"/{name.replace(' ', '-')}"
+        web.files[path], web.count, web.sent = large(name, rows), 0, []
+        plan = Plan(open_inputs([web.url + path], Options(all_fields=True)))
+        assert sum(len(record.load().text) for part in plan.parts() for record in part) == 12_000 * rows
+        return web.count
+
+    to_open = requests(100)
+    assert requests(10_000) - to_open < 50 * 0.16
+    assert max(web.sent) < 70e6 and sum(web.sent) < 1.5 * 160e6
