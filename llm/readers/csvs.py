@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import csv
+import functools
 import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from llm.errors import UserError
@@ -32,7 +32,6 @@ _SAMPLE_BYTES, _SAMPLE_ROWS, _TITLE_ROWS = 1 << 18, 60, 20
 
 class _Dialect(NamedTuple):
     separator: str
-    quoted: bool = True
     spaced: bool = False
     """Whether spaces after a separator belong to it."""
 
@@ -90,7 +89,7 @@ class Csv(files.File):
             dialect.separator == _ONE_COLUMN and self.source.suffix == ".tsv"
         )
         if tabs and not spaced and not (headed and first.data.startswith(b'"')):
-            rows = _tab_rows(lines, dialect, len(names), stream)
+            rows = _tab_rows(lines, _Dialect(dialect.separator), len(names), stream)
         else:
             rows = _rows(lines, dialect, stream)
         header = next(rows).cells if headed else None
@@ -99,7 +98,7 @@ class Csv(files.File):
         for row in rows:
             repeated = len(names) > 1 and row.cells == header  # as in files joined by `cat`
             if not repeated and (keep_empty or not is_blank(row.data)):
-                yield Record(row.offset, partial(_load, stream, row, names, width, options))
+                yield Record(row.offset, functools.partial(_load, stream, row, names, width, options))
 
 
 def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Options) -> Document:
@@ -109,7 +108,7 @@ def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Opti
             f'{where}: a cell starts with a quote and does not end with one. Inside quotes, write " as "".'
         )
     stream.decode(row.data, row.number)  # refuses a bad byte
-    if _width(cells) > len(names) or (len(cells) < width and _width(cells)):
+    if len(cells) != len(names) and (_width(cells) > len(names) or (len(cells) < width and _width(cells))):
         raise BadRecord(
             f"{where}: {len(cells)} cell(s), where the table has {len(names)}. "
             "Put quotes around a cell that holds a separator or a line end."
@@ -120,10 +119,11 @@ def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Opti
 
 def _parse(lines: Iterable[bytes], dialect: _Dialect) -> list[str] | None:
     """The cells of the first row, which takes no more lines than it needs. None if a quote is stray."""
+    texts = (with_lf(line).decode(errors="surrogateescape") for line in lines)
+    padding = _padding(dialect.separator)
     reader = csv.reader(
-        (_text(line, dialect) for line in lines),
+        (padding.sub(r'"\1', text) for text in texts),
         delimiter=dialect.separator,
-        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         skipinitialspace=dialect.spaced,
         strict=True,
     )
@@ -133,12 +133,11 @@ def _parse(lines: Iterable[bytes], dialect: _Dialect) -> list[str] | None:
         return None
 
 
-def _text(line: bytes, dialect: _Dialect) -> str:
-    text = with_lf(line).decode(errors="surrogateescape")
-    if dialect.quoted and '" ' in text:  # `csv` refuses the spaces that people type after a closing quote
-        separator = re.escape(dialect.separator)
-        return re.sub(rf'(?<=[^" {separator}])("(?:"")*+) ++(?={separator}|$)', r"\1", text)
-    return text
+@functools.cache
+def _padding(separator: str) -> re.Pattern[str]:
+    """Spaces after a closing quote, which people type and `csv` refuses."""
+    separator = re.escape(separator)
+    return re.compile(rf'"(?<=[^" {separator}]")((?:"")*+) ++(?={separator}|$)')
 
 
 def _rows(lines: Iterable[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
@@ -152,7 +151,10 @@ def _rows(lines: Iterable[Line], dialect: _Dialect, stream: Stream) -> Iterator[
 
     again = None
     while first := again or next(lines, None):
-        (offset, number, _), again = first, None
+        (offset, number, data), again = first, None
+        if b'"' not in data and not dialect.spaced:  # several times as fast
+            yield _Row(offset, number, data, _split(data, dialect))
+            continue
         cells = _parse(take(first), dialect)
         if cells is not None:
             yield _Row(offset, number, taken.take(), cells)
@@ -169,7 +171,7 @@ def _rows(lines: Iterable[Line], dialect: _Dialect, stream: Stream) -> Iterator[
 
 def _split(line: bytes, dialect: _Dialect) -> list[str]:
     """With quotes as text."""
-    return _parse([line], _Dialect(dialect.separator, quoted=False)) or [""]
+    return line.rstrip(b"\r\n").decode(errors="surrogateescape").split(dialect.separator)
 
 
 def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: Stream) -> Iterator[_Row]:
@@ -177,8 +179,11 @@ def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: Stre
     for line in lines:
         if b'"' in line[2]:
             ahead = _some(itertools.chain([line], lines))
-            quoted = _is_quoted(ahead, _Dialect(dialect.separator), width, stream)
-            yield from _rows(itertools.chain(ahead, lines), _Dialect(dialect.separator, quoted), stream)
+            rest = itertools.chain(ahead, lines)
+            if _is_quoted(ahead, dialect, width, stream):
+                yield from _rows(rest, dialect, stream)
+            else:
+                yield from (_Row(*each, _split(each[2], dialect)) for each in rest)
             return
         yield _Row(*line, _split(line[2], dialect))
 
@@ -374,7 +379,10 @@ def _are_labels(column: list[str]) -> bool:
 
 def _width(cells: Sequence[str]) -> int:
     """Spreadsheets pad rows with empty cells."""
-    return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
 
 
 def _filled(cells: Sequence[str]) -> int:

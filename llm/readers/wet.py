@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 from llm.errors import Damaged, UserError
 from llm.readers import fields, files
@@ -11,10 +11,10 @@ from llm.readers.lines import BLOCK, BOM, at_line, not_text, with_lf
 from llm.readers.sources import REQUEST, damaged
 
 _FIELDS = {
-    "url": "WARC-Target-URI",
-    "id": "WARC-Record-ID",
-    "date": "WARC-Date",
-    "language": "WARC-Identified-Content-Language",
+    "url": "warc-target-uri",
+    "id": "warc-record-id",
+    "date": "warc-date",
+    "language": "warc-identified-content-language",
 }
 
 
@@ -28,29 +28,30 @@ class Wet(files.File):
                     if not line.strip():
                         number += 1
                         continue
-                    headers, body = self._read(file, line.removeprefix(BOM), number)
-                    number += len(headers.headers) + 2
-                    if headers["WARC-Type"] == "conversion":
+                    headers, header_lines, body = self._read(file, line.removeprefix(BOM), number)
+                    number += header_lines
+                    if headers.get("warc-type") == "conversion":
                         yield Record(offset, partial(self._load, headers, body, number, options))
-                    elif headers["WARC-Type"] not in ("warcinfo", "metadata"):
+                    elif headers.get("warc-type") not in ("warcinfo", "metadata"):
                         raise UserError(
                             f"{self.name}:{number}: this record holds no extracted text, so the file is "
                             "not WET. Give the crawl's .warc.wet.gz files."
                         )
-                    offset += headers.total_len + len(body)
+                    offset += len(body)
                     number += body.count(b"\n") + 1
         except Damaged as error:
             raise at_line(error, self.source, number) from None
 
-    def _read(self, file: IO[bytes], first: bytes, number: int) -> tuple[Any, bytes]:
+    def _read(self, file: IO[bytes], first: bytes, number: int) -> tuple[dict[str, str], int, bytes]:
         """warcio parses the header. Its `ArchiveIterator` would take a file that is cut short for whole."""
         from warcio.limitreader import LimitReader
         from warcio.statusandheaders import StatusAndHeadersParser
 
         if not first.startswith(b"WARC/"):
             raise damaged(self.name, "a record should start here, with WARC/1.0.")
-        headers = StatusAndHeadersParser(["WARC/"]).parse(LimitReader(file, BLOCK), first)
-        length = headers.get_header("Content-Length", "")
+        pairs = StatusAndHeadersParser(["WARC/"]).parse(LimitReader(file, BLOCK), first).headers
+        headers = {name.lower(): value for name, value in pairs}
+        length = headers.get("content-length", "")
         if not length.isdecimal() or len(length) > 20:
             raise damaged(self.name, "the record has no Content-Length.")
         if int(length) > 4 * files.MAX_DOCUMENT:
@@ -58,14 +59,14 @@ class Wet(files.File):
         body = file.read(int(length))
         if len(body) < int(length) or file.readline(BLOCK).strip():
             raise damaged(self.name, f"the record is not the {int(length):,} bytes long that it says.")
-        return headers, body
+        return headers, len(pairs) + 2, body
 
-    def _load(self, headers: Any, body: bytes, number: int, options: Options) -> Document:
+    def _load(self, headers: dict[str, str], body: bytes, number: int, options: Options) -> Document:
         body = with_lf(body).removeprefix(BOM)
         try:
             text = body.decode(options.encoding)
         except UnicodeDecodeError as error:
             number += body.count(b"\n", 0, error.start)
             raise BadRecord(not_text(f"{self.name}:{number}", options.encoding)) from None
-        record = {"text": text} | {name: headers[key] for name, key in _FIELDS.items()}
+        record = {"text": text} | {name: headers.get(key) for name, key in _FIELDS.items()}
         return fields.extract(record, options, f"{self.name}:{number}")
