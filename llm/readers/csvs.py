@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _SEPARATORS = "\t;,|"  # of two that fit, the first: a comma is also a decimal point
 _ONE_COLUMN = "\ud800"  # as a separator: no text holds it
-_CLOSING = b'\0"'
+_CLOSING = b'\0"'  # closes a cell that the end of a sample cuts, and is told from the file's quotes
 _STATED = re.compile(rb'"?sep=([^"\r\n\x80-\xff])"?[,;\s]*', re.IGNORECASE)  # Excel's first line
 _EMPTY = re.compile(rb"[,;\s]*")
 _INNER_QUOTE = re.compile(rb'[^\t\r\n"]"[^\t\r\n"]')  # a program that quotes would have doubled it
@@ -66,39 +66,36 @@ class Csv(files.File):
     def records(self, start: int = 0) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), files.MAX_DOCUMENT))
         stream = Stream(self.source, self.options.encoding)
-        lines: Iterator[Line] = stream.lines()
+        lines = stream.lines()
         head = _some(lines)
-        if not any(not _EMPTY.fullmatch(data) for *_, data in head):
+        if all(_EMPTY.fullmatch(data) for *_, data in head):
             return
         table, headed = _find_header(_tables(head, stream), self.options, stream)
-        dialect, first = table.dialect, table.first
-        names = (
-            _names(table, self.options, stream) if headed else [str(n + 1) for n in range(len(first.cells))]
-        )
+        first = table.first
+        if headed:
+            names, width = _names(table, self.options, stream), _width(first.cells)
+            head = [line for line in head if line[1] >= first.number]
+        else:
+            names, width = [str(index + 1) for index in range(len(first.cells))], len(first.cells)
+            head = [line for line in head if line[1] >= first.number or not _STATED.fullmatch(line[2])]
         options = fields.settle(dict.fromkeys(names, ""), self.options, stream.where(first.number))
 
-        spaced = (
-            headed and len(names) > 1 and all(cell[:1] == " " for cell in first.cells[1:])
-        )  # as in: id, text
-        dialect = dialect._replace(spaced=spaced or dialect.spaced)
-        head = [
-            line for line in head if line[1] >= first.number or not (headed or _STATED.fullmatch(line[2]))
-        ]
-        lines = itertools.chain(head, lines)
-        tabs = dialect.separator == "\t" or (
-            dialect.separator == _ONE_COLUMN and self.source.suffix == ".tsv"
-        )
-        if tabs and not spaced and not (headed and first.data.startswith(b'"')):
-            rows = _tab_rows(lines, _Dialect(dialect.separator), len(names), stream)
-        else:
-            rows = _rows(lines, dialect, stream)
+        rows = self._read(itertools.chain(head, lines), table, headed, stream)
         header = next(rows).cells if headed else None
-        width = _width(first.cells) if headed else len(names)
         keep_empty = isinstance(options, Whole) and options.keep_empty
         for row in rows:
             repeated = len(names) > 1 and row.cells == header  # as in files joined by `cat`
             if not repeated and (keep_empty or not is_blank(row.data)):
                 yield Record(row.offset, functools.partial(_load, stream, row, names, width, options))
+
+    def _read(self, lines: Iterator[Line], table: _Table, headed: bool, stream: Stream) -> Iterator[_Row]:
+        separator, cells = table.dialect.separator, _split(table.first.data, table.dialect)
+        if headed and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):  # as in: id, text
+            return _rows(lines, _Dialect(separator, spaced=True), stream)
+        tabs = separator == "\t" or (separator == _ONE_COLUMN and self.source.suffix == ".tsv")
+        if tabs and not (headed and table.first.data.startswith(b'"')):
+            return _tab_rows(lines, _Dialect(separator), len(table.first.cells), stream)
+        return _rows(lines, table.dialect, stream)
 
 
 def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Options) -> Document:
@@ -122,7 +119,7 @@ def _parse(lines: Iterable[bytes], dialect: _Dialect) -> list[str] | None:
     texts = (with_lf(line).decode(errors="surrogateescape") for line in lines)
     padding = _padding(dialect.separator)
     reader = csv.reader(
-        (padding.sub(r'"\1', text) for text in texts),
+        (padding.sub(r'"\1', text) if '" ' in text else text for text in texts),
         delimiter=dialect.separator,
         skipinitialspace=dialect.spaced,
         strict=True,
@@ -213,11 +210,9 @@ def _some(lines: Iterator[Line]) -> list[Line]:
 
 
 def _first_rows(lines: list[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
-    """A cell may go on past a full sample, and is closed here so that its quote does not look stray."""
-    full = sum(len(data) for *_, data in lines) >= _SAMPLE_BYTES
-    return (
-        row for row in _rows([*lines, (0, 0, _CLOSING)] if full else lines, dialect, stream) if row.number
-    )
+    if sum(len(data) for *_, data in lines) >= _SAMPLE_BYTES:
+        lines = [*lines, (0, 0, _CLOSING)]
+    return (row for row in _rows(lines, dialect, stream) if row.number)
 
 
 def _tables(head: list[Line], stream: Stream) -> list[_Table]:
@@ -240,9 +235,9 @@ def _table(head: list[Line], separator: str, stream: Stream) -> _Table:
         return sum(cell[:1] == " " and cell.lstrip()[:1] == '"' for row in table.rows for cell in row.cells)
 
     table = read(_Dialect(separator))
-    return (
-        min(table, read(_Dialect(separator, spaced=True)), key=late_quotes) if late_quotes(table) else table
-    )
+    if late_quotes(table):  # typed as: 1, "a, b"
+        return min(table, read(_Dialect(separator, spaced=True)), key=late_quotes)
+    return table
 
 
 def _find_header(tables: list[_Table], options: Options, stream: Stream) -> tuple[_Table, bool]:
@@ -253,18 +248,16 @@ def _find_header(tables: list[_Table], options: Options, stream: Stream) -> tupl
     """
     table = _likeliest(tables)
     cells, where = table.first.cells, stream.where(table.first.number)
-    numbers = [str(index) for index in range(len(cells) + 1)]
-    by_pandas = len(cells) > 1 and cells in (numbers[:-1], ["", *numbers[:-2]])
+    numbers = [str(index + 1) for index in range(len(cells))]
+    by_pandas = len(cells) > 1 and cells in (["0", *numbers[:-1]], ["", "0", *numbers[:-2]])
     whole = options if isinstance(options, Whole) else None
     asked = [*whole.expected, *_USUAL_NAMES] if whole else [options.text_field or "text"]
-    by_number = any(name in numbers[1:] for name in asked)
-    if by_pandas and not (whole and whole.header is False):
-        return table, True
-    if whole.header is False if whole else by_number:
+    by_number = any(name in numbers for name in asked)
+    if (whole and whole.header is False) or (not whole and by_number and not by_pandas):
         return table, False
     if named := [each for name in asked if name not in numbers for each in _naming(tables, name, options)]:
         return max(named, key=lambda each: each[0])[1], True
-    if whole and whole.header:
+    if by_pandas or (whole and whole.header):
         return table, True
     if not whole and (options.text_field or _width(cells) > 1 or not _NAME.fullmatch(cells[0])):
         raise UserError(
@@ -321,11 +314,9 @@ def _naming(tables: list[_Table], name: str, options: Options) -> Iterator[tuple
             column = table.column(index)
             words = column and all(map(_NAME.fullmatch, column))
             views = [table] if len(cells) > 1 else tables
-            above = (
-                _filled(other.cells) for view in views for other in view.rows if other.number < row.number
-            )
+            above = [other.cells for view in views for other in view.rows if other.number < row.number]
             if (
-                max(above, default=0) >= max(2, _filled(cells))
+                max(map(_filled, above), default=0) >= max(2, _filled(cells))
                 or (_recurs(cells[index], column) and not all(map(_NAME.fullmatch, cells)))
                 or (isinstance(options, Whole) and any(map(_NUMBER.fullmatch, cells)))
                 or (len(cells) == 1 and top and not options.text_field and words)
@@ -349,7 +340,7 @@ def _names(table: _Table, options: Options, stream: Stream) -> list[str]:
     if table.top:
         log.warning(f"{where} is the header; left out {table.top} row(s) above it.")
     cells = [cell.strip() for cell in header.cells]
-    if _width(cells) == 1 and cells[0].lower() != "text":
+    if _width(cells) == 1 and not (options.text_field or isinstance(options, Whole) or "text" in cells):
         cells = cells[:1]  # a record's only field needs no --text-field
     for name in () if isinstance(options, Whole) else (options.text_field or "text", options.target_field):
         alike = [cell for cell in cells if name and cell.lower() == name.lower()]
@@ -368,9 +359,8 @@ def _recurs(cell: str, column: list[str]) -> bool:
 
 
 def _heads_numbers(cell: str, column: list[str]) -> bool:
-    return (
-        bool(cell.strip() and column) and not _NUMBER.fullmatch(cell) and all(map(_NUMBER.fullmatch, column))
-    )
+    numbers = bool(column) and all(map(_NUMBER.fullmatch, column))
+    return numbers and bool(cell.strip()) and not _NUMBER.fullmatch(cell)
 
 
 def _are_labels(column: list[str]) -> bool:

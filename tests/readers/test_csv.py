@@ -49,6 +49,7 @@ CLEAN = written(ROWS)
         ("aligned.csv", CLEAN.replace('",', '"  ,').replace('5"\n', '5" \n')),
         ("padded title like a name.csv", "Text,,\n" + CLEAN),
         ("typed.csv", CLEAN.replace(',"', ', "').replace(",é", ", é").replace(",text,", ", text, ")),
+        ("typed.tsv", written(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL).replace('"\t"', '"\t "')),
         ("two headers.csv", "About,,Values\n" + CLEAN),
         ("one column.csv", written(row[1:2] for row in ROWS)),
         ("one other column.csv", written([["sentence"], *([text] for text in TEXTS)])),
@@ -152,6 +153,7 @@ def test_columns_without_a_header_have_numbers(tmp_path):
     assert read(tmp_path, "a.csv", "A first\nA second, too\nA third", text_field="1")[1] == "A second, too"
     assert read(tmp_path, "a.csv", "a, x\nb, y\n", text_field="2") == [" x", " y"]
     assert read(tmp_path, "a.csv", ",0,1\n0,a,x\n", text_field="1") == ["x"]
+    assert read(tmp_path, "a.csv", "0\nx\n", text_field="0") == ["x"]
     assert read(tmp_path, "a.csv", "2023,2024\na,x\n", text_field="2024") == ["x"]
 
 
