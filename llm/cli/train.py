@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from llm import hosts, storage
 from llm.cli import console, options
-from llm.errors import Preempted
+from llm.errors import Preempted, first_few
 from llm.training.interrupt import deferred_signals
 
 if TYPE_CHECKING:
     from llm.experiment.recipe import Recipe
+
+_SHOWN_CORPORA = 40
 
 
 def train(
@@ -58,14 +60,14 @@ def run(recipe: "Recipe", out: str, until: int | None) -> None:
 
 
 def _validation(record: dict[str, Any], recipe: "Recipe") -> list[str]:
-    found = []
+    tasks, corpora = [], []
     for key, value in record.items():
         name, _, metric = key.removeprefix("eval/").rpartition("/")
         if key.startswith("eval/") and (recipe.finetune or name in recipe.eval.tasks):
-            found.append(f"{name} " * (not recipe.finetune) + f"{metric} {value:.4f}")
+            tasks.append(f"{name} " * (not recipe.finetune) + f"{metric} {value:.4f}")
         elif key.startswith("eval/") and metric == "loss":
-            found.append(f"{name} {value:.3f}{_remark(record, key[:-4])}")
-    return found
+            corpora.append(f"{name} {value:.3f}{_remark(record, key[:-4])}")
+    return first_few(corpora, _SHOWN_CORPORA) + tasks
 
 
 def _remark(record: dict[str, Any], prefix: str) -> str:

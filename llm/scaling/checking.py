@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from llm.data.corpus import Corpus
+from llm.data.corpus import Corpus, open_all
 from llm.data.stream import open_corpora
 from llm.errors import UserError
 from llm.experiment.course import Past
@@ -29,7 +29,7 @@ class Data:
 
     def corpora(self, recipe: Recipe) -> dict[str, Corpus]:
         paths = {name: entry.path for name, entry in recipe.data.corpora.items() if entry.path}
-        self._opened |= {path: Corpus(path) for path in set(paths.values()) - self._opened.keys()}
+        self._opened |= open_all({path: path for path in paths.values() if path not in self._opened})
         return {name: self._opened[path] for name, path in paths.items()}
 
     def shares(self, recipe: Recipe) -> dict[str, Share]:
@@ -70,12 +70,13 @@ def entries(sweep: Sweep, trials: Sequence[Trial], data: Data) -> list[Entry]:
         if not data.corpora(recipe) or data.corpora(recipe).keys() != recipe.data.corpora.keys():
             open_corpora(recipe.data)  # raises, with advice
     corpora = data.corpora(judged)
-    shares = {n: x.weight for n, x in data.shares(judged).items() if x.weight and len(corpora[n].held_out)}
+    shares = {n: x.weight for n, x in data.shares(judged).items() if x.weight and corpora[n].evaluated_tokens}
     if not shares:
         raise UserError(
             "No corpus holds out a document, so the runs would have no validation loss. Add text."
         )
-    weights, found = {name: share / sum(shares.values()) for name, share in shares.items()}, []
+    total = sum(shares.values())
+    weights, found = {name: share / total for name, share in shares.items()}, []
     for trial in trials:
         digests = {name: corpus.digest for name, corpus in data.corpora(trial.recipe).items()}
         for name in weights:

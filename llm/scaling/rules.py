@@ -94,12 +94,12 @@ class Rules:
             rules["schedule.warmup_tokens"] = min(size, round(_LONGEST_WARMUP * tokens))
         if decay := shaped.schedule.decay_tokens:
             rules["schedule.decay_tokens"] = max(1, round(decay * tokens / total))
+        schedules: dict[tuple[str, ...], Any] = {}
         for name, corpus in shaped.data.corpora.items():
             if corpus.schedule:
                 turns = {max(1, round(at * tokens / total)): weight for at, weight in corpus.schedule}
-                shaped = schema.overlay(
-                    shaped, {("data", "corpora", name, "schedule"): [*turns.items()]}, {}, name
-                )
+                schedules["data", "corpora", name, "schedule"] = [*turns.items()]
+        shaped = schema.overlay(shaped, schedules, {}, "The corpora's schedules") if schedules else shaped
         rules["eval.every"] = -(-steps // _EVALUATIONS)
         values = {tuple(key.split(".")): value for key, value in rules.items() if not self._keeps(key)}
         return schema.overlay(shaped, values, {}, f"At width {width} and {tokens:,} tokens")
