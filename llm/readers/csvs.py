@@ -66,23 +66,26 @@ class Csv(files.File):
     def records(self, start: int = 0) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), files.MAX_DOCUMENT))
         stream = Stream(self.source, self.options.encoding)
-        lines = stream.lines()
-        head = _some(lines)
-        if all(_EMPTY.fullmatch(data) for *_, data in head):
+        keep_empty = isinstance(self.options, Whole) and self.options.keep_empty
+        lines, blanks = stream.lines(), []
+        while (line := next(lines, None)) and _EMPTY.fullmatch(line[2]):
+            if keep_empty:
+                blanks.append(line)
+        if line is None:
             return
+        head = _some(itertools.chain([line], lines))
         table, headed = _find_header(_tables(head, stream), self.options, stream)
         first = table.first
         if headed:
             names, width = _names(table, self.options, stream), _width(first.cells)
-            head = [line for line in head if line[1] >= first.number]
+            head = [each for each in head if each[1] >= first.number]
         else:
             names, width = [str(index + 1) for index in range(len(first.cells))], len(first.cells)
-            head = [line for line in head if line[1] >= first.number or not _STATED.fullmatch(line[2])]
+            head = blanks + (head[1:] if _STATED.fullmatch(line[2]) else head)
         options = fields.settle(dict.fromkeys(names, ""), self.options, stream.where(first.number))
 
         rows = self._read(itertools.chain(head, lines), table, headed, stream)
         header = next(rows).cells if headed else None
-        keep_empty = isinstance(options, Whole) and options.keep_empty
         for row in rows:
             repeated = len(names) > 1 and row.cells == header  # as in files joined by `cat`
             if not repeated and (keep_empty or not is_blank(row.data)):
@@ -201,11 +204,11 @@ def _is_quoted(lines: list[Line], dialect: _Dialect, width: int, stream: Stream)
 
 
 def _some(lines: Iterator[Line]) -> list[Line]:
-    """A sample. Empty rows do not count towards its size."""
+    """A sample."""
     some, size = [], 0
     while size < _SAMPLE_BYTES and (line := next(lines, None)):
         some.append(line)
-        size += 0 if _EMPTY.fullmatch(line[2]) else len(line[2])
+        size += len(line[2])
     return some
 
 
@@ -217,7 +220,6 @@ def _first_rows(lines: list[Line], dialect: _Dialect, stream: Stream) -> Iterato
 
 def _tables(head: list[Line], stream: Stream) -> list[_Table]:
     """The sample as each separator reads it."""
-    head = list(itertools.dropwhile(lambda line: _EMPTY.fullmatch(line[2]), head))
     if stated := _STATED.fullmatch(head[0][2]):
         return [_table(head[1:], stated[1].decode(), stream)]
     with contextlib.suppress(BadRecord):  # a wrong --encoding is named before a missing field

@@ -79,7 +79,10 @@ def _has_lines(stream: Stream) -> bool:
 
 
 def _values(stream: Stream) -> Iterator[Line]:
-    """The members of an array, or objects that follow one another. `json` finds where each one ends."""
+    """The members of an array, or objects that follow one another. `json` finds where each one ends.
+
+    Not ijson, which refuses NaN, knows no lines, and is quadratic in a string's length and in depth.
+    """
     array = stream.peek(_HEAD).removeprefix(BOM).lstrip().startswith(b"[")
     window = _Window(stream)
     if array:

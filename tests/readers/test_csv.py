@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -98,6 +99,13 @@ def test_a_quoted_cell_may_outlast_the_sample(tmp_path, monkeypatch):
     assert read(tmp_path, "a.tsv", content) == texts
     content = written([["a", 0], *([text, 1] for text in texts)])
     assert read(tmp_path, "a.csv", content, text_field="1") == ["a", *texts]
+
+
+def test_quotes_that_never_close_take_linear_time(tmp_path):
+    """Each line closes the quote of the one above, and opens another."""
+    with mock.patch.object(csvs, "with_lf", side_effect=csvs.with_lf) as parsed:
+        assert salvage(tmp_path, "a.csv", "id,text\n" + 'x","y\n' * 500) == ([], 500)
+    assert parsed.call_count < 20 * 500
 
 
 def test_a_long_cell(tmp_path):
