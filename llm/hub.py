@@ -35,6 +35,21 @@ def _served_commit(name: str, revision: str) -> str | None:
     return huggingface_hub.get_hf_file_metadata(url).commit_hash
 
 
+def _check_listed(name: str, snapshot: Path) -> None:
+    """If the hub refuses to list a commit, the library returns whatever part of it is in the cache."""
+    import huggingface_hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    if (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file():
+        return
+    try:
+        huggingface_hub.list_repo_files(name, revision=snapshot.name)
+    except HfHubHTTPError:
+        raise
+    except Exception:  # offline, the cache is all that there is
+        return
+
+
 def fetch(location: str, files: Sequence[str]) -> Path:
     """The folder in the hub's cache for `hf:NAME` or `hf:NAME@REVISION`, with those of `files` that exist."""
     import huggingface_hub
@@ -50,9 +65,11 @@ def fetch(location: str, files: Sequence[str]) -> Path:
     name, _, revision = location.removeprefix(PREFIX).partition("@")
 
     def snapshot(at: str | None) -> Any:
-        return huggingface_hub.snapshot_download(
+        folder = huggingface_hub.snapshot_download(
             name, revision=at, allow_patterns=list(files), tqdm_class=Quiet
         )
+        _check_listed(name, Path(folder))
+        return folder
 
     def download() -> Any:
         described = commit(name, revision)

@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_api, snapshot_download
 from llm import UserError
 from llm.errors import Fault
 from llm.experiment.models import open_model
-from llm.hub import fetch
+from llm.hub import commit, fetch
 from tests.loopback import in_background
 
 FILES = {path.name: path.read_bytes() for path in (Path(__file__).parent / "stored/imported").iterdir()}
@@ -92,6 +92,13 @@ def test_a_revision_is_honoured(hub, revision):
 def test_a_mirror_that_describes_a_commit_that_it_lacks_gives_the_one_that_it_serves(hub):
     folder = open_model(hub.model + "mirrored").folder
     assert (folder.name, (folder / "model.safetensors").read_bytes()) == (TAGGED, FILES["model.safetensors"])
+
+
+def test_the_files_that_another_program_cached_are_not_taken_for_all(hub):
+    name = hub.model.removeprefix("hf:") + "mirrored"
+    cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    (cache / "snapshots" / commit(name, "").resolved).mkdir(parents=True)
+    assert (fetch(f"hf:{name}", ["config.json"]) / "config.json").is_file()
 
 
 def test_an_unknown_revision_is_named(hub):

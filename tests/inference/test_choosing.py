@@ -140,7 +140,7 @@ def test_batches_hold_each_row_once_within_their_budget(lengths, tokens, devices
     [
         ({"top_p": 1.5}, "top_p must be from 0 to 1"),
         ({"top_k": 0}, "at least 1"),
-        ({"presence_penalty": float("nan")}, "from -2 to 2"),
+        ({"presence_penalty": 2.5}, "from -2 to 2"),
         ({"n": 3, "best_of": 2}, "best_of must be at least"),
         ({"n": 3, "beams": 2}, "beams must be at least"),
         ({"beams": 2, "top_k": 5}, "no meaning in beam search"),

@@ -42,6 +42,19 @@ def test_greedy_and_beams_token_for_token(name):
         assert [each.ids for each in found] == theirs
 
 
+@pytest.mark.thorough
+def test_a_chat_model_reads_its_markers_and_stops():
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = "<|im_start|>user\nName the capital of Peru.<|im_end|>\n<|im_start|>assistant\n"
+    given = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    *answer, _ = reference.generate(**given, max_new_tokens=32)[0, given.input_ids.shape[1] :].tolist()
+    (found,) = llm.load_model(f"hf:{name}").generate(prompt, max_tokens=32, temperature=0)
+    assert (found.ids, found.finish) == (answer, "end")
+
+
 def test_masks_are_filled_as_the_pipeline_fills_them():
     import transformers
 
