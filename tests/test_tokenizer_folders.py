@@ -1,12 +1,16 @@
 """Hugging Face tokenizer folders, without transformers: what is refused, and what is stored."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from llm import UserError
+from llm.convert.stored import Description, Origin, StoredModel
+from llm.experiment.load import load_recipe, resuming
 from llm.tokenizer import load_stored, load_tokenizer
 from llm.tokenizer.translation import added_tokens
+from tests.helpers import model_config
 
 pytestmark = pytest.mark.smoke
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "Cat", "<end>"]
@@ -54,6 +58,22 @@ def test_a_stored_tokenizer_is_read_as_it_is(folder, tmp_path):
     assert stored.encode("Cat").tolist() == [6]
 
 
+def test_a_run_that_read_tokenizer_json_as_it_is_keeps_its_ids(folder, tmp_path):
+    name, recorded = folder({"config.json": BERT}), load_stored(tmp_path, "tokenizer.json").fingerprint
+    assert load_tokenizer(name).fingerprint != recorded
+    origin = Origin(config=BERT, spellings={})
+    tuned = Description(model=model_config("gpt"), origin=origin, fingerprint=recorded)
+    assert StoredModel("tuned", tmp_path, tuned, {}).tokenizer.encode("Cat").tolist() == [6]
+
+    recipe, record = (
+        load_recipe("gpt-tiny"),
+        SimpleNamespace(tokenizer="tokenizer.json", fingerprint=recorded),
+    )
+    run = SimpleNamespace(recipe=recipe, record=record, local=tmp_path / "run")
+    for given in (name, f"{name}/tokenizer.json"):
+        assert resuming(recipe.replace(tokenizer=given), run).tokenizer == f"{name}/run/tokenizer.json"
+
+
 @pytest.mark.parametrize(("own", "ids"), [(None, [5]), ("tokenizer.json", [6])])
 def test_a_converted_folder_has_its_origin_s_class_unless_we_stored_its_tokenizer(folder, own, ids):
     config = {"format": 1, "tokenizer": own, "origin": {"config": BERT}}
@@ -79,6 +99,7 @@ def test_a_key_that_transformers_5_ignores_is_named(folder, caplog):
         ({SETTINGS: {"cls_token": None}, "config.json": BERT}, '"cls_token" is null'),
         ({SETTINGS: {"added_tokens_decoder": {"9": {"content": "x"}}}}, '"added_tokens_decoder".* id 9'),
         ({SETTINGS: {"added_tokens_decoder": ["x"]}}, '"added_tokens_decoder" must be an object'),
+        ({SETTINGS: {"extra_ids": 10**12}}, '"extra_ids" must be'),
         ({"added_tokens.json": {"cat": 8}}, "added_tokens.json gives 'cat' the id 8"),
         ({"tokenizer.json": []}, "is not a Hugging Face tokenizer.json"),
     ],

@@ -21,7 +21,7 @@ from llm.model.config import HeadConfig, ModelConfig
 from llm.model.heads import Classifier, detector, sentence_classifier
 from llm.objectives.config import ObjectiveConfig
 from llm.schema import Config, flatten
-from llm.tokenizer import HOW_TO_GET_ONE, Tokenizer, find_tokenizer, load_stored
+from llm.tokenizer import HOW_TO_GET_ONE, Tokenizer, find_recorded, find_tokenizer, load_stored
 from llm.tokenizer.template import TokenTemplate
 from llm.types import Params
 
@@ -177,7 +177,10 @@ class StoredModel:
     def tokenizer(self) -> Tokenizer | None:
         name, fingerprint = self.description.tokenizer, self.description.fingerprint
         if name is None:
-            return self._foreign_tokenizer()
+            found = self._foreign_tokenizer()
+            if fingerprint and not (found and found.fingerprint == fingerprint):
+                return find_recorded(self.folder, fingerprint) or found
+            return found
         tokenizer = load_stored(self.folder, name)
         if fingerprint and tokenizer.fingerprint != fingerprint:
             raise UserError(

@@ -11,6 +11,7 @@ from llm.errors import UserError, expand_home
 from llm.experiment import continuing, pretrained
 from llm.experiment.recipe import RECIPE_FILE, Recipe
 from llm.experiment.run import RECORD, Run, is_run
+from llm.tokenizer import find_recorded
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,11 @@ def resuming(recipe: Recipe, run: Run) -> Recipe:
     name, own = recipe.tokenizer, run.record.tokenizer
     if not name or name == "bytes":
         return recipe
-    if name.startswith(hub.PREFIX) or "://" in name or not storage.status(Path(name)):
+    path = Path(name)
+    at_hand = not (name.startswith(hub.PREFIX) or "://" in name) and storage.status(path)
+    folder = path.parent if path.name == "tokenizer.json" else path
+    # The settings beside that file may give other ids than the run was trained on.
+    if not at_hand or find_recorded(folder, run.record.fingerprint):
         log.info("The run goes on with its own copy of the tokenizer, and does not read %s.", name)
         recipe = recipe.replace(tokenizer=own if own == "bytes" else str(run.local / own))
     return recipe

@@ -1,5 +1,6 @@
 """Text to ids and back: SentencePiece, Hugging Face `tokenizer.json`, or bytes."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from llm.tokenizer.base import Bytes, Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
 from llm.tokenizer.sentencepiece import SentencePiece
 
-__all__ = ["Tokenizer", "find_tokenizer", "load_stored", "load_tokenizer"]
+__all__ = ["Tokenizer", "find_recorded", "find_tokenizer", "load_stored", "load_tokenizer"]
 
 HOW_TO_GET_ONE = (
     "transformers writes a tokenizer.json with AutoTokenizer.from_pretrained(...).save_pretrained(...)."
@@ -59,6 +60,16 @@ def find_tokenizer(folder: Path, config: Mapping[str, Any] | None = None) -> Tok
         return found
     path = folder / SentencePiece.stored_name
     return SentencePiece.from_file(path) if path.is_file() else None
+
+
+def find_recorded(folder: Path, fingerprint: str) -> Tokenizer | None:
+    """The folder's `tokenizer.json` or `tokenizer.model` as it is, if that has a run's `fingerprint`."""
+    for name in (HuggingFace.stored_name, SentencePiece.stored_name):
+        if (folder / name).is_file():
+            with contextlib.suppress(UserError):
+                tokenizer = load_stored(folder, name)
+                return tokenizer if tokenizer.fingerprint == fingerprint else None
+    return None
 
 
 def load_stored(folder: Path, name: str) -> Tokenizer:

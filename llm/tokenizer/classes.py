@@ -179,7 +179,7 @@ CLASSES = {
     ),
 }
 # The value of add_prefix_space with which a class builds a pipeline that tokenizers 1.0 cannot run.
-UNSUPPORTED_PREFIX_SPACE = {"Qwen2": True, "Qwen3_5": True, "Albert": False, "XLMRoberta": False}
+UNSUPPORTED_PREFIX_SPACE = (("Qwen2", True), ("Qwen3_5", True), ("Albert", False), ("XLMRoberta", False))
 _ALIASES = {"DistilBert": "Bert", "Electra": "Bert", "Bart": "Roberta"}
 _GENERIC_NAMES = ("PreTrained", "TokenizersBackend", "PythonBackend", "Bloom")
 

@@ -30,6 +30,7 @@ _UNSUPPORTED = (
     "vocab",
     "merges",
 )
+_MOST_SENTINELS = 10_000
 _AS_IT_IS = "To use a tokenizer.json as it is, give a copy of it under another name."
 
 
@@ -50,7 +51,7 @@ def load(folder: Path, config: Settings | None = None) -> HuggingFace | None:
 def _model_config(folder: Path) -> Settings:
     """Of a folder from `llm convert`, that of the imported model whose tokenizer files it holds."""
     config = hub.read_settings(folder / hub.CONFIG)
-    if "format" not in config:
+    if "model_type" in config or "format" not in config:
         return config
     return {} if config.get("tokenizer") else (config.get("origin") or {}).get("config", {})
 
@@ -132,7 +133,7 @@ def _read_json(path: Path) -> Spec:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    """`tokenizer_config.json`, and over it the older `special_tokens_map.json` unless it lists its tokens."""
+    """`tokenizer_config.json`. Without an `added_tokens_decoder`, `special_tokens_map.json` overrules it."""
     settings = hub.read_settings(folder / hub.TOKENIZER_CONFIG)
     if "additional_special_tokens" in settings and not settings.get("extra_special_tokens"):
         settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
@@ -168,7 +169,7 @@ def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
             f"ids. {_AS_IT_IS}"
         )
     unsupported = [each for each in _UNSUPPORTED if settings.get(each)]
-    if settings.get("add_prefix_space", "unset") == classes.UNSUPPORTED_PREFIX_SPACE.get(name, "any"):
+    if (name, settings.get("add_prefix_space")) in classes.UNSUPPORTED_PREFIX_SPACE:
         unsupported.append("add_prefix_space")
     if unsupported:
         raise UserError(
@@ -176,6 +177,8 @@ def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
         )
     if not isinstance(settings.get("added_tokens_decoder", {}), dict):
         raise UserError(f'{where}: "added_tokens_decoder" must be an object, from ids to tokens.')
+    if settings.get("extra_ids", 0) not in range(_MOST_SENTINELS + 1):
+        raise UserError(f'{where}: "extra_ids" must be a whole number from 0 to {_MOST_SENTINELS:,}.')
     for each in _SWITCHES:
         if not isinstance(settings.get(each), bool | None):
             raise UserError(f'{where}: "{each}" must be true or false, not {json.dumps(settings[each])}.')
@@ -287,5 +290,7 @@ def _frame(
     bos, eos = ([roles[r]] if asked.get(r) and r in roles else [] for r in ("bos", "eos"))
     if not (bos or eos):
         return None
-    single = tuple((part, 0) for part in (*bos, "A", *eos))
-    return frames.Frame(single, single + tuple((part, 1) for part in (*bos, "B", *eos)))
+    first: list[int | str] = [*bos, "A", *eos]
+    second: list[int | str] = [*bos, "B", *eos]
+    single = tuple((part, 0) for part in first)
+    return frames.Frame(single, single + tuple((part, 1) for part in second))
