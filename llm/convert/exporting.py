@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm.convert import files, rewrites, rotary, tokenizer_files
-from llm.convert.architecture import Architecture
+from llm.convert.architecture import Architecture, Flat
 from llm.convert.catalogue import ARCHITECTURES
 from llm.convert.computation import computation, differences, spelled, unchecked
 from llm.convert.encoders import RoBERTa
@@ -218,4 +218,15 @@ def _config(export: Export) -> dict[str, Any]:
         sizes[weight.dtype.name] += weight.bytes
     # Older versions know only the second name.
     config |= dict.fromkeys(("dtype", "torch_dtype"), sizes.most_common(1)[0][0])
-    return config | architecture.write(computation(model.config))
+    written = architecture.write(computation(model.config))
+    exported = config | written
+    for key in sorted(written.keys() & config.keys()) if description.origin else ():
+        # The original's spelling stays if it means the same, as an n_inner of null may.
+        as_it_came = exported | {key: config[key]}
+        if as_it_came != exported and _meaning(architecture, as_it_came) == _meaning(architecture, exported):
+            exported = as_it_came
+    return exported
+
+
+def _meaning(architecture: Architecture, config: dict[str, Any]) -> Flat:
+    return computation(unchecked(architecture.read(config)))

@@ -92,7 +92,8 @@ def seen_by_transformers(folder, name):
 @pytest.mark.parametrize(("family", "seed"), CASES)
 def test_a_step_that_moves_nothing_changes_no_score_id_or_setting(family, seed, tmp_path):
     original = random_model(tmp_path / "original", family, seed)
-    convert(open_model(one_step(original, tmp_path)), tmp_path / "export", Options("hf"))
+    run = one_step(original, tmp_path, *(["data.seq_len=64"] if family == "xlnet" else []))
+    convert(open_model(run), tmp_path / "export", Options("hf"))
     (before, expected), (after, scores) = (
         seen_by_transformers(tmp_path / name, CLASSES[family]) for name in ("original", "export")
     )
