@@ -171,13 +171,12 @@ class GPTNeoX(Decoder):
         return ours | {"decoder.block": "parallel" if ours["decoder.separate_norms"] else "serial"}
 
     def write(self, ours: Flat) -> dict[str, Any]:
-        fraction = dict.fromkeys(("rotary_pct", "partial_rotary_factor"), ours["decoder.rotary_fraction"])
-        return (
-            super().write(ours)
-            | rotary.write(ours)
-            | fraction
-            | {"rotary_emb_base": ours["decoder.rotary_base"]}
-        )
+        theirs = rotary.write(ours)
+        own_keys = {
+            "rotary_emb_base": theirs.pop("rope_theta"),
+            "rotary_pct": ours["decoder.rotary_fraction"],
+        }
+        return super().write(ours) | theirs | own_keys
 
 
 class Llama(Decoder):

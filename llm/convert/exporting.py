@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llm.convert import files, rewrites, rotary, tokenizer_files
+from llm.convert import files, rewrites, tokenizer_files
 from llm.convert.architecture import Architecture, Flat
 from llm.convert.catalogue import ARCHITECTURES
 from llm.convert.computation import computation, differences, spelled, unchecked
@@ -198,7 +198,7 @@ def _config(export: Export) -> dict[str, Any]:
     description: Description = model.description
     config: dict[str, Any] = {"architectures": [export.class_name], "model_type": architecture.model_type}
     if description.origin:
-        outdated: tuple[str, ...] = (*rotary.KEYS, "scale_decoder_outputs", "transformers_version")
+        outdated: tuple[str, ...] = ("rope_parameters", "scale_decoder_outputs", "transformers_version")
         outdated += () if _keeps_class(export) else _OF_A_HEAD
         config |= {key: value for key, value in description.origin.config.items() if key not in outdated}
     else:

@@ -92,7 +92,7 @@ def _write_own(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
     inputs = ["input_ids", "attention_mask"]
     if model.config.family == "encoder" and any(token_type for _, token_type in layouts):
         inputs.insert(1, "token_type_ids")
-    settings = {
+    settings: dict[str, Any] = {
         "tokenizer_class": _ANY_CLASS,
         **{f"{role}_token": pieces[i] for role, i in template.roles.items() if i < len(pieces)},
         "model_input_names": inputs,

@@ -166,10 +166,11 @@ def hold_out(out: Path, shards: Sequence[Shard], files: Sequence[CandidateFile],
     for first_token, candidates in zip(first_tokens, _candidates(out, files, lowest), strict=True):
         candidates["start"] += first_token
         candidates["end"] += first_token
-        lowest.add(candidates)
+        is_most_of_the_corpus = 2 * (candidates["end"] - candidates["start"]) > tokens
+        lowest.add(candidates[~is_most_of_the_corpus])
     held = lowest.kept()
     lengths, evaluated = held["end"] - held["start"], _is_evaluated(held)
-    if lengths.sum() == tokens:  # one text, which is needed for training
+    if lengths.sum() in (0, tokens):  # one text, which is needed for training
         return nothing
     # One source can have any number of targets.
     evaluated &= np.cumsum(evaluated) <= MAX_VALIDATION_DOCUMENTS

@@ -49,18 +49,20 @@ def test_the_hash_is_part_of_the_format(monkeypatch):
     assert validation.hash_and_size("\n Grüße, 世界\r\n") == (0x061C32791C6788D4, 19)
 
 
+def length(example):
+    return sum(len(side) + 1 for side in example)
+
+
 def expected_threshold(examples, fraction, most_tokens, most_documents, most_held):
     """The rule of docs/data.md, one text at a time."""
 
-    def length(example):
-        return sum(len(side) + 1 for side in example)
-
+    total, held, threshold = sum(map(length, examples)), [], None
     by_hash = collections.defaultdict(list)
     for example in examples:
-        by_hash[hashed(example[0])].append(example)
-    total, held, threshold = sum(map(length, examples)), [], None
+        if 2 * length(example) <= total:
+            by_hash[hashed(example[0])].append(example)
     share = fraction * total
-    for value in sorted(by_hash) if fraction and len(by_hash) > 1 else ():
+    for value in sorted(by_hash) if fraction and [len(examples)] != [*map(len, by_hash.values())] else ():
         more = held + by_hash[value]
         evaluated = [length(each) for each in set(held) if length(each) <= most_tokens]
         wanted = sum(map(length, held)) < share and sum(map(length, more)) <= 2 * share
@@ -101,7 +103,10 @@ def test_all_that_is_under_the_threshold_is_held_out_whatever_the_shards(
         trained, evaluated = (list(zip(*[iter(each)] * (1 + paired), strict=True)) for each in split(corpus))
     threshold = expected_threshold(examples, fraction, *caps)
     assert corpus.manifest.validation_threshold == (threshold and f"{threshold:016x}")
-    assert trained == [each for each in examples if threshold is None or hashed(each[0]) > threshold]
+    half = sum(map(length, examples)) / 2
+    assert trained == [
+        x for x in examples if threshold is None or hashed(x[0]) > threshold or length(x) > half
+    ]
     assert trained
     assert bool(evaluated) == (threshold is not None)
     assert len(set(evaluated)) == len(evaluated) <= caps[1]
@@ -116,6 +121,12 @@ def test_boilerplate_is_evaluated_once_and_never_trained_on(tmp_path, rank):
     assert (trained.count(notice), evaluated.count(notice)) == (0, 1)
     assert 10 < len(evaluated) < 35
     assert sorted(trained + evaluated) == sorted([*PAGES, notice])
+
+
+def test_a_book_that_is_most_of_the_corpus_is_trained_on_even_with_the_lowest_hash(tmp_path):
+    book = ranked("word " * 400, 0)
+    trained, evaluated = split(prepare_texts([book, PAGES[0][:100]], BYTES, tmp_path))
+    assert (trained, evaluated) == ([book], [PAGES[0][:100]])
 
 
 def test_a_corpus_of_copies_loses_its_share_and_no_more(tmp_path):
