@@ -246,10 +246,12 @@ def _add_tokens(
         add(_entry(token))
     undeclared = [entry for entry in _undeclared(name, settings) if entry["content"]]
     special = {token_text(value) for key, value in settings.items() if key.endswith("_token")}
-    if not settings.get("split_special_tokens"):
+    splits = settings.get("split_special_tokens")
+    if not splits:
         special |= {entry["content"] for entry in undeclared if entry["special"]}
     for i, entry, where in declared:
-        if added.get(entry["content"]) != {"id": i} | entry:
+        # The file's own entries stay unless the flag changes ids, so a stored copy keeps its fingerprint.
+        if splits or added.get(entry["content"]) != {"id": i} | entry:
             add(entry | {"special": True} if entry["content"] in special else entry)
         if where and (found := ids[entry["content"]]) != i:
             raise UserError(
