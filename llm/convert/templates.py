@@ -1,6 +1,8 @@
 """The special-token template of a stored model."""
 
+import json
 import logging
+import re
 
 from llm import hub
 from llm.convert.stored import Description, StoredModel
@@ -11,6 +13,7 @@ from llm.objectives.feeds.base import objective_template
 from llm.tokenizer import Tokenizer, frames
 from llm.tokenizer.huggingface import token_text
 from llm.tokenizer.template import TokenTemplate, decoder_frame
+from llm.tokenizer.translation import specification
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +62,20 @@ def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
         template=TokenTemplate.imported(own, family, frame, stored.folder, known.origin.config)
     )
     today = stored.changed({}, fingerprint=None)
-    encodes_alike = today.tokenizer and today.tokenizer.fingerprint == own.fingerprint
-    if encodes_alike and stored_template(today).frame == frame:
+    if (
+        today.tokenizer
+        and _pipeline(today.tokenizer) == _pipeline(own)
+        and stored_template(today).frame == frame
+    ):
         return known
     return known.replace(tokenizer=own.stored_name)
+
+
+def _pipeline(tokenizer: Tokenizer) -> tuple[str, list[str]]:
+    """The fingerprint, and the kinds of its steps, since the fingerprint's few probes may miss one."""
+    spec = specification(tokenizer)
+    steps = json.dumps([spec.get("normalizer"), spec.get("pre_tokenizer")])
+    return tokenizer.fingerprint, re.findall(r'"type": "(?!Sequence)(\w+)"', steps)
 
 
 def template_in(

@@ -1,5 +1,6 @@
 """A Hugging Face folder as one `tokenizer.json`, with the ids that AutoTokenizer of transformers 5 gives."""
 
+import functools
 import json
 import logging
 from collections.abc import Mapping
@@ -116,10 +117,16 @@ def _warn_of_ignored_keys(folder: Path, settings: Settings, tokenizer: HuggingFa
     for role, edge in (("bos", parts[0]), ("eos", parts[-1])):
         asked = settings.get(key := f"add_{role}_token")
         if asked is not None and role in tokenizer.roles and asked != (edge == tokenizer.roles[role]):
-            log.warning(
+            _warn_once(
                 f'{folder}: "{key}": {json.dumps(asked)} has no effect, here or in transformers 5. '
                 "The post_processor in tokenizer.json, or the tokenizer's class, decides."
             )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """Starting a run opens its model's tokenizer several times."""
+    log.warning(message)
 
 
 def _read_json(path: Path) -> Spec:
