@@ -19,7 +19,7 @@ from tools.kernel_check import Check
 
 # The frameworks, and what they depend on.
 ON_A_BARE_MACHINE = {"jax", "flax", "optax", "orbax", "numpy", "ml_dtypes", "tensorstore", "etils", "yaml"}
-ON_A_BARE_MACHINE |= {"fsspec", "safetensors", "tokenizers", "typer"}
+ON_A_BARE_MACHINE |= {"fsspec", "safetensors", "tokenizers", "typer", "xxhash"}
 WHEELS = {"pydantic", "orjson", "sentencepiece"}  # and backports.zstd, which is imported through fsspec
 RECORDING = """
 import builtins, json, sys
@@ -46,7 +46,7 @@ def test_it_imports_little(runs):
     command = [sys.executable, "-c", "\n".join([RECORDING, OUR_SIDE if runs else "", report])]
     root = Path(gpu_check.__file__).parents[1]
     output = subprocess.check_output(command, cwd=root, input="train 1\n", text=True)
-    assert set(json.loads(output.splitlines()[-1])) == ON_A_BARE_MACHINE | WHEELS
+    assert set(json.loads(output.splitlines()[-1])) == ON_A_BARE_MACHINE | WHEELS | {"pydantic_core"}
     (install,) = [line for line in gpu_check.__doc__.splitlines() if "pip install" in line]
     assert set(install.split()[2:]) == WHEELS | {"backports.zstd"}
 

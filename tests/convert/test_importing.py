@@ -46,7 +46,7 @@ def copy(originals, tmp_path):
         ("llama", {"num_hidden_layers": 1}, "has no place: model.layers.1."),
         ("llama", {"num_hidden_layers": 10**9}, "over the limit"),
         ("llama", {"hidden_size": 10**30}, "over the limit"),
-        ("llama", {"hidden_size": "wide"}, "hidden_size: Input should be a valid integer"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size: expected a whole number"),
         ("llama", {"intermediate_size": 100}, "but by its config.json it is (32, 100)"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
         ("llama", {"architectures": ["LlamaForMultipleChoice"]}, "do not have the head"),
@@ -213,7 +213,8 @@ def test_a_tokenizer_that_we_cannot_read_is_still_copied(cli, copy, tmp_path):
         in cli("convert", folder, "--to", "native", "--out", tmp_path / "out").err
     )
     assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
-    assert "no tokenizer that we can read" in cli("generate", tmp_path / "out", status=2).err
+    error = cli("generate", tmp_path / "out", status=2).err.rpartition("Error")[2]
+    assert "is not a Hugging Face tokenizer" in error
 
 
 def test_a_second_copy_of_a_tied_weight_is_rounded_with_it(cli, copy, tmp_path):

@@ -162,7 +162,7 @@ def test_a_damaged_or_newer_converted_folder_is_refused(cli, trained, tmp_path):
     assert "mlp/up/bias has the shape (1, 128)" in cli("inspect", tmp_path, status=2).err
     edit_config(tmp_path, model={"width": 32})
     assert "config.json is damaged: model" in cli("inspect", tmp_path, status=2).err
-    edit_config(tmp_path, format=2)
+    edit_config(tmp_path, format=3)
     assert "upgrade llm" in cli("inspect", tmp_path, status=2).err
 
 

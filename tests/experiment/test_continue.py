@@ -246,7 +246,7 @@ def test_the_first_command_resumes_without_the_hub(cli, gpt, recipe, tmp_path, m
     (tmp_path / "tokenizer").mkdir()
     shutil.copy(recipe.with_name("tokenizer.model"), tmp_path / "tokenizer")
     monkeypatch.setattr(
-        hub, "fetch", lambda _, files: tmp_path / "tokenizer" if files == hub.TOKENIZER_FILES else gpt
+        hub, "fetch", lambda _, files: tmp_path / "tokenizer" if files[0] == "tokenizer.json" else gpt
     )
     # The rate of a run that began before rates were chosen to suit the model.
     cli("train", recipe, *named, "optimizer.learning_rate=6e-3", "--out", run, "--until", 1)
