@@ -101,7 +101,17 @@ def test_an_export(cli, workspace, tmp_path, both_versions, name, to, task, opti
     first, examples = first_model(name, workspace, tmp_path / "first", to), records(task, 8)
     data, run, out = jsonl(tmp_path / "a.jsonl", examples), tmp_path / "run", tmp_path / "hf"
     quick = ("train={steps: 3, batch_size: 4, dropout: 0, attention_dropout: 0}", "eval.every=3")
-    files = ("--train", data, "--valid", data, "--out", run, "optimizer.learning_rate=3e-3", "mesh={fsdp: 4}")
+    train = jsonl(tmp_path / "train.jsonl", [x for x in records(task, 16, seed=1) if x not in examples])
+    files = (
+        "--train",
+        train,
+        "--valid",
+        data,
+        "--out",
+        run,
+        "optimizer.learning_rate=3e-3",
+        "mesh={fsdp: 4}",
+    )
     cli("finetune", first, "--task", task, *files, *quick, *options)
     cli("convert", run, "--to", "hf", "--out", out)
     both_versions(out)
