@@ -66,23 +66,19 @@ def test_two_hosts_share_a_run_in_a_bucket(recipe, trained, run):
     assert [line["loss"] for line in metrics(run)] == pytest.approx(expected, abs=1e-5)
 
 
-def test_two_hosts_fine_tune_in_a_bucket(cli, run):
+def test_two_hosts_fine_tune_in_a_bucket(cli, run, tmp_path):
     """As the stored run did, on one device."""
-    data = STORED / "labelled.csv"
-    command = ["finetune", STORED / "imported", "--task", "seq2seq", "--train", data, "--valid", data]
-    command += [
-        "--lora",
-        2,
-        "data.target_len=5",
-        "optimizer.learning_rate=0.05",
-        "eval.every=2",
-        "--out",
-        run,
-    ]
-    with Hosts([*command, "train={steps: 2, batch_size: 4, dropout: 0, attention_dropout: 0}"]) as job:
+    data, valid = STORED / "labelled.csv", tmp_path / "valid.csv"
+    valid.write_text(data.read_text().replace("The ", "A "))
+    command = ["finetune", STORED / "imported", "--task", "seq2seq", "--train", data, "--valid", valid]
+    command += ["--lora", 2, "data.target_len=5", "optimizer.learning_rate=0.05", "eval.every=2"]
+    command += ["train={steps: 2, batch_size: 4, dropout: 0, attention_dropout: 0}"]
+    with Hosts([*command, "--out", run]) as job:
         assert job.statuses() == [0, 0]
-    ours, stored = (metrics(folder)[-1]["eval/valid/loss"] for folder in (run, STORED / "writing"))
-    assert ours == pytest.approx(stored, abs=1e-4)
+    cli(*command, "--out", tmp_path / "alone")
+    ours, alone, stored = (metrics(folder)[-1] for folder in (run, tmp_path / "alone", STORED / "writing"))
+    assert ours["loss"] == pytest.approx(stored["loss"], abs=1e-4)
+    assert ours["eval/valid/loss"] == pytest.approx(alone["eval/valid/loss"], abs=1e-4)
     assert cli("predict", run, "--data", data).out == cli("predict", STORED / "writing", "--data", data).out
 
 
