@@ -33,9 +33,10 @@ CLASSES = {
     "bart": "BartForConditionalGeneration",
 }
 QUICK = [("llama", 0), ("bert", 0), ("bart", 0)]
-CASES = QUICK + [
-    thorough(family, seed) for family in CLASSES for seed in range(3) if (family, seed) not in QUICK
-]
+# One folder's EOS is its unknown token, and the other puts no SEP after an encoder's text.
+REFUSED = {("gpt1", 1): "into its end-of-text token", ("albert", 2): r"reads a text as \[CLS\] TEXT,"}
+OTHERS = [(family, seed) for family in CLASSES for seed in range(3)]
+CASES = QUICK + [thorough(*case) for case in OTHERS if case not in QUICK and case not in REFUSED]
 ONE_STEP = ["data.seq_len=32", "train.steps=1", "train.batch_size=4", "optimizer.learning_rate=1e-12"]
 MESSAGES = [{"role": "user", "content": "The cat"}]
 
@@ -99,6 +100,12 @@ def test_a_step_that_moves_nothing_changes_no_score_id_or_setting(family, seed, 
     )
     assert after == before
     np.testing.assert_allclose(scores, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("family", "seed"), REFUSED)
+def test_a_tokenizer_that_training_cannot_follow_is_refused(family, seed, tmp_path):
+    with pytest.raises(llm.UserError, match=REFUSED[family, seed]):
+        one_step(random_model(tmp_path / "original", family, seed), tmp_path)
 
 
 def test_the_training_loss_is_transformers_with_bos_before_each_document(tmp_path):
