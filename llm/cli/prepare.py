@@ -95,8 +95,8 @@ def prepare(
         counts = {"empty": left_out.empty, "skipped": left_out.skipped, "special_token_records": marked}
         return console.print_json(totals | counts)
     held_out = f"{totals['validation_documents']:,} {unit}s, {totals['validation_tokens']:,} tokens"
-    if len(corpus.evaluated) < len(corpus.held_out):
-        held_out += f"; of those, {len(corpus.evaluated):,} distinct {unit}s are evaluated"
+    if totals["evaluated_documents"] < totals["validation_documents"]:
+        held_out += f"; of those, {totals['evaluated_documents']:,} distinct {unit}s are evaluated"
     print(f"{out}: {corpus.documents:,} {unit}s, {corpus.tokens:,} tokens; held out: {held_out}.")
     if marked:
         reading = "read as that token" if special_tokens == "parse" else "kept as text"

@@ -56,9 +56,8 @@ def check_special_tokens(task: Task, examples: Sequence[Example], tokenizer: Tok
     counts: dict[str, MarkerCount] = collections.defaultdict(MarkerCount)
     for each in examples:
         texts = (each.prompt, *(each.choices or each.answers))
-        name = each.entry.file or ", ".join(
-            task.data
-        )  # plain files are one document each, and count together
+        # Plain files are one document each, and count together.
+        name = each.entry.file or ", ".join(task.data)
         counts[name].add(tokenizer, *(field for text in texts for field in prompts.fields(text)))
     for demo in dict.fromkeys(demo for each in examples for demo in each.demos if task.demos):
         counts[", ".join(task.demos)].add(tokenizer, *prompts.fields(demo))

@@ -86,13 +86,8 @@ def _as_described(pretrained: Pretrained) -> dict[str, Any]:
     objective = known.objective or (published.objective if published else None)
     if objective and objective.sentence_task and "sentence/out/kernel" not in pretrained.stored.weights:
         objective = objective.replace(sentence_task=None)
-    if (
-        objective
-        and not known.objective
-        and model.family == "encoder-decoder"
-        and pretrained.stored.tokenizer
-    ):
-        objective = objective.replace(framing=framing_of(pretrained.stored))
+    if objective and not known.objective:
+        objective = objective.replace(framing=framing_of(pretrained.stored) or objective.framing)
 
     if published:
         mask_documents = published.data.mask_documents

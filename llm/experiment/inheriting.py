@@ -90,7 +90,7 @@ def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenize
     pieces, objective = tokenizer.vocabulary(), recipe.objective
     shown = " ".join([*(pieces[i] for i in template.opening), "TEXT", *(pieces[i] for i in template.closing)])
     problem = f"{recipe.init_from} reads a text as {shown}, and this objective frames it in another way."
-    other_framing = "framing" in objective.only.get(objective.kind, ()) and len(template.closing) == 1
+    other_framing = objective.family == "encoder-decoder" and len(template.closing) == 1
     if not (recipe.init_partial or objective.marks_languages or other_framing):
         raise UserError(f"{problem} To train it with the objective's special tokens, set init_partial=true.")
     log.warning("init_from: %s The run has the objective's special tokens.", problem)

@@ -85,15 +85,17 @@ def for_pretraining(written: schema.Written, location: str) -> dict[str, Any]:
 
 def _framing(written: schema.Written, pretrained: Pretrained) -> dict[str, Any]:
     """An encoder-decoder keeps its BOS token, or its lack of one."""
-    stored, takes_framing = pretrained.stored, written.get("objective.kind") in KINDS["encoder-decoder"]
+    takes_framing = written.get("objective.kind") in KINDS["encoder-decoder"]
     if not takes_framing or written.get("objective.framing") == "language":
         return {}
+    framing = framing_of(pretrained.stored)
+    return {"objective": {"framing": framing}} if framing else {}
+
+
+def framing_of(stored: "StoredModel") -> str | None:
+    """The `objective.framing` of an encoder-decoder that has a tokenizer."""
     if stored.config.family != "encoder-decoder" or not stored.tokenizer:
-        return {}
-    return {"objective": {"framing": framing_of(stored)}}
-
-
-def framing_of(stored: "StoredModel") -> str:
+        return None
     from llm.convert.templates import stored_template
 
     return "bos" if stored_template(stored).opening else "plain"
