@@ -48,12 +48,21 @@ def test_a_run_with_a_history_keeps_its_rows_and_resumes(cli, tmp_path):
         ("t5", [6.69382, 6.09235, 5.87243]),
         ("lstm", [5.33828, 5.24324, 5.10855]),
         ("skipgram", [4.14298, 4.13274, 4.12571]),  # on the corpus `words`
+        ("llama", [5.84962, 5.7636, 5.75988]),  # in format 3, with Muon, muP and the current checksums
     ],
 )
 def test_other_models_resume_with_the_same_noise(cli, tmp_path, name, unbroken):
     run = shutil.copytree(STORED, tmp_path / "stored") / name
     assert "Resuming: steps 4 to 6" in cli("train", run, "--out", run).err
     assert [line["loss"] for line in metrics(run)[3:]] == pytest.approx(unbroken, abs=1e-4)
+
+
+def test_a_stored_checkpoint_is_held_to_its_checksums(cli, tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "stored") / "llama"
+    notes = json.loads((run / "checkpoints/3/notes/metadata").read_text())
+    notes["mixed_checksums"]["params"]["backbone/embedding/embedding"] ^= 1
+    (run / "checkpoints/3/notes/metadata").write_text(json.dumps(notes))
+    assert "backbone/embedding/embedding" in cli("train", run, "--out", run, status=2).err
 
 
 @pytest.mark.parametrize("command", ["ramped.yaml", "ramped"])

@@ -1,19 +1,24 @@
 """What every tiny recipe must do. One runs in the main suite, and the rest in a tier of their own."""
 
 import ast
+import json
 import re
 import shutil
 from pathlib import Path
 
 import jax
 import pytest
+from flax import traverse_util
 
 import llm
 from llm import checkpoint, schema
 from llm.experiment.build import build_trainer
 from llm.experiment.inputs import open_inputs
-from tests.helpers import assert_trees_close, mesh, metrics, reproducible, take_steps
+from llm.tokenizer import load_tokenizer
+from tests.helpers import assert_trees_close, mesh, metrics, reproducible, stories, take_steps
+from tools.synthetic import prepare_texts
 
+STORED = Path(__file__).parents[1] / "stored"
 NAMES = [name for name in schema.bundled_recipes() if name.endswith("-tiny")]
 
 
@@ -61,12 +66,37 @@ def test_neither_mesh_nor_accumulation_changes_the_run(workspace, name, capfd):
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 
-@every_recipe()
-def test_a_resumed_run_equals_an_unbroken_one_with_dropout(workspace, name, tmp_path):
+@pytest.fixture(scope="module")
+def stored_workspace(tmp_path_factory):
+    """Corpora from a stored tokenizer, so that no version of SentencePiece changes their ids."""
+    folder, tokenizer = (
+        tmp_path_factory.mktemp("corpora"),
+        load_tokenizer(str(STORED / "corpus/tokenizer.model")),
+    )
+    prepare_texts(stories(200, 1), tokenizer, folder / "big")
+    prepare_texts(stories(200, 3), tokenizer, folder / "pairs", paired=True)
+    return folder
+
+
+def train_with_dropout(workspace, name, out):
+    """Four steps. Returns their losses, and the shape of each weight by its name in the checkpoint."""
     dropout = "train={dropout: 0.1, attention_dropout: 0.1, activation_dropout: 0.1}"
     dropout = dropout if llm.load_recipe(name).model.stacks else "train.dropout=0"
     often = "log.every=1", "checkpoint.every=2", "eval.every=0"
-    llm.train(small(workspace, name, dropout, *often, "execution.layers=scan"), tmp_path / "unbroken")
+    llm.train(small(workspace, name, dropout, *often, "execution.layers=scan"), out)
+    shapes = traverse_util.flatten_dict(checkpoint.stored_shapes(out / "checkpoints", 4, "params"), sep="/")
+    weights = {key: "x".join(map(str, leaf.shape)) for key, leaf in shapes.items()}
+    return [line["loss"] for line in metrics(out)], weights
+
+
+@every_recipe("gpt", "bert", "electra", "xlnet", "palm", "meena", "ul2", "lstm", "skipgram")
+def test_a_recipe_keeps_its_losses_and_weight_names_and_resumes_exactly(stored_workspace, name, tmp_path):
+    """A new tiny recipe adds its entry to `tiny_recipes.json`. No entry is ever regenerated."""
+    pinned = json.loads((STORED / "tiny_recipes.json").read_text())[name]
+    losses, weights = train_with_dropout(stored_workspace, name, tmp_path / "unbroken")
+    assert weights == pinned["weights"]
+    assert losses == pytest.approx(pinned["losses"], rel=2e-5)
+
     shutil.copytree(tmp_path / "unbroken", tmp_path / "broken")
     shutil.rmtree(tmp_path / "broken/checkpoints/4")  # as if killed before that save
     again = []
