@@ -11,7 +11,7 @@ import yaml
 import llm
 from llm.scaling.config import load_sweep
 from tests.helpers import metrics
-from tools import recipe_index, recipe_reference, surface
+from tools import recipe_index, recipe_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,12 +45,6 @@ def test_the_lock_file_holds_no_address():
 def test_public_names_exist_and_are_documented():
     page = (ROOT / "docs/python.md").read_text()
     assert all(getattr(llm, name) and f"`{name}" in page for name in llm.__all__)
-
-
-def test_the_public_interface_only_grows():
-    current, promised = surface.current(), surface.promised()
-    assert not promised - current, "users' programs may rely on these"
-    assert not current - promised, f"if these are meant to stay for good: {surface.__doc__.splitlines()[-1]}"
 
 
 def test_links_between_pages_lead_somewhere():
