@@ -120,7 +120,7 @@ lint: install
 
 docs: install
 	.venv/bin/python -m tools.recipe_reference > docs/recipe-reference.md
-	.venv/bin/python -m tools.recipe_index > llm/configs/index.json
+	.venv/bin/python -m tools.recipe_index > configs/index.json
 
 lock: $(UV)
 	$(UV) pip compile -q pyproject.toml --extra dev --extra emulators --extra gcs --extra s3 \

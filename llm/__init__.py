@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from llm.errors import Diverged, Fault, Preempted, UserError
 
 if TYPE_CHECKING:
+    from llm.api import load_recipe, train
+    from llm.config.recipe import Recipe
     from llm.data.rows import Rows
-    from llm.experiment.load import load_recipe
-    from llm.experiment.recipe import Recipe
-    from llm.experiment.serving import load_model
-    from llm.experiment.train import train
     from llm.inference.language_model import LanguageModel
+    from llm.inference.loading import load_model
     from llm.inference.sampling import Completion, Score, Token
     from llm.objectives.base import Objective
     from llm.types import Batch, Losses, Mean, Tokens
+
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,10 +49,10 @@ if (_devices := os.environ.get("JAX_NUM_CPU_DEVICES", "")).isdecimal() and int(_
 
 # Imported on first use, so that `llm --help` and the data commands do not wait for JAX.
 _HOMES = {
-    "Recipe": "experiment.recipe",
-    "load_recipe": "experiment.load",
-    "train": "experiment.train",
-    "load_model": "experiment.serving",
+    "Recipe": "config.recipe",
+    "load_recipe": "api",
+    "train": "api",
+    "load_model": "inference.loading",
     "Completion": "inference.sampling",
     "Token": "inference.sampling",
     "LanguageModel": "inference.language_model",

@@ -1,9 +1,17 @@
-"""The ways in which a command stops early. The command line maps each to an exit status."""
+"""The ways in which a command stops early. The command line maps each to an exit status.
+
+How to install one of the package's optional dependencies.
+"""
 
 import difflib
+import importlib.metadata
 import os
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+DISTRIBUTION = "llm-pretrain"
 
 
 class UserError(Exception):
@@ -67,3 +75,15 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     path = Path(expand_home(location))
     # `Path` drops the dot of ./~/run, which the next reader would then look for in the home folder.
     return path.absolute() if path.parts[:1] == ("~",) else path
+
+
+def install_hint(extra: str) -> str:
+    """The extra's own requirements. We do not own our name on PyPI, so pip must never be asked for it."""
+    try:
+        requirements = importlib.metadata.requires(DISTRIBUTION) or []
+    except importlib.metadata.PackageNotFoundError:
+        requirements = []
+    marked = (re.fullmatch(rf"([^;]+?)\s*;\s*extra == .{re.escape(extra)}.", each) for each in requirements)
+    if wanted := [match[1] for match in marked if match]:
+        return f"pip install {shlex.join(wanted)}"
+    return f"pip install '.[{extra}]' in a clone"

@@ -1,4 +1,7 @@
-"""Paths that may be in object storage. Each function here retries transient errors by itself."""
+"""Paths that may be in object storage. Each function here retries transient errors by itself.
+
+A file for reading that survives transient errors: it is opened again, and read on from the same byte.
+"""
 
 import atexit
 import contextlib
@@ -6,6 +9,7 @@ import errno
 import fnmatch
 import functools
 import importlib.util
+import io
 import logging
 import os
 import shutil
@@ -14,13 +18,14 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from llm import failures
-from llm.errors import Fault, UserError, local_path
-from llm.extras import install_hint
+from llm.errors import Fault, UserError, install_hint, local_path
 
 T = TypeVar("T")
+
+_ONE_REQUEST = 1 << 23  # bytes
 
 
 class _Service(NamedTuple):
@@ -47,8 +52,6 @@ _SERVICES = {
         {"config_kwargs": {"max_pool_connections": 64}},  # the default of 10 would hold back prefetching
     ),
 }
-
-_ONE_REQUEST = 1 << 23  # bytes
 
 
 def resolve(location: str | os.PathLike[str]) -> Path:
@@ -346,3 +349,83 @@ def copy_tree(folder: Path, to: Path) -> None:
 def cache_folder(name: str) -> Path:
     """One of our caches in the user's home."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llm", name)
+
+
+def open_retrying(opener: Callable[[bool], IO[bytes]], what: str) -> IO[bytes]:
+    """`opener` is told whether it has opened the file before. Then it must check that the file is the same.
+
+    A stale NFS handle often means that the file was replaced, and two files' bytes must not be joined.
+    """
+    return io.BufferedReader(_Reopening(opener, what))
+
+
+class _Reopening(io.RawIOBase):
+    def __init__(self, opener: Callable[[bool], IO[bytes]], what: str) -> None:
+        self._opener, self._what = opener, what
+        self._file: IO[bytes] | None = None
+        self._position, self._opened = 0, False
+        self._retrying(lambda file: None)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = self._retrying(lambda file: file.seek(offset, whence))
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self._read(-1)
+
+    def close(self) -> None:
+        self._drop()
+        super().close()
+
+    def _read(self, size: int) -> bytes:
+        data = self._retrying(lambda file: file.read(size))
+        self._position += len(data)
+        return data
+
+    def _retrying(self, action: Callable[[IO[bytes]], T]) -> T:
+        def attempt() -> T:
+            try:
+                if self._file is None:
+                    self._file, self._opened = self._opener(self._opened), True
+                    _advance(self._file, self._position)
+                return action(self._file)
+            except Exception:
+                self._drop()
+                raise
+
+        return failures.retrying(attempt, self._what)
+
+    def _drop(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):  # nothing was written, so nothing is lost
+                file.close()
+
+
+def _advance(file: IO[bytes], position: int) -> None:
+    try:
+        if position:
+            file.seek(position)
+    except ValueError:  # a web server that gives no ranges
+        while position and (skipped := file.read(min(position, 1 << 22))):
+            position -= len(skipped)
+
+
+def bundled(folder: str) -> Path:
+    """`configs` or `launch`. A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder

@@ -61,7 +61,7 @@ class Losses(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Role:
+class ParamInfo:
     """What an optimizer must know of a weight, since stacking the layers makes a bias a matrix too."""
 
     stacked: bool
@@ -86,8 +86,8 @@ class Trainable(Protocol):
     def shapes(self, mesh: Any) -> Params:
         """The shapes and shardings of what `init` returns."""
 
-    def roles(self) -> Params:
-        """A `Role` for each weight that trains. The backbone, or a head, that is left out is frozen."""
+    def param_infos(self) -> Params:
+        """A `ParamInfo` for each weight that trains. The backbone, or a head, that is left out is frozen."""
 
     def dtypes(self) -> Params:
         """For each weight, the narrowest type that it can be rounded to without changing the loss."""

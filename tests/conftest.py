@@ -32,8 +32,8 @@ import pytest  # noqa: E402
 
 from llm.cli import main  # noqa: E402
 from llm.tokenizer import load_tokenizer, training  # noqa: E402
+from testing.synthetic import prepare_texts  # noqa: E402
 from tests.helpers import RECIPE, Result, stories  # noqa: E402
-from tools.synthetic import prepare_texts  # noqa: E402
 
 hypothesis.settings.register_profile("llm", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("llm")

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from llm import sharding
-from llm.checkpoint_files import saved_steps
+from llm.checkpoint.files import saved_steps
+from llm.config.model import ModelConfig
+from llm.distributed import mesh as distributed_mesh
 from llm.model import transformer
-from llm.model.config import ModelConfig
-from llm.objectives.feeds.base import objective_template
+from llm.objectives.collators.base import objective_template
 from llm.tokenizer.base import Bytes
-from llm.training.state import fresh_state
+from llm.training.step import fresh_state
 
 RECIPE = """\
 extends: gpt-tiny
@@ -85,7 +85,7 @@ def random_params(config, seed=0):
 
 def mesh(data=1, fsdp=1, tensor=1, sequence=1):
     sizes = {"data": data, "fsdp": fsdp, "sequence": sequence, "tensor": tensor}
-    return sharding.make_mesh(sizes, jax.devices()[: data * fsdp * sequence * tensor])
+    return distributed_mesh.make_mesh(sizes, jax.devices()[: data * fsdp * sequence * tensor])
 
 
 def metrics(run):
@@ -99,13 +99,13 @@ def reproducible(run):
 
 
 def fresh_train_state(trainer):
-    return fresh_state(trainer.objective, trainer.optimizer, trainer.abstract_state, 0)
+    return fresh_state(trainer.objective, trainer.recipe.optimizer, trainer.abstract_state, 0)
 
 
 def take_steps(trainer, steps):
     """From fresh weights, on the current mesh: each step's results, and the last weights."""
     state, step, history = fresh_train_state(trainer), trainer.compile(1), []
-    for fed in trainer.prefetch(range(1, steps + 1)):
+    for fed in trainer.loader.prefetch(range(1, steps + 1)):
         state, results = step(state, fed.inputs)
         history.append(results)
     return history, state.params

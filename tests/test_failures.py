@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import failures, storage
-from llm.cli import console, exits
+from llm.cli import console, process
 from llm.errors import Damaged, Fault, UserError
 from llm.failures import Kind, classify, is_missing, redacted
 
@@ -229,7 +229,7 @@ def test_only_secret_variables_are_hidden(monkeypatch):
 
 def test_no_secret_is_in_a_librarys_log_or_a_traceback(capsys, caplog, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    with pytest.raises(KeyError) as bug, console.logging_to_stderr(), exits.exiting_on_failure():
+    with pytest.raises(KeyError) as bug, console.logging_to_stderr(), process.exiting_on_failure():
         logging.getLogger("library").warning("Fetching %s", SIGNED, exc_info=KeyError(SIGNED))
         raise KeyError(SIGNED)
     sys.excepthook(bug.type, bug.value, bug.tb)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from llm import load_recipe
-from llm.experiment.feeding import make_feed
+from llm.training.inputs import make_collator
 from tests.helpers import thorough
 from tools import gpu_check
 from tools.kernel_check import Check
@@ -31,7 +31,7 @@ def record(name, globals=None, locals=None, fromlist=(), level=0):
     return module
 builtins.__import__ = record
 from tools import bench_train, contenders, gpu_check
-import llm.experiment.convert, llm.experiment.runtime, llm.experiment.settings
+import llm.convert.job, llm.distributed.runtime, llm.training.layout.auto
 """
 OUR_SIDE = """
 with bench_train.prepared([gpu_check.TOY.recipe, *gpu_check.TOY.overrides], weights=False) as bench:
@@ -58,8 +58,8 @@ def test_recipes_are_timed_as_shipped_but_for_their_batch(name):
     batch = {key: getattr(shipped.train, key) for key in ("batch_size", "ramp", "stages")}
     assert recipe.replace(train=recipe.train.replace(**batch)) == shipped
     assert recipe.train.batch_size % timed.torch_microbatch == 0
-    assert not make_feed(recipe, {}).segments
-    assert make_feed(load_recipe(timed.recipe, timed.overrides + timed.masks), {}).segments
+    assert not make_collator(recipe, {}).segments
+    assert make_collator(load_recipe(timed.recipe, timed.overrides + timed.masks), {}).segments
 
 
 @pytest.mark.parametrize("kernel", gpu_check.KERNELS)

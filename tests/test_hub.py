@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import constants, hf_api, snapshot_download
 
 from llm import UserError
+from llm.convert.opening import open_model
 from llm.errors import Fault
-from llm.experiment.models import open_model
 from llm.hub import commit, fetch
 from tests.loopback import in_background
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.io_faults import KINDS, Call, Faults
+from testing.io_faults import KINDS, Call, Faults
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc"

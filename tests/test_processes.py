@@ -13,7 +13,7 @@ import time
 import numpy as np
 import pytest
 
-from llm import checkpoint
+from llm.checkpoint import files
 from tests.convert.models import exported, tensors
 from tests.helpers import metrics, reproducible, thorough
 
@@ -60,7 +60,7 @@ def test_signals_and_kills_end_in_the_unbroken_run(start, recipe, tmp_path, sign
             assert finish(process) == -signal.SIGKILL
         else:
             assert finish(process) == 75
-            assert checkpoint.saved_steps(run / "checkpoints")[-1] == metrics(run)[-1]["step"]
+            assert files.saved_steps(run / "checkpoints")[-1] == metrics(run)[-1]["step"]
     assert finish(start("train", recipe, *SETTINGS, "--out", run)) == 0
     assert reproducible(run) == reproducible(tmp_path / "unbroken")
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["390", "395", "400"]
@@ -141,11 +141,12 @@ address, number, run, out = sys.argv[1:]
 jax.distributed.initialize(
     address, 2, int(number), cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-from llm import checkpoint, sharding
-from llm.experiment.models import open_model
+from llm.checkpoint.saving import Saver
+from llm.distributed.mesh import make_mesh
+from llm.convert.opening import open_model
 from llm.model import transformer
-model, mesh = open_model(run), sharding.make_mesh({"data": 1, "fsdp": 4, "tensor": 2})
-saver = checkpoint.Saver(pathlib.Path(out))
+model, mesh = open_model(run), make_mesh({"data": 1, "fsdp": 4, "tensor": 2})
+saver = Saver(pathlib.Path(out))
 saver.save(99, {"params": model.load({"backbone": transformer.shapes(model.config, mesh)})})
 saver.close()
 """

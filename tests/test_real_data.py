@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from llm.experiment import quickstart
+from llm import quickstart
 from llm.tokenizer import load_tokenizer
-from llm.tokenizer.huggingface import HuggingFace
-from llm.tokenizer.translation import specification
+from llm.tokenizer.huggingface import HuggingFace, specification
 
 pytestmark = pytest.mark.real_data
 NAMES = ["books", "wikipedia", "web_c4", "web_noisy", "multilingual"]

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from llm import cli
 from llm.cli.console import print_table, size
-from tools import synthetic
+from testing import synthetic
 from tools.memory import peak_resident
 
 SHARD = 1_000_000_000
@@ -34,21 +34,22 @@ def generate(folder: Path, width: int) -> tuple[int, int]:
     import jax
     import numpy as np
 
-    from llm import checkpoint, load_recipe
+    from llm import load_recipe
+    from llm.checkpoint.saving import Saver
+    from llm.config.recipe import model_config
     from llm.convert.stored import STACKED, flat
-    from llm.experiment import run as runs
-    from llm.experiment.inputs import open_inputs
-    from llm.experiment.recipe import architecture
     from llm.model import transformer
+    from llm.training.inputs import open_inputs
+    from llm.training.run_dir import record_launch
 
     corpus = synthetic.write_corpus(folder / "corpus", 1_000_000, 50257)
     shape = [f"model.width={width}", "model.decoder.layers=24", "model.decoder.heads=20"]
     inputs = open_inputs(load_recipe("gpt3-125m", [*shape, corpus]))
     (folder / "run").mkdir()
-    run, generator = runs.record_start(folder / "run", None, inputs, 0, "none"), np.random.default_rng(0)
-    shapes = transformer.shapes(architecture(inputs.recipe))
+    run, generator = record_launch(folder / "run", None, inputs, 0, "none"), np.random.default_rng(0)
+    shapes = transformer.shapes(model_config(inputs.recipe))
     params = jax.tree.map(lambda like: jax.device_put(generator.random(like.shape, np.float32)), shapes)
-    with contextlib.closing(checkpoint.Saver(run.checkpoints)) as saver:
+    with contextlib.closing(Saver(run.checkpoints)) as saver:
         saver.save(1, {"params": {"backbone": params}})
     shutil.copytree(run.checkpoints / "1", run.checkpoints / "2", copy_function=os.link)
     weights = flat({"backbone": params}).items()

@@ -20,23 +20,27 @@ from unittest import mock
 
 import numpy as np
 
-from llm import readers, storage
+from llm import storage
+from llm.api import load_recipe
 from llm.cli.console import print_table
-from llm.data import files, python_text
+from llm.data import block_cache
+from llm.data.block_cache import CACHED_BLOCKS
 from llm.data.corpus import Corpus
 from llm.data.loader import DataLoader
-from llm.data.order import BLOCK_TOKENS, WINDOW_BLOCKS, Order
-from llm.experiment.inputs import Inputs, open_inputs
-from llm.experiment.load import load_recipe
-from llm.experiment.recipe import timeline
+from llm.data.schedule import batch_schedule
+from llm.data.shuffle import BLOCK_TOKENS, WINDOW_BLOCKS, Shuffle
+from llm.quickstart import write_python_text
+from llm.readers import inputs
+from llm.readers.inputs import Texts
 from llm.tokenizer import load_tokenizer, training
-from tests.storage import emulators
-from tools import synthetic
+from llm.training.inputs import Inputs, open_inputs
+from testing import emulators, synthetic
+from testing.synthetic import prepare_texts
 from tools.memory import peak_resident
-from tools.synthetic import prepare_texts
 
 if TYPE_CHECKING:
     from llm.training.trainer import Trainer
+
 
 WEIGHTS = {"web": 60, "books": 22, "code": 8, "papers": 8, "wiki": 3}
 NOISES = ("roberta-base", "bert-base", "albert-base", "xlnet-base", "t5-base", "ul2-20b", "bart-base")
@@ -58,20 +62,20 @@ def measure(overrides: list[str], tokens: int) -> tuple[float, float, float]:
     started = time.perf_counter()
     settings = ["train.ramp=null", "train.batch_size=32", "data.mask_documents=true", *overrides]
     inputs = open_inputs(load_recipe("gpt3-125m", settings))
-    steps = timeline(inputs.recipe)
-    inputs.stream.rows(steps.rows(10**9))
+    steps = batch_schedule(inputs.recipe)
+    inputs.dataset.rows(steps.rows(10**9))
     seek = time.perf_counter() - started
 
     count = tokens // steps.tokens(1)
     started = time.perf_counter()
     for step in range(1, count + 1):
-        inputs.feed.batch(inputs.stream.rows(steps.rows(step)))
+        inputs.collator.batch(inputs.dataset.rows(steps.rows(step)))
     return steps.tokens(count) / (time.perf_counter() - started), seek, peak_resident()
 
 
 def real_text(folder: Path) -> str:
     """Stores Python's docstrings, and returns the override that makes them a recipe's only corpus."""
-    texts = readers.Texts(readers.open_inputs([str(python_text.write(folder)["docstrings"])]))
+    texts = Texts(inputs.open_inputs([str(write_python_text(folder)["docstrings"])]))
     (model := folder / "tokenizer.model").write_bytes(training.train(texts, 8000))
     prepare_texts(texts, load_tokenizer(str(model)), folder / "corpus")
     return f"data.corpora={json.dumps({'text': {'path': str(folder / 'corpus')}})}"
@@ -85,10 +89,10 @@ def noise(tokens: int, rounds: int) -> None:
         inputs = {name: open_inputs(load_recipe(name, [corpora])) for name in NOISES}
         rates: dict[str, list[float]] = {name: [] for name in NOISES}
         for name in NOISES * rounds:
-            stream, feed, started = inputs[name].stream, inputs[name].feed, time.perf_counter()
+            stream, collator, started = inputs[name].dataset, inputs[name].collator, time.perf_counter()
             firsts = range(0, tokens // stream.shape.stride, 64)
             for first in firsts:
-                feed.batch(stream.rows(range(first, first + 64)))
+                collator.batch(stream.rows(range(first, first + 64)))
             rates[name].append(len(firsts) * 64 * stream.shape.stride / (time.perf_counter() - started))
     print_table([("Noise", "tokens/s"), *((n, f"{statistics.median(x):,.0f}") for n, x in rates.items())])
 
@@ -128,10 +132,10 @@ def pin(cores: list[int]) -> None:
 
 
 def load(trainer: "Trainer", inputs: Inputs, workers: int, seconds: float) -> Loaded:
-    """Whole steps through `Trainer.prefetch`, with their FLOPs counted, once the workers are up."""
+    """Whole steps through `DeviceLoader.prefetch`, with their FLOPs counted, once the workers are up."""
     import jax
 
-    trainer.loader = pool = DataLoader(inputs.stream, inputs.feed.batch, workers, workers)
+    trainer.loader.workers = pool = DataLoader(inputs.dataset, inputs.collator.batch, workers, workers)
     while pool.starting:
         pool.prefetch([0])
         pool.load([0])
@@ -141,32 +145,32 @@ def load(trainer: "Trainer", inputs: Inputs, workers: int, seconds: float) -> Lo
         nanoseconds = sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pool.pids)
         return np.array([time.perf_counter(), time.process_time(), nanoseconds / 1e9])
 
-    with contextlib.closing(trainer.prefetch(range(1, sys.maxsize))) as batches:
+    with contextlib.closing(trainer.loader.prefetch(range(1, sys.maxsize))) as batches:
         jax.block_until_ready(next(batches).inputs)
         before, steps = clocks(), 0
         while time.perf_counter() - before[0] < seconds:
             jax.block_until_ready(next(batches).inputs)
             steps += 1
-        return Loaded(trainer.timeline.tokens(steps), *(clocks() - before))
+        return Loaded(trainer.loader.batch_schedule.tokens(steps), *(clocks() - before))
 
 
 def scaling(names: list[str], seconds: float, rounds: int) -> None:
     """The trainer's own work shares the cores with the workers."""
     import jax
 
-    from llm import sharding
-    from llm.experiment.build import build_trainer
+    from llm.distributed.mesh import make_mesh
+    from llm.training.build import build_trainer
 
     cores = sorted(os.sched_getaffinity(0))
     cases = [(workers, count) for workers, count in ((0, 1), (1, 1), (2, 2), (4, 4)) if count <= len(cores)]
     ratio_names = ("x 1 worker", "x no worker", "x 8 H100s")
     table = [("Recipe", "workers", "cores", "tokens/s", *ratio_names, "trainer ns", "workers ns")]
-    mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "sequence": 1, "tensor": 1}, jax.devices()[:1])
+    mesh = make_mesh({"data": 1, "fsdp": 1, "sequence": 1, "tensor": 1}, jax.devices()[:1])
     with tempfile.TemporaryDirectory() as folder, jax.set_mesh(mesh):
         settings = [real_text(Path(folder)), "train.microbatch_size=64", "execution.remat=none"]
         for name in names:
             inputs = open_inputs(load_recipe(name, settings))
-            trainer = build_trainer(inputs.recipe, inputs.feed, inputs.stream.rows, mesh)
+            trainer = build_trainer(inputs.recipe, inputs.collator, inputs.dataset.rows, mesh)
             runs: dict[tuple[int, int], list[Loaded]] = {case: [] for case in cases}
             for workers, count in cases * rounds:
                 pin(cores[:count])
@@ -193,9 +197,9 @@ def write_letters(url: str, blocks: int) -> None:
 
 def fetched(url: str, window_blocks: int, windows: int, hosts: int) -> Fetched:
     """By one host, over the first windows. The window and the cache are scaled down together."""
-    with mock.patch.object(files, "CACHED_BLOCKS", files.CACHED_BLOCKS * window_blocks // WINDOW_BLOCKS):
+    with mock.patch.object(block_cache, "CACHED_BLOCKS", CACHED_BLOCKS * window_blocks // WINDOW_BLOCKS):
         corpus = Corpus(url)
-    order = Order((corpus.train_tokens - 1) // ROW, BLOCK_TOKENS // ROW, 0, "text", window_blocks)
+    order = Shuffle((corpus.train_tokens - 1) // ROW, BLOCK_TOKENS // ROW, 0, "text", window_blocks)
     window = window_blocks * order.block_rows
     spans = [(ROW * order[draw], ROW * (order[draw] + 1) + 1) for draw in range(0, windows * window, hosts)]
     emulators.TRAFFIC.reset()

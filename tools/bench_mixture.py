@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import llm
-from llm.data.config import CorpusConfig
-from llm.experiment.inputs import Inputs, open_inputs
-from llm.experiment.recipe import Recipe
-from llm.experiment.run import RECORD, Run, record_start
-from llm.experiment.shares import describe_mixture
-from tools import memory, synthetic
+from llm.config.data import CorpusConfig
+from llm.config.recipe import Recipe
+from llm.training.inputs import Inputs, describe_mixture, open_inputs
+from llm.training.run_dir import RECORD, Run, record_launch
+from testing import synthetic
+from tools import memory
 
 STEPS, BATCH, SEQ_LEN, EVAL_TOKENS = 100_000, 64, 128, 1 << 13
 ROOT = Path(__file__).parents[1]
@@ -41,7 +41,7 @@ def recipe_of(folder: Path, count: int, schedules: bool = False) -> Recipe:
 
 
 def draw(inputs: Inputs, step: int) -> None:
-    inputs.stream.rows(inputs.course.timeline.rows(step))
+    inputs.dataset.rows(inputs.data_schedule.batches.rows(step))
 
 
 def opening(folder: Path, count: int, schedules: bool, step: int) -> Callable[[], Any]:
@@ -56,14 +56,14 @@ def table(folder: Path, count: int) -> Callable[[], Any]:
 
 def batches(folder: Path, count: int) -> Callable[[], Any]:
     inputs = open_inputs(recipe_of(folder, count))
-    return lambda: [inputs.stream.rows([row]) for row in range(10_000)]
+    return lambda: [inputs.dataset.rows([row]) for row in range(10_000)]
 
 
 def validation(folder: Path, count: int) -> Callable[[], Any]:
-    stream = open_inputs(recipe_of(folder, count)).stream
+    stream = open_inputs(recipe_of(folder, count)).dataset
     if not Path(llm.__file__).with_name("data").joinpath("validation_set.py").exists():  # an older --tree
         return lambda: [stream.validation(name, EVAL_TOKENS) for name in stream.corpora]
-    from llm.data.validation_set import ValidationSet
+    from llm.data.dataset import ValidationSet
 
     return lambda: ValidationSet(stream, EVAL_TOKENS, True)
 
@@ -71,7 +71,7 @@ def validation(folder: Path, count: int) -> Callable[[], Any]:
 def write_run(folder: Path, count: int, restarts: int, changes: bool) -> None:
     """With `changes`, each restart gives one corpus another weight."""
     (folder / "run").mkdir(exist_ok=True)
-    run = record_start(folder / "run", None, open_inputs(recipe_of(folder, count)), 0, "none")
+    run = record_launch(folder / "run", None, open_inputs(recipe_of(folder, count)), 0, "none")
     starts, recipe = list(run.record.starts), run.recipe
     for n in range(restarts):
         if changes:
@@ -87,7 +87,7 @@ def resuming(folder: Path, count: int) -> Callable[[], Any]:
     def resume() -> None:
         run = Run(folder / "run")
         recipe = run.recipe.replace(tokenizer=None)
-        draw(open_inputs(recipe, run.history(recipe).past(STEPS - 1)), STEPS)
+        draw(open_inputs(recipe, run.history(recipe).data_state(STEPS - 1)), STEPS)
 
     return resume
 

@@ -24,10 +24,10 @@ CORES = sorted(os.sched_getaffinity(0))
 
 def write_input(sources: list[str], path: Path, size: int) -> int:
     """Repeats the documents up to `size` bytes of text, and returns how many that took."""
-    from llm.data import python_text
-    from llm.readers import Texts, open_inputs
+    from llm.quickstart import write_python_text
+    from llm.readers.inputs import Texts, open_inputs
 
-    sources = sources or [str(python_text.write(path.parent / "python")["docstrings"])]
+    sources = sources or [str(write_python_text(path.parent / "python")["docstrings"])]
     texts = [
         (json.dumps({"text": t}, ensure_ascii=False), len(t.encode())) for t in Texts(open_inputs(sources))
     ]

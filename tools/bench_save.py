@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.cli.console import size
-from llm.hosts.memory import release_freed
+from llm.distributed.malloc import release_freed
 from tools.memory import peak_resident, reset_peak, resident
 
 BOUND = 1.5
@@ -24,11 +24,11 @@ def state(recipe: str, *overrides: str) -> dict[str, Any]:
     import numpy as np
 
     from llm import load_recipe
-    from llm.experiment.recipe import architecture
+    from llm.config.recipe import model_config
     from llm.model import transformer
 
     shapes, generator = (
-        transformer.shapes(architecture(load_recipe(recipe, overrides))),
+        transformer.shapes(model_config(load_recipe(recipe, overrides))),
         np.random.default_rng(0),
     )
 
@@ -44,7 +44,7 @@ def measure(saves: int, *recipe: str) -> tuple[int, int, list[int]]:
     """The state's size, the most that a save added, and the memory after each save."""
     import jax
 
-    from llm.checkpoint import Saver
+    from llm.checkpoint.saving import Saver
 
     trees, after = state(*recipe), []
     step = jax.jit(lambda trees: jax.tree.map(lambda x: x * 1.001, trees), donate_argnums=0)

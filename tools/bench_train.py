@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llm.api import load_recipe
 from llm.cli.console import print_table
-from llm.experiment.load import load_recipe
-from llm.experiment.recipe import architecture
-from tools import synthetic
+from llm.config.recipe import model_config
+from testing import synthetic
 
 WARM_UP = 4  # steps, whose losses are compared
 BASELINES = ("torch", "torch.compile")
@@ -103,7 +103,7 @@ class Bench(NamedTuple):
 @contextlib.contextmanager
 def prepared(recipe: Sequence[str], weights: bool = True) -> Iterator[Bench]:
     loaded = load_recipe(recipe[0], recipe[1:])
-    vocab_size, tokens = architecture(loaded).vocab_size, loaded.train.batch_size * loaded.data.seq_len
+    vocab_size, tokens = model_config(loaded).vocab_size, loaded.train.batch_size * loaded.data.seq_len
     compared = WARM_UP if loaded.optimizer.kind == "adamw" else 1
     with tempfile.TemporaryDirectory() as folder:
         corpus = synthetic.write_corpus(Path(folder, "corpus"), 4_000_000, vocab_size, noise=True)

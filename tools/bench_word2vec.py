@@ -15,13 +15,14 @@ from gensim.models import KeyedVectors, Word2Vec
 from gensim.test.utils import datapath
 
 import llm
-from llm import readers
 from llm.cli.console import print_table
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
 from llm.data.corpus import Corpus
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
-from llm.tokenizer import load_tokenizer, words
-from tools.synthetic import prepare_texts
+from llm.readers.inputs import Texts, open_inputs
+from llm.tokenizer import load_tokenizer
+from llm.tokenizer.training import train_words
+from testing.synthetic import prepare_texts
 
 _PROBES = ("king", "three", "monday", "red", "france", "walked", "ship", "happy")
 _SENTENCE = 10_000  # gensim ignores the rest of a longer one
@@ -90,8 +91,8 @@ def main() -> None:
     options = parser.parse_args()
     table = [("Recipe", "By", "Tokens/s", "WordSim-353", "SimLex-999", "Analogies", "Shared neighbours")]
     with tempfile.TemporaryDirectory() as temporary:
-        folder, texts = Path(temporary), readers.Texts(readers.open_inputs(options.inputs))
-        (folder / "words.json").write_bytes(words.train(texts, options.vocab_size, 10**8))
+        folder, texts = Path(temporary), Texts(open_inputs(options.inputs))
+        (folder / "words.json").write_bytes(train_words(texts, options.vocab_size, 10**8))
         prepare_texts(texts, load_tokenizer(str(folder / "words.json")), folder / "corpus")
         text, tokens = sentences(corpus := Corpus(folder / "corpus")), options.epochs * corpus.train_tokens
         settings = [f"data.corpora.text.path={corpus.path}", f"train.tokens={tokens}", *options.set]

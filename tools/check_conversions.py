@@ -17,9 +17,9 @@ import safetensors.torch
 import torch
 
 from llm.convert import exporting, verify
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
-from llm.readers import Texts, open_inputs
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
+from llm.readers.inputs import Texts, open_inputs
 
 RELEASED = (
     "openai-community/openai-gpt",

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from llm.errors import UserError
-from llm.readers import Texts, open_inputs, tokens
+from llm.readers import tokens
+from llm.readers.inputs import Texts, open_inputs
 from llm.tokenizer import Tokenizer, load_tokenizer
 
 TOKENIZERS = (

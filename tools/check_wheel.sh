@@ -18,7 +18,7 @@ fi
 time venv/bin/llm quickstart --out demo
 venv/bin/python - <<'END'
 from pathlib import Path
-from llm.experiment.quickstart import results
+from llm.quickstart import results
 
 margins = {name: entropy - loss for name, (loss, entropy) in results(Path("demo/run")).items()}
 print("Nats below the unigram entropy:", margins)

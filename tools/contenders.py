@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from llm.experiment.inputs import Inputs, open_inputs
-from llm.experiment.load import load_recipe
-from llm.experiment.recipe import timeline
-from llm.hosts import memory
+from llm.api import load_recipe
+from llm.data.schedule import batch_schedule
+from llm.distributed.malloc import keeping_freed
+from llm.training.inputs import Inputs, open_inputs
 from llm.training.schedule import rate_factor
 from llm.types import Batch
 from tools.memory import peak_resident
@@ -32,27 +32,25 @@ class Ours:
     def __init__(self, inputs: Inputs, trains: bool = True) -> None:
         import jax
 
-        from llm.experiment import runtime, settings
-        from llm.experiment.build import build_trainer
-        from llm.training.state import fresh_state
+        from llm.distributed import runtime
+        from llm.training.build import build_trainer, mesh_for
+        from llm.training.layout import auto
 
         runtime.configure()
         recipe, self._device = inputs.recipe, jax.devices()[0]
-        jax.set_mesh(mesh := settings.mesh_for(recipe, [self._device]))
-        make = functools.partial(build_trainer, feed=inputs.feed, rows=inputs.stream.rows, mesh=mesh)
-        self.trainer = trainer = settings.fitted(recipe, mesh, make, step=1 if trains else None)
-        self.state = fresh_state(
-            trainer.objective, recipe.optimizer, trainer.abstract_state, recipe.train.seed
-        )
+        jax.set_mesh(mesh := mesh_for(recipe, [self._device]))
+        make = functools.partial(build_trainer, collator=inputs.collator, rows=inputs.dataset.rows, mesh=mesh)
+        self.trainer = trainer = auto.fit_trainer(recipe, mesh, make, step=1 if trains else None)
+        self.state = trainer.init_state()
         self.flops = 0
 
     def losses(self) -> Iterator[Any]:
         """Each step's, as a device array that has not been waited for."""
-        from llm.sharding import on_one_cpu
+        from llm.distributed.sharding import on_one_cpu
 
         step = self.trainer.compile(1)
-        with memory.keeping_freed(on_one_cpu()) as tidy:
-            for fed in self.trainer.prefetch(range(1, sys.maxsize)):
+        with keeping_freed(on_one_cpu()) as tidy:
+            for fed in self.trainer.loader.prefetch(range(1, sys.maxsize)):
                 self.state, results = step(self.state, fed.inputs)
                 self.flops += fed.flops
                 tidy()
@@ -93,7 +91,7 @@ class PyTorch:
             config.activation_function = "gelu_pytorch_tanh"  # the fused form of its GELU
         model = getattr(transformers, config.architectures[0])
         recipe, attention, self._causal = inputs.recipe, "sdpa", None
-        if recipe.model.family == "decoder" and (inputs.feed.segments or any(recipe.model.last.windows)):
+        if recipe.model.family == "decoder" and (inputs.collator.segments or any(recipe.model.last.windows)):
             sparse = on_gpu and compiled and not recipe.train.attention_dropout
             self._causal = torch_masks.CausalMasks(recipe.model.last.windows, self._device, sparse)
             attention = torch_masks.NAME
@@ -162,12 +160,12 @@ class PyTorch:
         import torch
 
         recipe, model = self._inputs.recipe, self._model
-        settings, steps, size = recipe.optimizer, timeline(recipe), recipe.train.microbatch
+        settings, steps, size = recipe.optimizer, batch_schedule(recipe), recipe.train.microbatch
         optimizer = self._optimizer()
         forward = torch.compile(self._loss) if self._compiled else self._loss
         for step in itertools.count(1):
-            rows = self._inputs.stream.rows(steps.rows(step))
-            (given, labels), total = _arguments(self._inputs.feed.batch(rows)), 0
+            rows = self._inputs.dataset.rows(steps.rows(step))
+            (given, labels), total = _arguments(self._inputs.collator.batch(rows)), 0
             counts = self._placed({name: np.array([np.sum(x != _IGNORED)]) for name, x in labels.items()})
             for part in (slice(first, first + size) for first in range(0, len(rows.ids), size)):
                 loss = forward(self._masked(self._placed(given, part)), self._placed(labels, part), counts)
@@ -214,16 +212,16 @@ def _arguments(batch: Batch) -> tuple[dict[str, np.ndarray], dict[str, np.ndarra
 
 def write_weights(ours: Ours, inputs: Inputs, path: Path) -> None:
     """Exports the fresh model, as `llm convert` would."""
+    from llm.config.recipe import model_config
+    from llm.convert.job import Options, convert
     from llm.convert.stored import STACKED, Description, StoredModel, Weight, flat
-    from llm.experiment.convert import Options, convert
-    from llm.experiment.recipe import architecture
 
     weights = {}
     for name, x in flat(ours.state.params).items():
         layers = len(x) if STACKED.match(name) else None
         parts = lambda x=x, layers=layers: iter(np.asarray(x if layers else x[None]))  # noqa: E731
         weights[name] = Weight(x.shape[bool(layers) :], x.dtype, parts, layers)
-    recipe, model = inputs.recipe, architecture(inputs.recipe)
+    recipe, model = inputs.recipe, model_config(inputs.recipe)
     if model.family == "decoder":  # with windows it would be a GPT-Neo, which has no fused attention
         model = model.replace(decoder=model.last.replace(windows=(None,)))
     about = Description(model=model, objective=recipe.objective, dropout=recipe.train.dropouts)

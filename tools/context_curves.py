@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 
 from llm.cli.console import print_table
 from llm.data.corpus import Corpus
-from llm.experiment.serving import load_engine
 from llm.inference.engine import Question, Row
+from llm.inference.loading import load_engine
 from llm.scaling.folder import Entry, Folder
 from llm.scaling.plots import Ticks, count_label
 

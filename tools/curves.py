@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 import llm
-from llm import readers, schema
 from llm.cli.console import print_table
-from llm.experiment.inputs import open_inputs
+from llm.config import loader
+from llm.readers.inputs import Texts, open_inputs
 from llm.tokenizer import load_tokenizer, training
-from tools.synthetic import prepare_texts
+from llm.training import inputs as training_inputs
+from testing.synthetic import prepare_texts
 
 _COUNTED_ROWS = 40_000
 
@@ -33,28 +34,26 @@ def make_corpora(data: Path, folder: Path, vocab_size: int) -> None:
     names = ("corpora/books.jsonl.gz", "eval/multi30k/train.en.gz", "eval/multi30k/train.de.gz")
     books, english, german = ([str(data / name)] for name in names)
     (model := folder / "tokenizer.model").write_bytes(
-        training.train(readers.Texts(readers.open_inputs(books + english + german)), vocab_size)
+        training.train(Texts(open_inputs(books + english + german)), vocab_size)
     )
     tokenizer = load_tokenizer(str(model))
-    prepare_texts(readers.Texts(readers.open_inputs(books)), tokenizer, folder / "books")
-    prepare_texts(
-        readers.Texts(readers.open_inputs(english, targets=german)), tokenizer, folder / "pairs", paired=True
-    )
+    prepare_texts(Texts(open_inputs(books)), tokenizer, folder / "books")
+    prepare_texts(Texts(open_inputs(english, targets=german)), tokenizer, folder / "pairs", paired=True)
 
 
 def unigram_loss(recipe: llm.Recipe, corpus: str) -> float:
     """On the held-out targets that the validation loss counts, from the frequencies of such in training."""
-    inputs = open_inputs(recipe)
+    inputs = training_inputs.open_inputs(recipe)
 
     def counts(rows: llm.Rows) -> np.ndarray:
-        batch = inputs.feed.batch(rows)
+        batch = inputs.collator.batch(rows)
         counted = (batch.extras or {}).get("corrupted")
         if counted is None:
             (counted,) = (x for name, x in batch.weights.items() if name.endswith("_token"))
         return np.bincount(batch.targets[counted > 0], minlength=inputs.tokenizer.vocab_size)
 
-    seen = 0.1 + sum(counts(inputs.stream.rows(range(n, n + 1000))) for n in range(0, _COUNTED_ROWS, 1000))
-    held_out = counts(inputs.stream.validation(corpus, recipe.eval.tokens)[0])
+    seen = 0.1 + sum(counts(inputs.dataset.rows(range(n, n + 1000))) for n in range(0, _COUNTED_ROWS, 1000))
+    held_out = counts(inputs.dataset.validation(corpus, recipe.eval.tokens)[0])
     return float(-(held_out * np.log(seen / seen.sum())).sum() / held_out.sum())
 
 
@@ -104,7 +103,7 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, action="append", default=[])
     parser.add_argument("--out", type=Path, help="keep the corpora and the runs here, and resume any there")
     options = parser.parse_args()
-    tiny = (name for name in schema.bundled_recipes() if name.endswith("-tiny"))
+    tiny = (name for name in loader.bundled_recipes() if name.endswith("-tiny"))
     names = options.recipes or [name for name in tiny if llm.load_recipe(name).model.attends]
     overrides = [f"train.steps={options.steps}", f"eval.every={options.steps // 10}", "checkpoint.every=0"]
     with tempfile.TemporaryDirectory() as temporary:

@@ -14,13 +14,14 @@ from pathlib import Path
 from unittest import mock
 
 import llm
-from llm import readers, schema
 from llm.cli import main as command
 from llm.cli.console import print_table
+from llm.config import loader
+from llm.readers.inputs import Texts, open_inputs
 from llm.tokenizer import load_tokenizer
 from llm.training.divergence import DivergenceMonitor
+from testing.synthetic import prepare_texts
 from tools import curves
-from tools.synthetic import prepare_texts
 
 FINE_TUNED = ("bert-tiny", "gpt-tiny")
 STRETCH = 40  # steps after each change
@@ -87,10 +88,10 @@ def fine_tuning(model: Path, data: Path, folder: Path) -> Iterator[tuple[str, tu
 def make_corpora(data: Path, folder: Path) -> None:
     curves.make_corpora(data, folder, 1024)
     tokenizer = load_tokenizer(str(folder / "tokenizer.model"))
-    other = readers.open_inputs([str(data / "corpora/multilingual.jsonl.gz")])
-    prepare_texts(readers.Texts(other), tokenizer, folder / "multilingual")
+    other = open_inputs([str(data / "corpora/multilingual.jsonl.gz")])
+    prepare_texts(Texts(other), tokenizer, folder / "multilingual")
     german, english = ([str(data / f"eval/multi30k/train.{language}.gz")] for language in ("de", "en"))
-    pairs = readers.Texts(readers.open_inputs(german, targets=english))
+    pairs = Texts(open_inputs(german, targets=english))
     prepare_texts(pairs, tokenizer, folder / "reversed", paired=True)
 
 
@@ -103,7 +104,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of real text; see docs/development.md")
     parser.add_argument("recipes", nargs="*", help="default: every tiny recipe")
     options = parser.parse_args()
-    names = options.recipes or [name for name in schema.bundled_recipes() if name.endswith("-tiny")]
+    names = options.recipes or [name for name in loader.bundled_recipes() if name.endswith("-tiny")]
     trained, tuned = {}, {}
     with tempfile.TemporaryDirectory() as temporary:
         make_corpora(options.data, folder := Path(temporary))

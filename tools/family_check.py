@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import optax
 
+from llm.api import load_recipe
+from llm.config.model import Execution
 from llm.data.rows import Rows
-from llm.experiment.build import build_objective, tuned
-from llm.experiment.feeding import make_feed
-from llm.experiment.load import load_recipe
-from llm.model.config import Execution
 from llm.model.transformer import PLAIN
+from llm.training.build import build_objective, execution_for
+from llm.training.inputs import make_collator
 from llm.types import Params
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 5e-2}  # of |ours - reference| / |reference|, over all gradients
@@ -19,20 +19,20 @@ RECIPES = ("gopher-tiny", "palm-tiny", "albert-tiny", "xlnet-tiny", "ul2-tiny", 
 
 def error(name: str) -> float:
     recipe = load_recipe(name, ["model.width=128"])
-    feed = make_feed(recipe, {})
-    example = feed.example(4)
-    text = feed.vocabulary.random(Rows.of(example.ids).uniform("text", example.ids.shape[1]))
-    rows = example._replace(ids=np.where(feed.vocabulary.ordinary[example.ids], text, example.ids))
-    batch, params = feed.batch(rows), jax.jit(build_objective(recipe, feed).init)(jax.random.key(0))
+    collator = make_collator(recipe, {})
+    example = collator.example(4)
+    text = collator.vocabulary.random(Rows.of(example.ids).uniform("text", example.ids.shape[1]))
+    rows = example._replace(ids=np.where(collator.vocabulary.ordinary[example.ids], text, example.ids))
+    batch, params = collator.batch(rows), jax.jit(build_objective(recipe, collator).init)(jax.random.key(0))
 
     def gradients(options: Execution) -> tuple[jax.Array, Params]:
         def loss(params: Params) -> jax.Array:
-            terms = build_objective(recipe, feed, options).loss(params, batch, None).terms
+            terms = build_objective(recipe, collator, options).loss(params, batch, None).terms
             return sum(term.total / term.weight for term in terms.values())
 
         return jax.jit(jax.value_and_grad(loss))(params)
 
-    options = tuned(recipe, feed, jax.devices()[0])
+    options = execution_for(recipe, collator, jax.devices()[0])
     print(f"     {name} runs in {options.dtype}, with {options.attention} attention", flush=True)
     loss, ours = gradients(options)
     with jax.default_matmul_precision("highest"):

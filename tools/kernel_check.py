@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from llm.model.config import Execution
+from llm.config.model import Execution
 from llm.model.kernels import check
 from llm.model.kernels.check import TOLERANCE, Case
-from llm.objectives.losses import Options, cross_entropy
+from llm.objectives.cross_entropy import Options, cross_entropy
 
 HEADS = 4, 2, 64
 OTHER_WIDTHS = 128, 256, 96, 80
@@ -49,13 +49,15 @@ def takes(kernel: str, case: Case, capability: float) -> bool:
     if kernel == "cudnn":
         return True
     mask = case.mask  # it leaves the rest to `cudnn`
-    packs = mask.key_segments and not (mask.crossing or mask.key_ranks or jax.tree.leaves(case.scoring))
+    packs = mask.key_segments and not (mask.is_cross or mask.key_ranks or jax.tree.leaves(case.scoring))
     return capability >= 9 and bool(packs)
 
 
 def attention_check(kernel: str, dtype: str, case: Case) -> Check:
     execution = Execution(attention=kernel, dtype=dtype, layers="scan", remat="full")
-    return Check(f"{kernel}: {case}", functools.partial(check.error, execution, case), TOLERANCE[dtype])
+    return Check(
+        f"{kernel}: {case}", functools.partial(check.relative_error, execution, case), TOLERANCE[dtype]
+    )
 
 
 def loss_check(dtype: str, vocab_size: int, length: int) -> Check:

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from llm.config.finetune import FinetuneConfig
 from llm.evaluation.metrics import of_answers
-from llm.finetuning.config import FinetuneConfig
-from llm.finetuning.examples import read_examples
+from llm.finetune.examples import read_examples
 
 SOURCES = ("books", "wikipedia", "web_c4")
 

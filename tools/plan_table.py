@@ -7,9 +7,9 @@ Needs the compiler of each target. Exits 1 if an estimate is more than 20% off, 
 
 import sys
 
-from llm.experiment.runtime import stay_on_cpu
+from llm.distributed.runtime import stay_on_cpu
 from llm.planning.plan import plan_for
-from llm.planning.target import parse_target
+from llm.planning.targets import parse_target
 
 TOLERANCE = 0.2
 # The estimate was fitted to the compiler's buffers for these recipes, in other layouts too.

@@ -15,23 +15,23 @@ from typing import Any, NamedTuple
 import jax
 
 from llm import load_recipe
-from llm.experiment.build import build_objective
-from llm.experiment.estimate import traffic
-from llm.experiment.estimate.layout import MESH_AXES, Layout
-from llm.experiment.estimate.search import EFFICIENCY, WORK
-from llm.experiment.estimate.workload import Workload
-from llm.experiment.feeding import make_feed
-from llm.experiment.plan import plan
-from llm.experiment.recipe import Recipe
-from llm.experiment.runtime import stay_on_cpu
+from llm.config.recipe import Recipe
+from llm.distributed.chips import CHIPS
+from llm.distributed.mesh import make_mesh
+from llm.distributed.runtime import stay_on_cpu
+from llm.distributed.sharding import MOST_FOR_BFLOAT16_SUMS
 from llm.model.transformer import PLAIN
-from llm.planning import compiler
-from llm.planning.target import CHIPS, Target, parse_target
-from llm.planning.topology import absent_devices
-from llm.sharding import MOST_FOR_BFLOAT16_SUMS, make_mesh
+from llm.planning.counts import plan
+from llm.planning.plan import compile_for
+from llm.planning.targets import Target, absent_devices, parse_target
 from llm.training import optimizer, zero
-from llm.training.state import TrainState, abstract_state, shardings
-from tools.collectives import Collective, collectives
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
+from llm.training.layout.estimate import sent_bytes, traffic_seconds
+from llm.training.layout.search import EFFICIENCY, WORK, peak_bytes
+from llm.training.layout.workload import MESH_AXES, Layout, Workload
+from llm.training.step import TrainState, abstract_state, shardings
+from testing.collectives import Collective, collectives
 
 ALLOWED = 1.2
 _BYTES = 2
@@ -88,7 +88,7 @@ def step(chip: str, mesh: tuple[int, int, int, int], *overrides: str, name: str 
     settings += [f"mesh.{axis}={size}" for axis, size in sizes.items()]
     recipe = load_recipe(name, [*settings, *rows(32), *overrides])
     started, train = time.perf_counter(), recipe.train
-    compiled = compiler.compile_for(recipe, target)
+    compiled = compile_for(recipe, target)
     seconds, text = time.perf_counter() - started, compiled.as_text()
     return Step(
         recipe,
@@ -96,7 +96,7 @@ def step(chip: str, mesh: tuple[int, int, int, int], *overrides: str, name: str 
         Layout(*mesh, train.microbatch, "full"),
         collectives(text, train.batch_size // train.microbatch),
         compiled.memory_analysis().alias_size_in_bytes,
-        compiler.peak_bytes(compiled),
+        peak_bytes(compiled),
         text.count("\n"),
         seconds,
     )
@@ -106,13 +106,15 @@ def muon_update(recipe: Recipe, devices: Sequence[Any]) -> jax.stages.Compiled:
     """The optimizer's part of a step, alone."""
     mesh, config = make_mesh(dict(recipe.mesh), devices), recipe.optimizer.replace(kind="muon")
     options = PLAIN.replace(dtype="bfloat16")
-    objective = build_objective(recipe, make_feed(recipe, {}), options)
+    objective = build_objective(recipe, make_collator(recipe, {}), options)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         state = abstract_state(objective, config, mesh)
 
         def update(state: TrainState, grads: Any) -> TrainState:
             like = zero.described(objective)
-            return TrainState(*optimizer.update(config, objective.roles(), *state, grads, 1e-3, like)[:2])
+            return TrainState(
+                *optimizer.update(config, objective.param_infos(), *state, grads, 1e-3, like)[:2]
+            )
 
         jitted = jax.jit(update, donate_argnums=0, out_shardings=shardings(state))
         return jitted.lower(state, state.params).compile()
@@ -130,8 +132,8 @@ def projected(each: Step) -> tuple[float, float]:
     """Seconds of computing, and of sending at the links' full rates."""
     work, target = Workload(each.recipe, each.target), each.target
     flops = WORK[each.layout.remat] * work.flops_per_row * each.recipe.train.batch_size
-    share = each.sent / sum(traffic.sent_bytes(work, each.layout).values())
-    sending = share * sum(traffic.seconds(work, each.layout).values())
+    share = each.sent / sum(sent_bytes(work, each.layout).values())
+    sending = share * sum(traffic_seconds(work, each.layout).values())
     return flops / (EFFICIENCY * target.devices * target.chip.teraflops * 1e12), sending
 
 

@@ -1,20 +1,21 @@
-"""Prints llm/configs/index.json, from which `llm recipes` answers without building every model."""
+"""Prints configs/index.json, from which `llm recipes` answers without building every model."""
 
 import json
 
-from llm import load_recipe, schema
-from llm.experiment import continuing
-from llm.experiment.plan import plan
+from llm import load_recipe
+from llm.config import loader
+from llm.planning.counts import plan
+from llm.pretrained.settings import CONTINUE
 
 
 def text() -> str:
-    recipes = {name: load_recipe(name) for name in schema.bundled_recipes() if name != continuing.NAME}
+    recipes = {name: load_recipe(name) for name in loader.bundled_recipes() if name != CONTINUE}
     entries = [
         {"name": name, "family": recipe.model.family, "parameters": plan(recipe)["parameters"]}
         for name, recipe in recipes.items()
     ]
     entries.sort(key=lambda entry: (entry["name"].rsplit("-", 1)[0], entry["parameters"]))
-    entries.insert(0, {"name": continuing.NAME, "family": "any", "parameters": None})
+    entries.insert(0, {"name": CONTINUE, "family": "any", "parameters": None})
     return "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n"
 
 

@@ -5,7 +5,7 @@ import types
 import typing
 from typing import Any
 
-from llm import schema
+from llm.config import schema
 from llm.scaling.config import SweepFile
 
 _HEAD = """\

@@ -19,10 +19,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from llm.checkpoint import saved_steps
-from tools import synthetic
-from tools.hosts import Hosts, losses, saving
-from tools.io_faults import Faults
+from llm.checkpoint.files import saved_steps
+from testing import synthetic
+from testing.hosts import Hosts, losses, saving
+from testing.io_faults import Faults
 
 LIMIT = 30  # seconds for the survivors of a kill to exit
 EVERY, KEEP, MILESTONE = 5, 2, 40

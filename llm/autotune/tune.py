@@ -1,30 +1,160 @@
-"""`llm tune` from start to finish. This process never takes an accelerator; its workers do, one at a time."""
+"""The tuned recipe: a file that extends the given one, with the overrides and the winner's settings.
 
+Runs one job on the devices in a process of its own, whose death or hang costs nothing else.
+
+`llm tune` from start to finish. This process never takes an accelerator; its workers do, one at a time.
+"""
+
+import contextlib
+import json
 import logging
 import os
+import signal
+import subprocess
+import sys
+import tempfile
 import time
+import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from llm import hosts, schema
-from llm.autotune import process, space
-from llm.autotune.output import Output
-from llm.autotune.race import Failed, Race, Timing
-from llm.errors import UserError
-from llm.experiment.feeding import check_pretrains
-from llm.experiment.load import load_recipe
-from llm.experiment.runtime import stay_on_cpu
+from llm import failures, storage
+from llm.api import load_recipe
+from llm.autotune.search import KEYS, Failed, Race, Settings, Survey, Timing, as_overrides, timed_rows
+from llm.config import loader, schema
+from llm.config.recipe import RECIPE_FILE, Recipe
+from llm.config.schema import is_table
+from llm.distributed.rendezvous import COORDINATOR, PROCESSES
+from llm.distributed.runtime import stay_on_cpu
+from llm.errors import UserError, expand_home, local_path
+from llm.launchers.supervisor import Group
+from llm.training.inputs import check_pretrains
+from llm.training.layout.auto import quietly
 
 log = logging.getLogger(__name__)
 
 
+# It imports from where this process does, and never from a working folder that this one does not.
+_PATH = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
+PROGRAM = "from llm.autotune.worker import main; main(sys.argv[2], sys.argv[3])"
+_SHOWN = 300  # characters of a dead process's last line
+
+
+class Output:
+    """Made before the race, so that a file that cannot be written wastes no time."""
+
+    def __init__(self, out: str, source: str, overrides: Sequence[str], recipe: Recipe) -> None:
+        self.path, self._recipe = local_path(out), recipe
+        if os.path.lexists(self.path):
+            raise UserError(f"{out} exists. Choose another --out, or delete it.")
+        if "://" in source:
+            raise UserError(
+                f"A file cannot extend {source}. Copy the run's folder here, without checkpoints."
+            )
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._parent = _reference(source, self.path.parent)
+        self._keys = [text.partition("=")[0].strip() for text in overrides]
+        # A run can know more than its recipe says, and a path can start elsewhere when a link leads to it.
+        self._keys += self._differences()
+        if differences := self._differences():
+            raise UserError(f"A file that extends {source} cannot say these overrides of {differences[0]}.")
+
+    def write(self, settings: Settings, comment: str) -> None:
+        overrides = as_overrides(settings)
+        text = self._text(loader.amend(self._recipe, overrides), [*self._keys, *settings])
+        found = f"The fastest settings are: {' '.join(overrides)}"
+        if os.path.lexists(self.path):
+            raise UserError(f"{self.path} has appeared meanwhile, and is left as it is. {found}")
+        try:
+            storage.write(self.path, f"# {' '.join(comment.split())}\n{text}".encode())
+        except OSError:
+            log.warning("The recipe could not be written. %s", found)
+            raise
+
+    def _text(self, recipe: Recipe, keys: Sequence[str]) -> str:
+        values, layer = recipe.model_dump(mode="json"), {"extends": self._parent}
+        for key in keys:
+            _copy(values, layer, _whole(key).split("."))
+        return yaml.safe_dump(layer, sort_keys=False, allow_unicode=True)
+
+    def _differences(self) -> list[str]:
+        """The keys in which the file, read back, is not the recipe."""
+        draft = self.path.with_name(f".{uuid.uuid4().hex[:8]}.yaml")
+        try:
+            with failures.explained(str(self.path)), quietly():
+                draft.write_bytes(self._text(self._recipe, self._keys).encode())
+                ours, theirs = (schema.flatten(x.model_dump()) for x in (self._recipe, load_recipe(draft)))
+        finally:
+            draft.unlink(missing_ok=True)
+        return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
+def _reference(source: str, folder: Path) -> str:
+    """What a file in `folder` must write after `extends`."""
+    bundled = {f"{path.parent.name}/{path.stem}" for path in loader.BUNDLED.glob("*/*.yaml")}
+    if source in (*loader.bundled_recipes(), *bundled):
+        return source
+    path = Path(expand_home(source))
+    path = path / RECIPE_FILE if path.is_dir() else path
+    relative = os.path.relpath(path, folder)
+    if not ((folder / relative).is_file() and (folder / relative).samefile(path)):
+        return os.path.abspath(path)
+    return relative if relative.startswith("..") else f"./{relative}"
+
+
+def _whole(key: str) -> str:
+    """A file replaces a table, such as the corpora, where an override edits it."""
+    tables = (name for name, field in schema.fields(Recipe) if is_table(field.annotation))
+    return next((name for name in tables if key.startswith(f"{name}.")), key)
+
+
+def _copy(values: dict[str, Any], layer: dict[str, Any], key: list[str]) -> None:
+    name, *rest = key
+    if rest and isinstance(values[name], dict):
+        _copy(values[name], layer.setdefault(name, {}), rest)
+    else:
+        layer[name] = values[name]
+
+
+def run_worker(job: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """The job's answer. Raises `Failed`. Either way, the process has ended and the devices are free."""
+    if seconds <= 0:
+        raise Failed("timed_out", "no time was left for it")
+    with tempfile.TemporaryDirectory(prefix="llm-tune-") as folder:
+        question, answer, output = (Path(folder, name) for name in ("job.json", "answer.json", "output"))
+        storage.write(question, json.dumps(job).encode())
+        program = f"{_PATH}\n{PROGRAM}"
+        command = [sys.executable, "-P", "-c", program, json.dumps(sys.path), str(question), str(answer)]
+        with output.open("wb") as file, contextlib.closing(Group()) as group:
+            child = group.start(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+            try:
+                status = child.wait(seconds)
+            except subprocess.TimeoutExpired:
+                raise Failed("timed_out", f"it had not finished after {seconds:.0f} s") from None
+        if status or not answer.exists():
+            raise _death(status, output.read_text(errors="replace"))
+        found = json.loads(answer.read_text())
+    if "failure" in found:
+        raise Failed(*found["failure"])
+    return found
+
+
+def _death(status: int, output: str) -> Failed:
+    if status == -signal.SIGKILL:
+        return Failed("out_of_memory", "it was killed, as a process is when the host's memory runs out")
+    how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+    last = output.strip().rpartition("\n")[2][:_SHOWN]
+    return Failed("crashed", f"it {how}: {last}" if last else f"it {how}")
+
+
 def tune(source: str, overrides: Sequence[str], seconds: float, out: str) -> dict[str, Any]:
     deadline = time.monotonic() + seconds
-    if os.environ.get(hosts.COORDINATOR) and os.environ.get(hosts.PROCESSES) != "1":
+    if os.environ.get(COORDINATOR) and os.environ.get(PROCESSES) != "1":
         raise UserError(
-            f"`llm tune` runs on one host, and {hosts.COORDINATOR} makes this process part of a job. Run it "
+            f"`llm tune` runs on one host, and {COORDINATOR} makes this process part of a job. Run it "
             "without a launcher on one host, with train.batch_size set to that host's share."
         )
     stay_on_cpu()
@@ -33,11 +163,11 @@ def tune(source: str, overrides: Sequence[str], seconds: float, out: str) -> dic
     output, fixed = Output(out, source, overrides, recipe), fixed_keys(overrides)
     job = {"recipe": recipe.model_dump(mode="json")}
     try:
-        survey = space.Survey(**process.run(job, deadline - time.monotonic()))
+        survey = Survey(**run_worker(job, deadline - time.monotonic()))
     except Failed as failure:
         advice = " Raise --seconds." if failure.status == "timed_out" else ""
         raise UserError(f"The recipe cannot be set up here: {failure}.{advice}") from None
-    rows = space.timed_rows(survey, recipe.train.batch_size, fixed)
+    rows = timed_rows(survey, recipe.train.batch_size, fixed)
     text = "made-up text, as the recipe lacks corpora" if survey.made_up else "the recipe's corpora"
     log.info(
         "Timing steps of %d of %d sequences on %s, with %s.",
@@ -47,8 +177,8 @@ def tune(source: str, overrides: Sequence[str], seconds: float, out: str) -> dic
         text,
     )
 
-    def measure(settings: space.Settings, seconds: float, noise: bool) -> Timing:
-        return Timing(**process.run(job | {"settings": settings, "rows": rows, "noise": noise}, seconds))
+    def measure(settings: Settings, seconds: float, noise: bool) -> Timing:
+        return Timing(**run_worker(job | {"settings": settings, "rows": rows, "noise": noise}, seconds))
 
     race = Race(survey, fixed, measure, deadline - time.monotonic())
     best = race.run()
@@ -70,6 +200,6 @@ def fixed_keys(overrides: Sequence[str]) -> set[str]:
     given: dict[str, Any] = {}
     for text in overrides:
         key, _, value = text.partition("=")
-        if (key := key.strip()) in (*space.KEYS, "train", "execution"):
+        if (key := key.strip()) in (*KEYS, "train", "execution"):
             given |= schema.flatten({key: yaml.safe_load(value)})
-    return {key for key in space.KEYS if given.get(key, "auto") != "auto"}
+    return {key for key in KEYS if given.get(key, "auto") != "auto"}

@@ -1,16 +1,277 @@
-"""The process that holds the devices. It surveys a recipe or times one candidate, and then ends."""
+"""The sequences that candidates train on: the recipe's first ones, or made-up ones if it has no corpora.
+
+Finds what `llm train` would choose for a recipe on these devices, and what else could run.
+
+Times the real train step with one candidate's settings, from fresh weights.
+
+The process that holds the devices. It surveys a recipe or times one candidate, and then ends.
+"""
 
 import contextlib
+import functools
+import itertools
 import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
-from llm.autotune import survey, trial
+from llm.autotune.search import (
+    ATTENTION,
+    LAYERS,
+    LOSS_CHUNK,
+    MICROBATCH,
+    REMAT,
+    XLA,
+    Settings,
+    Survey,
+    Timing,
+    as_overrides,
+)
+from llm.config import loader
+from llm.config.model import Execution
+from llm.config.recipe import Recipe, model_config, with_vocabulary
+from llm.data.rows import Rows, key
+from llm.data.schedule import batch_schedule
+from llm.distributed import runtime, sharding
+from llm.distributed.chips import peak_flops
+from llm.distributed.malloc import keeping_freed
+from llm.distributed.mesh import describe_mesh
 from llm.errors import UserError
-from llm.experiment import runtime
-from llm.experiment.recipe import Recipe
+from llm.model import execution
+from llm.objectives.collators.base import Collator
+from llm.training import build, xla_flags
+from llm.training.build import mesh_for
+from llm.training.inputs import make_collator, open_inputs, with_known_vocabulary
+from llm.training.layout import auto
+from llm.training.layout.auto import check_fits
+from llm.training.step import StepInput, TrainState
+from llm.training.trainer import Trainer
+from llm.training.xla_flags import Options, Value, format_options, set_by_user
+
+DOCUMENT_TOKENS = 600  # on average, about as in web text; kernels that skip other documents depend on it
+
+_MFU = 0.4  # only to guess how long a step takes
+_UNKNOWN_PEAKS = {"cpu": 2e11, "gpu": 1e14, "tpu": 1e14}  # FLOP/s
+_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
+
+CHECKED_STEPS = 3  # their results are compared, and they warm the devices up
+# What rounding may change, relatively. With fp8, the scales depend on the microbatch.
+ROUNDING = {
+    "float32": {"loss": 1e-4, "grad_norm": 2e-3},
+    "bfloat16": {"loss": 2e-3, "grad_norm": 3e-2},
+    "fp8": {"loss": 1e-2, "grad_norm": 1e-1},
+}
+_OTHER_SEEDS = 3
+_DEVIATIONS = 5  # of the difference that other dropout masks make
+_SPANS = 3
+SPAN_SECONDS = 0.4
+_LEAST_STEPS = 100  # so that the checked steps are the start of a schedule, and not all of it
+
+Results = dict[str, list[float]]
+
+
+class Samples(NamedTuple):
+    recipe: Recipe
+    """With its vocabulary."""
+    collator: Collator
+    rows: Callable[[Sequence[int]], Rows]
+    made_up: bool
+
+
+def open_samples(recipe: Recipe) -> Samples:
+    corpora = recipe.data.corpora.values()
+    if corpora and all(corpus.path for corpus in corpora):
+        inputs = open_inputs(recipe)
+        return Samples(inputs.recipe, inputs.collator, inputs.dataset.rows, made_up=False)
+    recipe = with_known_vocabulary(recipe)
+    collator = make_collator(recipe, {})
+    size = max(model_config(recipe).vocab_size or 0, collator.vocabulary.tokenizer.vocab_size)
+    return Samples(
+        with_vocabulary(recipe, size), collator, functools.partial(made_up, collator), made_up=True
+    )
+
+
+def made_up(collator: Collator, positions: Sequence[int]) -> Rows:
+    """Random bytes, in documents of geometrically distributed lengths. Pairs fill their sequence."""
+    keys = np.array([key("made up", position) for position in positions], np.uint64)
+    rows, vocabulary = collator.example(len(positions))._replace(keys=keys), collator.vocabulary
+
+    def text(name: str, length: int) -> np.ndarray:
+        ids_BT = vocabulary.random(rows.uniform(name, length))
+        ends_BT = ~rows.paired[:, None] & (rows.uniform(f"{name} ends", length) < 1 / DOCUMENT_TOKENS)
+        return np.where(ends_BT, np.int32(vocabulary.eos), ids_BT)
+
+    width = rows.ids.shape[1]
+    ids = np.where(vocabulary.ordinary[rows.ids], text("text", width), rows.ids)
+    return rows._replace(ids=ids, others=text("other text", 2 * width))
+
+
+def survey(recipe: Recipe) -> Survey:
+    recipe, collator, rows, made_up = open_samples(recipe)
+    mesh = mesh_for(recipe)
+    device = mesh.devices.flat[0]
+    with jax.set_mesh(mesh):
+        trainer = auto.fit_trainer(recipe, mesh, lambda each: build.build_trainer(each, collator, rows, mesh))
+    check_fits(trainer)
+    options, batch = build.execution_of(trainer), recipe.train.batch_size
+    baseline: Settings = {
+        MICROBATCH: trainer.recipe.train.microbatch,
+        LOSS_CHUNK: options.loss_chunk,
+        XLA: list(options.xla_options),
+    }
+    if recipe.model.stacks:
+        baseline |= {REMAT: options.remat, LAYERS: options.layers}
+    if recipe.model.attends:
+        baseline[ATTENTION] = options.attention
+    ways, peak = sharding.shard_count("batch", mesh), peak_flops(device.device_kind)
+    flops = trainer.objective.flops(trainer.objective.batch(rows([0])))
+    return Survey(
+        devices=describe_mesh(mesh),
+        made_up=made_up,
+        baseline=baseline,
+        microbatches=[size for size in range(ways, batch + 1, ways) if batch % size == 0],
+        kernels=kernels(recipe, collator, device) if recipe.model.attends else [],
+        xla_changes=_xla_changes(mesh, options),
+        row_tokens=recipe.data.longest / sharding.shard_count("tokens", mesh),
+        row_seconds=max(1, flops) / (_MFU * mesh.size * (peak or _UNKNOWN_PEAKS[device.platform])),
+    )
+
+
+def kernels(recipe: Recipe, collator: Collator, device: Any) -> list[str]:
+    """Those that can take the recipe, best first."""
+    config, needs = (
+        model_config(recipe),
+        build.attention_needs(recipe, collator.batch(collator.example()), collator.lengths),
+    )
+    found = execution.candidates(recipe.execution.replace(attention="auto"), config, needs, device)
+    if needs.segments and "cudnn_packed" not in found:
+        with contextlib.suppress(UserError):
+            packed = recipe.execution.replace(attention="cudnn_packed")
+            found[1:1] = execution.candidates(packed, config, needs, device)
+    return found
+
+
+def xla_alternatives(platform: str, devices: int, current: Options) -> list[Options]:
+    """For each option that is known to help some models and hurt others, the value that it does not have."""
+
+    def flipped(name: str) -> Options:
+        return {name: not current.get(name)}
+
+    def other(name: str, first: Value, second: Value) -> Options:
+        return {name: second if current.get(name) == first else first}
+
+    if platform == "cpu":
+        orders = "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        return [other("xla_cpu_scheduler_type", *orders), other("xla_cpu_prefer_vector_width", 512, 256)]
+    if platform == "tpu":
+        found = [other("xla_tpu_scoped_vmem_limit_kib", 32768, 16384)]
+        return [*found, flipped("xla_tpu_enable_ici_ag_pipelining")] if devices > 1 else found
+    found = [flipped("xla_gpu_enable_triton_gemm"), other("xla_gpu_enable_command_buffer", "", _CUDA_GRAPHS)]
+    if devices > 1:
+        kinds = "all_gather", "reduce_scatter", "all_reduce"
+        found.append({f"xla_gpu_{kind}_combine_threshold_bytes": 1 << 30 for kind in kinds})
+        found.append(flipped("xla_gpu_enable_while_loop_double_buffering"))
+        found.append(flipped("xla_gpu_enable_latency_hiding_scheduler"))
+    return found
+
+
+def _xla_changes(mesh: Mesh, options: Execution) -> list[list[str]]:
+    """Without those that the environment would override, or that the compiler does not know."""
+    alternatives = xla_alternatives(mesh.devices.flat[0].platform, mesh.size, xla_flags.wanted(mesh, options))
+    return [
+        [f"{name}={format_options(value)}" for name, value in change.items()]
+        for change in alternatives
+        if not any(map(set_by_user, change)) and len(xla_flags.accepted(mesh, change)) == len(change)
+    ]
+
+
+def measure(recipe: Recipe, candidate: Settings, rows: int, noise: bool) -> Timing:
+    """On batches of `rows` sequences, made in advance. `noise` adds dropout's to the tolerances."""
+    recipe, collator, read, _ = open_samples(loader.amend(recipe, as_overrides(candidate)))
+    mesh = mesh_for(recipe)
+    with jax.set_mesh(mesh):
+        trainer = build.build_trainer(shortened(recipe, rows), collator, read, mesh)
+        batches = [trainer.loader.load(step).inputs for step in range(1, CHECKED_STEPS + 1)]
+        lowered, started = trainer.lower(batches[0]), time.perf_counter()
+        step = lowered.compile()
+        compile_seconds = time.perf_counter() - started
+
+        others = [_first_steps(trainer, step, batches, 1)[1]] if noise else []
+        state, first = _first_steps(trainer, step, batches)
+        with keeping_freed(sharding.on_one_cpu()) as tidy:
+            seconds = _step_seconds(step, state, batches, tidy)
+        del state  # two would not fit
+        if others and others[0] != first:
+            others += [_first_steps(trainer, step, batches, n)[1] for n in range(2, _OTHER_SEEDS + 1)]
+
+    options = build.execution_of(trainer)
+    rounding = ROUNDING["fp8" if options.fp8 else options.dtype]
+    tolerances = {name: x + _DEVIATIONS * _spread(name, first, others) for name, x in rounding.items()}
+    padding = batch_schedule(recipe).padding(
+        recipe.train.microbatch
+    )  # of a ramp's batches to whole microbatches
+    return Timing(rows * recipe.data.seq_len / seconds / padding, first, tolerances, compile_seconds)
+
+
+def shortened(recipe: Recipe, rows: int) -> Recipe:
+    """With that batch from the first step on. One that has a ramp keeps its loop of variable length."""
+    train = recipe.train
+    stages = ((rows, 1),) if train.batch_grows else None
+    steps = max(_LEAST_STEPS, batch_schedule(recipe).steps)
+    return recipe.replace(
+        train=train.replace(batch_size=rows, ramp=None, stages=stages, steps=steps, tokens=None)
+    )
+
+
+def _first_steps(
+    trainer: Trainer, step: jax.stages.Compiled, batches: Sequence[StepInput], other_masks: int = 0
+) -> tuple[TrainState, Results]:
+    """`other_masks` changes dropout's seed, and neither the weights nor the samples."""
+    state = trainer.init_state()
+    found: Results = {"loss": [], "grad_norm": []}
+    for inputs in batches:
+        seed = jax.device_put(np.uint32(trainer.recipe.train.seed ^ other_masks), inputs.seed.sharding)
+        state, results = step(state, inputs._replace(seed=seed))
+        for name, values in found.items():
+            values.append(float(results[name]))
+    return state, found
+
+
+def _step_seconds(
+    step: jax.stages.Compiled, state: TrainState, batches: Sequence[StepInput], tidy: Callable[[], None]
+) -> float:
+    """The median of several spans. As in training, a step is queued before the one before it is awaited."""
+    spans, inputs = [], itertools.cycle(batches)
+    state, results = step(state, next(inputs))  # untimed: a CPU's first takes its memory from the system
+    for _ in range(_SPANS):
+        jax.block_until_ready((state, results))
+        started, count = time.perf_counter(), 0
+        while time.perf_counter() - started < SPAN_SECONDS or not count:
+            before = results
+            state, results = step(state, next(inputs))
+            jax.block_until_ready(before)
+            tidy()
+            count += 1
+        jax.block_until_ready((state, results))
+        spans.append((time.perf_counter() - started) / count)
+    return statistics.median(spans)
+
+
+def _spread(name: str, first: Results, others: Sequence[Results]) -> float:
+    """The root mean square of the relative differences between runs, in the step where it is largest."""
+    runs = [each[name] for each in (first, *others)]
+    spreads = [0.0]
+    for values in zip(*runs, strict=True):
+        if len(values) > 1 and all(map(math.isfinite, values)) and any(values):
+            spreads.append(math.sqrt(2) * statistics.stdev(values) / abs(statistics.mean(values)))
+    return max(spreads)
 
 
 def main(question: str, answer: str) -> None:
@@ -26,8 +287,8 @@ def work(job: dict[str, Any]) -> dict[str, Any]:
         if jax.process_count() > 1:
             raise UserError("these devices span several hosts, and `llm tune` runs on one")
         if "rows" not in job:
-            return survey.survey(recipe)._asdict()
-        return trial.measure(recipe, job["settings"], job["rows"], job["noise"])._asdict()
+            return survey(recipe)._asdict()
+        return measure(recipe, job["settings"], job["rows"], job["noise"])._asdict()
     except UserError as error:
         return {"failure": ["refused", str(error).rstrip(".")]}
     except Exception as error:

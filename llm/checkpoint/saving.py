@@ -17,11 +17,20 @@ from typing import Any
 
 import jax
 
-from llm import checkpoint_files as files
-from llm import checksums, hosts, storage
-from llm.checkpoint import orbax_io
-from llm.checkpoint.verdicts import together
-from llm.hosts import memory
+from llm import checksums, storage
+from llm.checkpoint import files, orbax_io
+from llm.checkpoint.files import (
+    COMMITTED,
+    NOTES,
+    NOTES_FILE,
+    STEP_METADATA,
+    SUMS,
+    check_renames,
+    clear_unfinished,
+)
+from llm.checkpoint.orbax_io import together
+from llm.distributed import hosts
+from llm.distributed.malloc import release_freed
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
 _TREE_HANDLER = f"{_HANDLERS}.pytree_checkpoint_handler.PyTreeCheckpointHandler"
@@ -41,9 +50,9 @@ class Saver:
         together(self._prepare)
 
     def _prepare(self) -> None:
-        if hosts.is_lead():
-            files.clear_unfinished(self._folder)
-            files.check_renames(self._folder)
+        if hosts.is_process_0():
+            clear_unfinished(self._folder)
+            check_renames(self._folder)
 
     def save(
         self,
@@ -59,7 +68,7 @@ class Saver:
         """
         self.wait()
         sums = {name: checksums.of_tree(tree) for name, tree in trees.items()}
-        save = _Save(self._folder / str(step), trees, {**(notes or {}), files.SUMS: sums})
+        save = _Save(self._folder / str(step), trees, {**(notes or {}), SUMS: sums})
         try:
             together(functools.partial(save.start, trees))
         except BaseException:
@@ -90,12 +99,12 @@ class _Save:
         self._path, self._notes = path, json.dumps(notes)
         self._has_arrays = {name: bool(jax.tree.leaves(tree)) for name, tree in trees.items()}
         self._writer = orbax_io.Writer(list(trees.values()))
-        name, self._key = hosts.from_lead([together(self._begin), f"save-{uuid.uuid4().hex}"])
+        name, self._key = hosts.broadcast([together(self._begin), f"save-{uuid.uuid4().hex}"])
         self._staged = path.parent / name
 
     def _begin(self) -> str | None:
         with self._explained():
-            return files.begin(self._path, list(self._has_arrays)) if hosts.is_lead() else None
+            return files.begin(self._path, list(self._has_arrays)) if hosts.is_process_0() else None
 
     def start(self, trees: Mapping[str, Any]) -> None:
         with self._explained():
@@ -109,32 +118,32 @@ class _Save:
         except Exception:
             self.abandon()
             raise
-        if hosts.is_lead():
+        if hosts.is_process_0():
             on_commit()
 
     def abandon(self) -> None:
         with contextlib.suppress(Exception):  # the first error is the one to report
             self._writer.wait()
-        if hosts.is_lead():
+        if hosts.is_process_0():
             files.abandon(self._staged)
 
     def _wait(self) -> None:
         with self._explained():
             self._writer.wait()
-        memory.release_freed()
+        release_freed()
 
     def _commit(self) -> None:
-        if not hosts.is_lead():
+        if not hosts.is_process_0():
             return
-        handlers = dict.fromkeys(self._has_arrays, _TREE_HANDLER) | {files.NOTES: _JSON_HANDLER}
+        handlers = dict.fromkeys(self._has_arrays, _TREE_HANDLER) | {NOTES: _JSON_HANDLER}
         metadata = {"item_handlers": handlers, "commit_timestamp_nsecs": time.time_ns()}
         with self._explained():
             for name in filter(self._has_arrays.get, self._has_arrays):
                 storage.retrying(functools.partial(self._merge, self._staged / name), self._staged / name)
-            storage.write(self._staged / files.NOTES_FILE, self._notes.encode())
-            storage.write(self._staged / files.STEP_METADATA, json.dumps(metadata).encode())
+            storage.write(self._staged / NOTES_FILE, self._notes.encode())
+            storage.write(self._staged / STEP_METADATA, json.dumps(metadata).encode())
             for name in handlers:  # by which Orbax's own readers know an item to be whole
-                storage.write(self._staged / name / files.COMMITTED, b"")
+                storage.write(self._staged / name / COMMITTED, b"")
             files.commit(self._staged, self._path)
 
     def _merge(self, tree: Path) -> None:

@@ -1,25 +1,122 @@
-"""The set-up under test, and the smaller model that stands in for the recipe's."""
+"""What a check found.
 
+A folder of the checks' own, on the storage that a run would use.
+
+The set-up under test, and the smaller model that stands in for the recipe's.
+"""
+
+import contextlib
 import dataclasses
 import functools
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from llm import sharding
-from llm.experiment import runtime, settings
-from llm.experiment.build import build_objective, build_trainer, execution_of
-from llm.experiment.changes import check_hosts_agree
-from llm.experiment.estimate.workload import Workload
-from llm.experiment.inheriting import open_run_inputs
-from llm.experiment.inputs import Inputs
-from llm.experiment.recipe import Recipe
-from llm.model.config import StackConfig
+from llm import storage
+from llm.config.model import StackConfig
+from llm.config.recipe import Recipe
+from llm.config.training import FaultConfig, MeshConfig, ScheduleConfig
+from llm.distributed import hosts, runtime, sharding
+from llm.errors import UserError
 from llm.objectives.base import Objective
-from llm.training.config import FaultConfig, MeshConfig, ScheduleConfig
-from llm.training.state import TrainState, fresh_state
+from llm.pretrained.template import open_run_inputs
+from llm.training.build import build_objective, build_trainer, execution_of, mesh_for
+from llm.training.inputs import Inputs
+from llm.training.layout import auto
+from llm.training.layout.workload import Workload
+from llm.training.resume import check_hosts_agree
 from llm.training.trainer import Trainer
+
+_BYTES = 1 << 16
+
+
+class Outcome(NamedTuple):
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    """What was measured against what limit, or why nothing was."""
+    advice: str | None = None
+    """What to do about a failure."""
+    measured: float | None = None
+    limit: float | None = None
+
+
+def judged(what: str, measured: float, limit: float, advice: str, unit: str = "") -> Outcome:
+    """Passes if `measured` is at most `limit`, which NaN is not."""
+    detail = f"{what}: {_short(measured)}{unit}, limit {_short(limit)}{unit}"
+    if measured <= limit:
+        return Outcome("passed", detail, None, float(measured), float(limit))
+    return Outcome("failed", detail, advice, float(measured), float(limit))
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def skipped(why: str) -> Outcome:
+    return Outcome("skipped", why)
+
+
+class Unusable(UserError):
+    """Raised on all hosts at once."""
+
+
+def together(action: Callable[[], object]) -> None:
+    """Raises on every host if the storage fails on any."""
+    problem = None
+    try:
+        action()
+    except (UserError, OSError) as error:
+        problem = f"{hosts.name()}: {error}" if hosts.count() > 1 else str(error)
+    if problem := next(filter(None, hosts.gather(problem)), None):
+        raise Unusable(problem)
+
+
+def nearest(folder: Path) -> Path:
+    """On a disk, the folder or the first one above it that exists. A bucket needs no folders."""
+    if storage.is_remote(folder):
+        return folder
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+@contextlib.contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A new folder that every host has written to and read from. It is deleted afterwards."""
+    folder = parent / hosts.broadcast(f".llm-check-{uuid.uuid4().hex[:8]}")
+
+    def write() -> None:
+        if not storage.is_remote(folder):
+            folder.mkdir(exist_ok=True)
+        storage.write(folder / f"host-{hosts.index()}", _contents(hosts.index()))
+
+    try:
+        together(write)
+        together(lambda: _read_back(folder, (hosts.index() + 1) % hosts.count()))
+        yield folder
+    except BaseException:
+        with contextlib.suppress(UserError, OSError):
+            storage.remove_tree(folder)  # on any host, since each may have a folder of its own
+        raise
+    hosts.gather()
+    together(lambda: storage.remove_tree(folder) if hosts.is_process_0() else None)
+
+
+def _contents(host: int) -> bytes:
+    return np.random.default_rng(host).bytes(_BYTES)
+
+
+def _read_back(folder: Path, host: int) -> None:
+    name = f"host-{host}"
+    hosts.once_visible(
+        lambda: name in storage.sizes(folder),
+        f"what host {host} wrote in {folder.parent} is not there after {hosts.VISIBLE_SECONDS} s",
+    )
+    if storage.read(folder / name, 0, _BYTES) != _contents(host):
+        raise UserError(f"what host {host} wrote in {folder.parent} reads back changed")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,22 +134,24 @@ class SetUp:
         inputs = open_run_inputs(recipe)
         check_hosts_agree(inputs, None)
         runtime.configure(on_all_hosts=True)
-        mesh = settings.mesh_for(recipe)
+        mesh = mesh_for(recipe)
         with jax.set_mesh(mesh):
-            trainer = settings.fitted(
+            trainer = auto.fit_trainer(
                 inputs.recipe,
                 mesh,
-                lambda settled: build_trainer(settled, inputs.feed, inputs.stream.rows, mesh),
-                lambda open_, devices: Workload(open_, devices, build_objective(open_, inputs.feed)),
+                lambda settled: build_trainer(settled, inputs.collator, inputs.dataset.rows, mesh),
+                lambda open_, devices: Workload(open_, devices, build_objective(open_, inputs.collator)),
             )
         options = execution_of(trainer).replace(fp8=False)
-        chosen = inputs.recipe.replace(train=trainer.train, mesh=MeshConfig(**mesh.shape), execution=options)
+        chosen = inputs.recipe.replace(
+            train=trainer.recipe.train, mesh=MeshConfig(**mesh.shape), execution=options
+        )
         return cls(inputs, mesh, chosen, out)
 
     @property
     def rows(self) -> int:
         """The smallest microbatch that the mesh takes."""
-        return sharding.ways("batch", self.mesh)
+        return sharding.shard_count("batch", self.mesh)
 
     @property
     def coarse(self) -> bool:
@@ -81,14 +180,10 @@ class SetUp:
         )
 
     def objective(self, recipe: Recipe) -> Objective:
-        return build_objective(recipe, self.inputs.feed, recipe.execution)
+        return build_objective(recipe, self.inputs.collator, recipe.execution)
 
     def trainer(self, recipe: Recipe, mesh: Mesh | None = None) -> Trainer:
-        return build_trainer(recipe, self.inputs.feed, self.inputs.stream.rows, mesh or self.mesh)
-
-
-def first_state(trainer: Trainer) -> TrainState:
-    return fresh_state(trainer.objective, trainer.optimizer, trainer.abstract_state, trainer.train.seed)
+        return build_trainer(recipe, self.inputs.collator, self.inputs.dataset.rows, mesh or self.mesh)
 
 
 def placed(tree: Any, mesh: Mesh) -> Any:

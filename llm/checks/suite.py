@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from llm import hosts
-from llm.checks import attention, folder, invariance, leaks, loader, mixture, resume
-from llm.checks.outcome import Outcome
-from llm.checks.setup import SetUp
+from llm.checks.model import check_accumulation, check_attention, check_documents, check_future, check_mesh
+from llm.checks.run import check_folder, check_loader, check_mixture, check_resume
+from llm.checks.setup import Outcome, SetUp
+from llm.config.recipe import Recipe
+from llm.distributed import hosts, watchdog
 from llm.errors import Preempted, UserError, nearest
-from llm.experiment.recipe import Recipe
-from llm.experiment.settings import check_fits, quietly
-from llm.hosts import watchdog
+from llm.training.layout.auto import check_fits, quietly
 
 log = logging.getLogger(__name__)
 
+
 CHECKS: dict[str, Callable[[SetUp], Outcome]] = {
-    "folder": folder.folder,
-    "mixture": mixture.mixture,
-    "attention": attention.attention,
-    "documents": leaks.documents,
-    "future": leaks.future,
-    "mesh": invariance.mesh,
-    "accumulation": invariance.accumulation,
-    "resume": resume.resume,
-    "loader": loader.loader,
+    "folder": check_folder,
+    "mixture": check_mixture,
+    "attention": check_attention,
+    "documents": check_documents,
+    "future": check_future,
+    "mesh": check_mesh,
+    "accumulation": check_accumulation,
+    "resume": check_resume,
+    "loader": check_loader,
 }
 _WITHOUT_WEIGHTS = {"folder", "mixture"}
 
@@ -49,7 +49,7 @@ def run_checks(recipe: Recipe, out: str | None, only: Sequence[str] = ()) -> Ite
     stall = 0 if hosts.count() == 1 or stall == 0 else max(watchdog.STALL_SECONDS, stall or 0)
     for name in (name for name in CHECKS if name in (only or CHECKS)):
         with watchdog.armed(stall), quietly():
-            watchdog.doing(f"running the {name} check")
+            watchdog.heartbeat(f"running the {name} check")
             outcomes = [Outcome(*each) for each in hosts.gather(_attempt(CHECKS[name], setup))]
         yield name, next((each for each in outcomes if each.status == "failed"), outcomes[0])
 

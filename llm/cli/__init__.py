@@ -6,59 +6,37 @@ from typing import Annotated
 import typer
 
 import llm
-from llm import hosts
-from llm.cli import (
-    check,
-    console,
-    convert,
-    data,
-    eval,
-    finetune,
-    generate,
-    harness,
-    inspect,
-    launch,
-    options,
-    plan,
-    predict,
-    quickstart,
-    recipes,
-    report,
-    runs,
-    scaling,
-    tokenizer,
-    train,
-    tune,
-)
-from llm.cli.exits import exiting_on_failure
-from llm.cli.job import start_devices, take_part
-from llm.training.interrupt import deferred_signals
+from llm.cli import console, data, eval, launch, models, options, plan, scaling, train
+from llm.cli.prepare import tokenizer_app
+from llm.cli.process import exiting_on_failure, start_devices, take_part
+from llm.distributed import hosts
+from llm.distributed.hosts import deferred_signals
 
 _ON_ALL_HOSTS = ("train", "check", "generate", "eval", "finetune", "predict")
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(quickstart.quickstart)
-app.command()(recipes.recipes)
-app.add_typer(tokenizer.app, name="tokenizer")
+app.command()(train.quickstart)
+app.command()(train.recipes)
+app.add_typer(tokenizer_app, name="tokenizer")
 app.add_typer(data.app, name="data")
 app.command()(plan.plan)
-app.command()(check.check)
-app.command()(tune.tune)
+app.command()(plan.check)
+app.command()(plan.tune)
 app.command()(train.train)
-app.command()(runs.status)
-app.command()(runs.prune)
+app.command()(train.status)
+app.command()(train.prune)
 app.add_typer(launch.app, name="launch")
 app.add_typer(scaling.app, name="scaling")
-app.command()(report.report)
-app.command()(generate.generate)
+app.command()(scaling.report)
+app.command()(models.generate)
 app.command("eval")(eval.evaluate)
-app.command()(harness.harness)
-app.command()(finetune.finetune)
-app.command()(predict.predict)
-app.command()(convert.convert)
-app.command()(inspect.inspect)
+app.command()(eval.harness)
+app.command()(train.finetune)
+app.command()(eval.predict)
+app.command()(models.convert)
+app.command()(models.inspect)
 options.read_numbers(app)
 
 

@@ -11,21 +11,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from llm import failures, hosts
+from llm import failures
+from llm.distributed import hosts
 
 if TYPE_CHECKING:
-    from llm.readers import Tally
+    from llm.readers.base import ReadStats
+
 
 _STATUS_SECONDS = 10
 
 
 def say(text: str) -> None:
     """Of several hosts, only the lead speaks."""
-    if hosts.is_lead():
+    if hosts.is_process_0():
         print(printable(failures.redacted(text)), file=sys.stderr, flush=True)
 
 
-def say_left_out(tally: "Tally", paired: bool) -> None:
+def say_left_out(tally: "ReadStats", paired: bool) -> None:
     if tally.empty:
         say(f"Left out {tally.empty:,} {'pair(s) with an empty side' if paired else 'empty document(s)'}.")
     if tally.skipped:

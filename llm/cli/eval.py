@@ -1,24 +1,90 @@
-"""`llm eval`."""
+"""`llm predict`.
 
-from collections.abc import Callable
+`llm eval`.
+
+`llm harness`.
+"""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from llm import hosts, storage
+from llm import outputs, storage
 from llm.cli import console, options
 from llm.cli.options import Files
-from llm.cli.predict import counting, open_predictor
-from llm.errors import UserError
-from llm.finetuning import TaskName
-from llm.results import encoded, finite, new_file
+from llm.config.finetune import TaskName
+from llm.distributed import hosts
+from llm.errors import UserError, install_hint
+from llm.outputs import SUFFIXES, encoded, finite, json_lines, new_file
 
 if TYPE_CHECKING:
     from llm.evaluation.metrics import Result
     from llm.evaluation.task import Task
+    from llm.finetune.evaluator import Predictor
     from llm.inference.engine import Engine
 
+
 _HEADS = get_args(TaskName)
+
+
+def predict(
+    model: options.Model,
+    data: Annotated[list[str], typer.Option(metavar="FILE", help="The examples. Repeatable.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as finetune.beams=4.")
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A new .jsonl, .csv or .tsv. Default: JSON Lines, printed."),
+    ] = None,
+    task: Annotated[TaskName | None, typer.Option(help="Default: the model's.")] = None,
+    text_field: options.TextFields = None,
+    encoding: options.OtherEncoding = None,
+    special_tokens: options.SpecialTokens = None,
+    step: options.Step = None,
+    mesh: options.Mesh = None,
+) -> None:
+    """Label a file with a fine-tuned model. Each record keeps its fields, and gains a prediction."""
+    if out and hosts.is_process_0():
+        new_file(out, "--out", SUFFIXES)
+    flags = {"text_fields": text_field, "encoding": encoding, "special_tokens": special_tokens}
+    predictor = open_predictor(model, step, task, overrides or (), flags)
+    examples = predictor.read(data, labelled=False)
+    with counting() as progress:
+        predictions = predictor.predict_rows(examples, options.mesh_config(mesh), progress)
+    if not hosts.is_process_0():
+        return
+    key = "prediction"
+    while any(key in fields for fields in examples.fields):
+        key = f"new_{key}"
+    records = [{**fields, key: ours} for fields, ours in zip(examples.fields, predictions, strict=True)]
+    if out:
+        path = new_file(out, "--out")
+        storage.write(path, outputs.encoded(records, path.suffix, key))
+        console.say(f"Wrote {len(records):,} predictions to {out}.")
+    else:
+        lines = json_lines(records, escape=sys.stdout.encoding.lower() != "utf-8")
+        sys.stdout.writelines(map(console.printable, lines) if sys.stdout.isatty() else lines)
+
+
+def open_predictor(
+    model: str, step: int | None, task: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
+) -> "Predictor":
+    """`flags` are keys of `finetune`, or None where they were not given."""
+    from llm.config.loader import as_overrides
+    from llm.finetune.evaluator import Predictor
+
+    return Predictor.open(model, step, task, [*as_overrides(finetune=dict(flags)), *overrides])
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Callable[[int, int], None]]:
+    with console.progress() as update:
+        yield lambda done, total: update(done, f"{done:,} of {total:,} sequences")
 
 
 def evaluate(
@@ -64,7 +130,7 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score a model on a task, zero- or few-shot, or score its fine-tuned head."""
-    out = new_file(records, "--records") if records and hosts.is_lead() else None
+    out = new_file(records, "--records") if records and hosts.is_process_0() else None
     few_shot: dict[str, Any] = {
         "shots": shots,
         "demos": demos,
@@ -94,12 +160,12 @@ def evaluate(
         _refuse(unused, task, " Name fields as in prompt='{question}' answer='{label}'.")
 
         def load() -> "Engine":
-            from llm.experiment.serving import load_engine
+            from llm.inference.loading import load_engine
 
             return load_engine(model, step, options.mesh_config(mesh), (language, target_language))
 
         result = _run(loaded, load)
-    if not hosts.is_lead():
+    if not hosts.is_process_0():
         return
     _show(task, result, as_json)
     if out:
@@ -114,8 +180,8 @@ def _refuse(flags: dict[str, Any], task: str, advice: str = "") -> None:
 
 def _run(task: "Task", load: Callable[[], "Engine"]) -> "Result":
     from llm.evaluation import scoring
-    from llm.evaluation.context import Fitter
     from llm.evaluation.examples import check_special_tokens, read_examples
+    from llm.evaluation.scoring import Fitter
 
     examples = read_examples(task)  # a mistake in them should not wait for the model
     engine = load()
@@ -145,3 +211,20 @@ def _show(task: str, result: "Result", as_json: bool) -> None:
         for name, (value, stderr) in result.metrics.items()
     ]
     console.print_table([["examples", f"{result.examples:,}", ""], *rows])
+
+
+def harness(
+    model: options.Model,
+    arguments: Annotated[list[str], typer.Argument(metavar="-- ARGS", help="Those of `lm-eval run`.")],
+    step: options.Step = None,
+    mesh: options.Mesh = None,
+) -> None:
+    """Let lm-evaluation-harness score a model: llm harness MODEL -- --tasks NAME."""
+    if importlib.util.find_spec("lm_eval") is None:
+        raise UserError(f"This needs lm-evaluation-harness. Run: {install_hint('harness')}")
+    from llm.evaluation.harness import run
+    from llm.evaluation.scoring import Fitter
+    from llm.inference.loading import load_engine
+
+    sizes = options.mesh_config(mesh)
+    run(arguments, model, lambda: Fitter(load_engine(model, step, sizes)))

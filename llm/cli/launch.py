@@ -1,6 +1,10 @@
-"""`llm launch`."""
+"""Preflight checks of the command that `llm launch` is about to submit.
+
+`llm launch`.
+"""
 
 import contextlib
+import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,12 +12,26 @@ from typing import Annotated, Any
 
 import typer
 
+from llm.cli import console, options
 from llm.cli.options import scheduler_option
-from llm.cli.preflight import check_command
-from llm.cluster import outputs, pod, secrets
-from llm.cluster.job import Job, flags, parse_environment, parse_options, submit, this_program
 from llm.errors import UserError
-from llm.preflight import Hardware
+from llm.launchers import job, supervisor
+from llm.launchers.job import (
+    Hardware,
+    Job,
+    Paths,
+    check_tpu_vm,
+    flags,
+    leave_the_process_list,
+    parse_environment,
+    parse_options,
+    submit,
+    this_program,
+)
+
+_WITH_A_RECIPE = ("train", "check", "tune", "plan")
+_WITH_A_MODEL = ("generate", "eval", "predict", "harness")
+_ON_ONE_PROCESS = ("plan", "harness")  # and so not on the devices that the job asks for
 
 app = typer.Typer(no_args_is_help=True, help="Run any llm command on several hosts.")
 
@@ -36,6 +54,81 @@ Program = Annotated[str | None, typer.Option(metavar="PATH", help="The llm progr
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be run, and run nothing.")]
 
 
+def check_command(arguments: Sequence[str], hardware: Hardware, sees_files: bool) -> None:
+    """Raises `UserError` at what would end the llm command `arguments` once it had its devices.
+
+    `sees_files` says that this machine has the hosts' file systems. No bucket, hub or accelerator is used.
+    """
+    name, paths = arguments[0] if arguments else "", Paths(sees_files)
+    if name not in (*_WITH_A_RECIPE, "finetune", *_WITH_A_MODEL) or "--help" in arguments:
+        return
+    given = _parsed(name, arguments[1:])
+    with _leaving_the_environment():
+        from llm.distributed.runtime import stay_on_cpu
+
+        stay_on_cpu()
+        if name in _WITH_A_MODEL:
+            _check_inference(name, given, hardware, paths)
+        elif given.get("model" if name == "finetune" else "recipe"):
+            _check_training(name, given, hardware, paths)
+    if paths.unchecked:
+        more = f" and {len(paths.unchecked) - 3} more" * (len(paths.unchecked) > 3)
+        console.say(f"Not checked, as only the hosts can see it: {', '.join(paths.unchecked[:3])}{more}.")
+
+
+def _parsed(name: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """Whatever can be parsed: the launcher reports a wrong or missing flag itself."""
+    from llm.cli import app
+
+    group: Any = typer.main.get_command(app)
+    return group.commands[name].make_context(name, list(arguments), resilient_parsing=True).params
+
+
+def _check_inference(name: str, given: dict[str, Any], hardware: Hardware, paths: Paths) -> None:
+    from llm.launchers.preflight import check_mesh
+
+    if given.get("model"):
+        paths.is_here(given["model"], "the model")
+    mesh = options.mesh_config(given.get("mesh"))
+    if name not in _ON_ONE_PROCESS:
+        check_mesh(mesh, hardware)
+
+
+def _check_training(name: str, given: dict[str, Any], hardware: Hardware, paths: Paths) -> None:
+    from llm.launchers import preflight
+    from llm.launchers.preflight import check_devices, check_known_sizes, may_resume, with_inputs_checked
+
+    source, overrides = given.get("recipe"), list(given.get("overrides") or ())
+    out = None if name == "tune" else given.get("out")
+    resumes = may_resume(out, paths)
+    if name == "finetune":
+        paths.is_here(given["model"], "the model", required=not resumes)
+        for file in (*(given.get("train") or ()), *(given.get("valid") or ())):
+            paths.is_here(file, "a file of examples", required=not any(mark in file for mark in "*?["))
+    found, whole = preflight.read(source, overrides, out, paths, partly=name == "finetune")
+    if name in _ON_ONE_PROCESS:
+        return
+    if isinstance(found, dict):
+        check_known_sizes(found, hardware, whole)
+        return
+    if name == "train":
+        found = with_inputs_checked(found, paths, resumes)
+    # `tune` looks for settings that fit, and `check` runs a shallow model.
+    check_devices(found, hardware, memory=name == "train")
+
+
+@contextlib.contextmanager
+def _leaving_the_environment() -> Iterator[None]:
+    """The job inherits it, and importing JAX or opening a model sets variables."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 @app.command()
 def local(
     context: typer.Context,
@@ -47,9 +140,9 @@ def local(
     dry_run: DryRun = False,
 ) -> None:
     """Run several processes on this machine."""
-    from llm.cluster import local
+    from llm.launchers import local
 
-    secrets.leave_the_process_list(env or (), arguments)
+    leave_the_process_list(env or (), arguments)
     job = _job(context, [program] if program else this_program(), arguments, env, restarts)
     _check(arguments, local.hardware(job, processes), sees_files=True)
     if dry_run:
@@ -75,7 +168,7 @@ def slurm(
     dry_run: DryRun = False,
 ) -> None:
     """Submit a Slurm job that saves before its time limit and requeues itself."""
-    from llm.cluster import slurm
+    from llm.launchers import slurm
 
     job = _job(context, [program] if program else this_program(), arguments, env, restarts)
     job, options = job if dry_run else job.concealed(), parse_options(option or ())
@@ -126,8 +219,8 @@ def kubernetes(
     dry_run: DryRun = False,
 ) -> None:
     """Create a JobSet on GPU nodes or TPU slices."""
-    from llm.cluster import kubernetes
-    from llm.cluster.patch import read_patch
+    from llm.launchers import kubernetes
+    from llm.launchers.kubernetes import read_patch
 
     job = _job(context, [program or "llm"], arguments, env, restarts)
     if tpu is not None and gpus is not None:
@@ -164,13 +257,13 @@ def tpu_vm(
     dry_run: DryRun = False,
 ) -> None:
     """Run on all the workers of a Cloud TPU slice, and follow their output."""
-    from llm.cluster import tpu_vm
+    from llm.launchers import tpu_vm
 
-    secrets.leave_the_process_list(env or (), arguments)
+    leave_the_process_list(env or (), arguments)
     job = _job(context, [program or "llm"], arguments, env, restarts)
     target = tpu_vm.Slice(_required(tpu, "--tpu NAME", dry_run), parse_options(option or ()))
     hardware = target.hardware() if tpu else Hardware(1, None)
-    outputs.check_tpu_vm(job.out, hardware.hosts)
+    check_tpu_vm(job.out, hardware.hosts)
     _check(arguments, hardware, sees_files=False)
     if dry_run:
         print(tpu_vm.describe(job, target), end="")
@@ -182,8 +275,8 @@ def tpu_vm(
 def as_launched(arguments: Sequence[str] | None) -> Iterator[list[str]]:
     """The launchers' part in every command: a pod's supervisor, and the secrets in its arguments."""
     given = list(sys.argv[1:] if arguments is None else arguments)
-    with pod.supervised():
-        yield given if given[:1] == ["launch"] else secrets.reveal(given)
+    with supervisor.supervised():
+        yield given if given[:1] == ["launch"] else job.reveal(given)
 
 
 def _required(value: str | None, usage: str, dry_run: bool) -> str:
@@ -198,7 +291,7 @@ def _job(
 ) -> Job:
     if arguments[0] in ("llm", "launch"):
         raise UserError(f"Leave out '{arguments[0]}' after --, as in: -- train RECIPE --out RUN")
-    concealed, referred_to = secrets.conceal(arguments)
+    concealed, referred_to = job.conceal(arguments)
     name, out = "", None
     if arguments != ["--version"]:  # which parsing would answer, for this machine and not the hosts
         parsed = _parse(context.find_root().command, "llm", concealed, None)
@@ -217,4 +310,4 @@ def _parse(command: Any, name: str, arguments: list[str], parent: Any) -> Any:
 
 
 def _check(arguments: list[str], hardware: Hardware, sees_files: bool) -> None:
-    check_command(secrets.reveal(arguments), hardware, sees_files)
+    check_command(job.reveal(arguments), hardware, sees_files)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from llm import values
+from llm.config import schema
 from llm.errors import UserError
 
 if TYPE_CHECKING:
-    from llm.training.config import MeshConfig
+    from llm.config.training import MeshConfig
+
 
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A bundled name, a YAML file or a run folder.")
@@ -74,7 +75,7 @@ def scheduler_option(program: str, example: str) -> Any:
 
 
 def mesh_config(value: str | None) -> "MeshConfig":
-    from llm.experiment import serving
+    from llm.inference import loading
 
     parts = (
         [re.fullmatch(r"\s*(?:mesh\.)?(\w+)=(-?\d+)\s*", part) for part in value.split(",")] if value else []
@@ -84,7 +85,7 @@ def mesh_config(value: str | None) -> "MeshConfig":
     sizes = {part[1]: int(part[2]) for part in parts if part}
     if len(sizes) < len(parts):
         raise UserError(f"--mesh {value}: an axis is given twice; keep one.")
-    return serving.mesh_config(sizes)
+    return loading.mesh_config(sizes)
 
 
 def read_numbers(app: typer.Typer) -> None:
@@ -107,7 +108,7 @@ def _number_parser(kind: type, name: str, least: float | None, most: float | Non
         if not isinstance(text, str):  # the default
             return text
         try:
-            number = values.whole(text, name) if kind is int else values.real(text)
+            number = schema.parse_int(text, name) if kind is int else schema.parse_float(text)
         except ValueError as error:
             raise typer.BadParameter(f"{error}, got {text!r}") from None
         if least is not None and number < least:

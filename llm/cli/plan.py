@@ -1,12 +1,20 @@
-"""`llm plan`."""
+"""`llm plan`.
 
+`llm check`.
+
+`llm tune`.
+"""
+
+import collections
 import math
 from typing import Annotated, Any
 
 import typer
 
 from llm.cli import console, options
+from llm.distributed import hosts
 from llm.errors import UserError
+from llm.outputs import finite
 
 _MFU, _PRICE = 0.4, 2.0
 
@@ -15,6 +23,9 @@ Target = Annotated[str | None, typer.Option(help="Hardware, such as v5p-1024, v5
 Compile = Annotated[
     bool, typer.Option("--compile", help="Compile the step, for the compiler's memory figure and a roofline.")
 ]
+
+Out = Annotated[str, typer.Option(metavar="FILE", help="The recipe to write, which must not exist.")]
+Seconds = Annotated[float, typer.Option(help="The time limit, compiling included.")]
 Mfu = Annotated[float | None, typer.Option(help=f"The share of peak FLOP/s to assume. Default: {_MFU}.")]
 Price = Annotated[float | None, typer.Option(help=f"Dollars for one device-hour. Default: {_PRICE:g}.")]
 
@@ -29,11 +40,11 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Count a recipe's parameters and FLOPs, and lay it out on a target. Needs no data or accelerator."""
-    from llm.experiment.load import load_recipe
-    from llm.experiment.plan import plan
-    from llm.experiment.runtime import stay_on_cpu
+    from llm.api import load_recipe
+    from llm.distributed.runtime import stay_on_cpu
+    from llm.planning.counts import plan
     from llm.planning.plan import plan_for
-    from llm.planning.target import parse_target
+    from llm.planning.targets import parse_target
 
     stay_on_cpu()
     figures: dict[str, Any]
@@ -129,3 +140,63 @@ def _time(figures: dict[str, Any]) -> Rows:
         ("Device-hours", f"{figures['device_hours']:,.0f}"),
         (f"Cost at ${figures['price']:g} a device-hour", f"${figures['cost']:,.0f}"),
     ]
+
+
+def check(
+    recipe: options.RecipeName,
+    overrides: options.Overrides = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="RUN", help="The run folder to test. Nothing in it is changed.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="CHECK", help="Run just this check. Repeatable.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Test a recipe on these devices, corpora and storage before a long run."""
+    from llm.api import load_recipe
+    from llm.checks.suite import run_checks
+
+    found = {}
+    for name, outcome in run_checks(load_recipe(recipe, overrides or ()), out, only or ()):
+        found[name] = finite(outcome._asdict())
+        status = "FAILED" if outcome.status == "failed" else outcome.status
+        line = f"{status:8}{name:13}{outcome.detail}"
+        if outcome.advice:
+            line += f"\n{'':21}{outcome.advice}"
+        if as_json:
+            console.say(line)
+        elif hosts.is_process_0():
+            print(console.printable(line), flush=True)
+    counts = collections.Counter(outcome["status"] for outcome in found.values())
+    console.say(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")
+    if as_json and hosts.is_process_0():
+        console.print_json({"ok": not counts["failed"], "checks": found})
+    if counts["failed"]:
+        raise typer.Exit(1)
+
+
+def tune(
+    recipe: options.RecipeName,
+    out: Out,
+    overrides: options.Overrides = None,
+    seconds: Seconds = 1200,
+    as_json: options.Json = False,
+) -> None:
+    """Time microbatch, remat, kernels and XLA's options on these devices, and write the fastest recipe."""
+    if not 0 < seconds < math.inf:
+        raise UserError(f"--seconds is {seconds:g}, but must be a number above 0.")
+    from llm.autotune.tune import tune
+
+    figures = tune(recipe, overrides or (), seconds, out)
+    if as_json:
+        console.print_json(figures)
+        return
+    rows = [("", "Settings", "Tokens/s")]
+    for each in figures["candidates"]:
+        label = next((name for name in ("best", "baseline") if each == figures[name]), "")
+        rate = each["tokens_per_second"]
+        outcome = each["status"].replace("_", " ") if rate is None else f"{rate:,.0f}"
+        rows.append((label, " ".join(each["overrides"]), outcome))
+    console.print_table(rows, left=2)
+    print(f"\nWrote {out}. Give it to `llm train` as the recipe.")

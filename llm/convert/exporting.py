@@ -5,19 +5,20 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llm.convert import files, rewrites, tokenizer_files
-from llm.convert.architecture import Architecture, Flat
-from llm.convert.catalogue import ARCHITECTURES
-from llm.convert.computation import computation, differences, spelled, unchecked
-from llm.convert.encoders import RoBERTa
+from llm.config.model import ModelConfig
+from llm.config.objective import ObjectiveConfig
+from llm.convert import files, rewrites
+from llm.convert.architectures import ARCHITECTURES
+from llm.convert.architectures.base import Architecture, Flat, WeightMapping, links
+from llm.convert.architectures.encoders import RoBERTa
 from llm.convert.importing import choose
-from llm.convert.rules import Link, links
-from llm.convert.stored import Description, StoredModel, slots
+from llm.convert.rewrites import computation, differences, spelled, unchecked
+from llm.convert.stored import Description, StoredModel, weight_shapes
+from llm.convert.tokenizers import token_ids, write_tokenizer
 from llm.errors import UserError
-from llm.model.config import ModelConfig
-from llm.objectives.config import ObjectiveConfig
 
 log = logging.getLogger(__name__)
+
 
 GENERATOR = "generator"
 _OF_A_HEAD = (
@@ -61,13 +62,13 @@ class Export(NamedTuple):
             log.info(
                 "%s has %s, so some weights are rewritten to compute the same.", self.class_name, settings
             )
-        return self._replace(model=rewrites.apply(self.model, self.changes), changes={})
+        return self._replace(model=rewrites.apply_rewrites(self.model, self.changes), changes={})
 
-    def links(self) -> tuple[list[Link], list[str]]:
+    def links(self) -> tuple[list[WeightMapping], list[str]]:
         model = self.model
         held = {
             name: slot
-            for name, slot in slots(model.config, model.description.head).items()
+            for name, slot in weight_shapes(model.config, model.description.head).items()
             if name in model.weights
         }
         return links(self.architecture.table(model.config, self.task), held)
@@ -94,7 +95,7 @@ def plan(model: StoredModel, preferred: Architecture | None = None) -> Export:
             f"{best.architecture.model_type}, cannot have {' or '.join(best.obstacles)}. "
             "--to safetensors exports any model, with its config."
         )
-    if isinstance(best.architecture, RoBERTa) and (ids := tokenizer_files.token_ids(model)):
+    if isinstance(best.architecture, RoBERTa) and (ids := token_ids(model)):
         if (padding := ids["pad_token_id"]) is None:
             raise UserError(
                 "transformers' RoBERTa counts positions from the padding token's id, and this model's "
@@ -122,7 +123,7 @@ def _attempt(architecture: Architecture, model: StoredModel) -> Export:
         export.obstacles.append("an output layer")
     predicts &= architecture.language_model is not None
     for key, (value, wanted) in differences(config, target, predicts).items():
-        if rewrite := rewrites.find(key, value, wanted, target):
+        if rewrite := rewrites.find_rewrites(key, value, wanted, target):
             export.changes[key] = (rewrite, wanted)
         else:
             export.obstacles.append(f"model.{key}={spelled(value)}")
@@ -147,7 +148,7 @@ def generator(model: StoredModel) -> StoredModel | None:
     config: ModelConfig = description.objective.generator(model.config)
     weights = {
         name: model.weights.get(name.replace("backbone", GENERATOR, 1)) or model.weights[name]
-        for name in slots(config)
+        for name in weight_shapes(config)
         if name.startswith("backbone/")
     }
     return model.changed(weights, model=config, objective=ObjectiveConfig(kind="masked"))
@@ -177,7 +178,7 @@ def write(export: Export, folder: Path, shard_bytes: int, progress: files.Progre
         ):
             copies = (each for each in (names, *aliases) if each != written and each[0] not in model.carried)
             entries += [(each, weight) for each in copies]
-    tokenizer_files.write(model, folder)
+    write_tokenizer(model, folder)
     files.write_tensors(folder, entries, shard_bytes, progress)
     files.write_json(folder / files.CONFIG, _config(export))
 
@@ -205,7 +206,7 @@ def _config(export: Export) -> dict[str, Any]:
         config |= {"is_encoder_decoder": len(architecture.stacks) == 2}
         for keys, rate in zip(architecture.dropout, description.dropout or (), strict=False):
             config |= dict.fromkeys(keys, rate)
-    config |= tokenizer_files.token_ids(model)
+    config |= token_ids(model)
     if (head := description.head) and (description.task or not description.origin):
         config |= architecture.heads[head.task].fixed
         if head.task in ("classify", "tag"):

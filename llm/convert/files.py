@@ -1,9 +1,13 @@
-"""Safetensors files, whole or in shards, and the files that go with them."""
+"""Safetensors files, whole or in shards, and the files that go with them.
+
+A converted folder: any model's weights under our names, as safetensors, with a config and a tokenizer.
+"""
 
 import contextlib
 import hashlib
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,10 +15,12 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import pydantic
 import safetensors
 
 from llm import failures, hub, storage
-from llm.convert.stored import Weight
+from llm.config.migrations import FORMATS, migrate
+from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, StoredModel, Weight, weight_shapes
 from llm.errors import UserError
 from llm.tokenizer.template import CHAT_TEMPLATE, GENERATION_CONFIG, MORE_CHAT_TEMPLATES
 
@@ -29,11 +35,14 @@ PICKLE_ADVICE = (
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _OTHERS = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
-_DTYPES = {code: np.dtype(kind) for code, kind in (_FLOATS | _OTHERS).items()}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 Entry = tuple[Sequence[str], Weight]  # a name for each of the weight's parts
 Progress = Callable[[int, int], None]  # bytes written, and in all
+
+_CARRIED = "carried:"
+_LAYER = re.compile(rf"({STACKED.pattern})(\d+)/(.*)")
+_DTYPES = {code: np.dtype(kind) for code, kind in (_FLOATS | _OTHERS).items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -151,3 +160,60 @@ def copy_companions(source: Path, folder: Path) -> None:
     for path in (path for pattern in COMPANIONS for path in source.glob(pattern)):
         (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
+
+
+class Converted(StoredModel):
+    """One that was read from such a folder."""
+
+
+def write_converted(model: StoredModel, folder: Path, shard_bytes: int, progress: Progress) -> None:
+    entries = [(_names(name, weight.layers), weight) for name, weight in model.weights.items()]
+    entries += [([_CARRIED + name], weight) for name, weight in model.carried.items()]
+    if model.has_imported_tokenizer:
+        copy_companions(model.folder, folder)
+    elif model.tokenizer:
+        model.tokenizer.save(folder)
+    write_tensors(folder, entries, shard_bytes, progress)
+    write_json(folder / CONFIG, {"format": FORMATS["model"]} | model.description.model_dump(mode="json"))
+
+
+def _names(name: str, layers: int | None) -> list[str]:
+    """A tensor for each layer, so that no file has to be larger than a layer's matrix."""
+    return [name] if layers is None else [STACKED.sub(rf"\g<0>{n}/", name) for n in range(layers)]
+
+
+def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredModel:
+    config = migrate(config, "model", name)
+    del config["format"]
+    try:
+        description = Description.model_validate(config)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        parts = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise UserError(f"{folder / CONFIG} is damaged: {': '.join(filter(None, parts))}") from None
+
+    weights, carried = {}, {}
+    layers: dict[str, dict[int, Weight]] = {}
+    for key, tensor in read_tensors(folder, name).items():
+        if key.startswith(_CARRIED):
+            carried[key.removeprefix(_CARRIED)] = tensor
+        elif match := _LAYER.fullmatch(key):
+            layers.setdefault(match[1] + match[5], {})[int(match[4])] = tensor
+        else:
+            weights[key] = tensor
+    for key, found in layers.items():
+        if max(found) >= len(found) or len({tensor.part for tensor in found.values()}) > 1:
+            raise UserError(f"{name} is damaged: {key} lacks a layer, or has one of another shape.")
+        weights[key] = Weight.stack([found[n] for n in range(len(found))])
+    _check(name, description, weights)
+    return Converted(name, folder, description, weights, carried)
+
+
+def _check(name: str, description: Description, weights: dict[str, Weight]) -> None:
+    expected = weight_shapes(description.model, description.head)
+    for key in sorted(expected.keys() | weights.keys()):
+        if key.startswith(("backbone/", "head/")) and (key in weights or not key.startswith(OUTPUT_LAYER)):
+            slot, weight = expected.get(key), weights.get(key)
+            if not (slot and weight and (slot.part, slot.layers) == (weight.part, weight.layers)):
+                found = f"has the shape {weight.shape}" if weight else "is missing"
+                raise UserError(f"The weights of {name} do not fit its {CONFIG}: {key} {found}.")

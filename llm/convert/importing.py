@@ -7,16 +7,16 @@ from typing import Any
 
 import pydantic
 
+from llm.config.model import HeadConfig, ModelConfig
 from llm.convert import files
-from llm.convert.architecture import TASKS, Architecture, Unsupported
-from llm.convert.catalogue import ARCHITECTURES
-from llm.convert.computation import computation, sections
-from llm.convert.rules import Link, links
-from llm.convert.stored import OUTPUT_LAYER, Description, Origin, StoredModel, Weight, slots
+from llm.convert.architectures import ARCHITECTURES
+from llm.convert.architectures.base import TASKS, Architecture, Unsupported, WeightMapping, links
+from llm.convert.rewrites import computation, sections
+from llm.convert.stored import OUTPUT_LAYER, Description, Origin, StoredModel, Weight, weight_shapes
 from llm.errors import UserError
-from llm.model.config import HeadConfig, ModelConfig
 
 log = logging.getLogger(__name__)
+
 
 # What older files hold and transformers does not read: masks and frequencies that it makes anew, and a
 # position bias that T5's cross-attention never had a use for.
@@ -83,7 +83,7 @@ def read(name: str, folder: Path, config: dict[str, Any]) -> StoredModel:
     model = model.replace(**architecture.read_tensors(model, set(tensors.names)))
     head = _head(architecture, task, config, tensors) if task else None
 
-    found, _ = links(architecture.table(model, task), slots(model, head))
+    found, _ = links(architecture.table(model, task), weight_shapes(model, head))
     named = str(config.get("architectures"))
     for group in _OPTIONAL:
         members = [link for link in found if link.ours[0].startswith(group)]
@@ -116,7 +116,7 @@ class _Tensors:
             if self.names.setdefault(plain, key) != key:
                 raise UserError(f"{name} holds one tensor twice, as {self.names[plain]} and as {key}.")
 
-    def has(self, link: Link) -> bool:
+    def has(self, link: WeightMapping) -> bool:
         return any(spelling in self.names for spelling in next(link.names()))
 
     def shape(self, plain: str) -> tuple[int, ...]:
@@ -124,7 +124,7 @@ class _Tensors:
             raise UserError(f"{self._name} lacks the tensor {plain}, which its {files.CONFIG} calls for.")
         return self._left[self.names[plain]].shape
 
-    def take(self, link: Link, prefix: str) -> list[Weight]:
+    def take(self, link: WeightMapping, prefix: str) -> list[Weight]:
         taken = []
         for spellings, (usual, *_) in zip(link.names(), link.names(prefix), strict=True):
             first, *others = [spelling for spelling in spellings if spelling in self.names] or spellings

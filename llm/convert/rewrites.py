@@ -1,4 +1,6 @@
-"""Other weights for the same function, for an architecture whose settings differ from the model's.
+"""What a model computes, as flat settings that can be compared whichever way they were spelled.
+
+Other weights for the same function, for an architecture whose settings differ from the model's.
 
 Each takes the model, a setting's key, and the value that it must have.
 """
@@ -8,14 +10,86 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from flax import traverse_util
 
-from llm.convert.computation import computation, sections
-from llm.convert.rules import FUSED
-from llm.convert.stored import OUTPUT_LAYER, TABLE, StoredModel, Weight, slots
-from llm.model.config import ModelConfig
+from llm.config.model import ModelConfig, StackConfig
+from llm.convert.architectures.base import FUSED, Flat
+from llm.convert.stored import OUTPUT_LAYER, TABLE, StoredModel, Weight, weight_shapes
+
+OUTPUT_KEYS = (
+    "tie_embeddings",
+    "output_transform",
+    "output_activation",
+    "output_bias",
+    "scale_logits",
+    "logit_scale",
+)
+_STACKS = ("encoder", "decoder")
+_ONLY_WITH = {
+    "learned": ("position_offset",),
+    "rotary": ("rotary_base", "rotary_fraction", "rotary_scaling"),
+    "bucketed": ("buckets", "bucket_distance"),
+}
 
 _OUTPUT_TABLE = "backbone/unembedding/embedding"
 _SHIFT = 0.25  # any value but 0 gives the same function; a small one costs a narrow type the least precision
+
+
+Rewrite = Callable[[StoredModel, str, Any], StoredModel]
+
+
+def sections(settings: Flat) -> dict[str, Any]:
+    """Nested, as `ModelConfig` takes them."""
+    return traverse_util.unflatten_dict(settings, sep=".")
+
+
+def unchecked(settings: Flat) -> ModelConfig:
+    """Only for comparing: the settings need not be consistent."""
+    nested = sections(settings)
+    stacks: Any = {name: StackConfig.model_construct(**nested[name]) for name in _STACKS if name in nested}
+    return ModelConfig.model_construct(**nested | stacks)
+
+
+def computation(model: ModelConfig) -> Flat:
+    """Every setting but the initialisation, with none left unset."""
+    settings = {key: value for key, value in model if key not in ("init", "init_std", "mup", *_STACKS)}
+    settings |= {
+        "logit_scale": model.logit_factor,
+        "embedding_width": model.table_width,
+        "always_project": model.always_project and model.table_width == model.width,
+        "output_activation": model.output_activation or (model.last.activation if model.stacks else None),
+    }
+    for name, stack in model.stacks.items():
+        own = dict(stack) | {"mlp_width": model.mlp_width(stack)}
+        _, own["kv_heads"], own["head_width"] = model.heads(stack)
+        own["qkv_bias"], own["attention_bias"] = stack.attention_biases
+        settings |= {f"{name}.{key}": value for key, value in own.items()}
+    return settings
+
+
+def differences(
+    one: ModelConfig, other: ModelConfig, output_layer: bool = True
+) -> dict[str, tuple[Any, Any]]:
+    """Both values of each setting that makes the two compute differently, in the stacks that both have."""
+    ours, theirs = computation(one), computation(other)
+    idle = set() if output_layer else set(OUTPUT_KEYS)
+    if not (one.output_transform and other.output_transform):
+        idle.add("output_activation")
+    if not all(any(stack.positions == "learned" for stack in each.stacks.values()) for each in (one, other)):
+        idle.add("max_positions")
+    for name in _STACKS:
+        for kind, keys in _ONLY_WITH.items():
+            if not ours.get(f"{name}.positions") == theirs.get(f"{name}.positions") == kind:
+                idle |= {f"{name}.{key}" for key in keys}
+    shared = [key for key in ours if key in theirs and key not in idle]
+    return {key: (ours[key], theirs[key]) for key in shared if ours[key] != theirs[key]}
+
+
+def spelled(value: Any) -> str:
+    """As in a recipe."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(spelled, value))}]"
+    return "null" if value is None else str(value).lower()
 
 
 def _with(model: StoredModel, key: str, value: Any, weights: dict[str, Weight]) -> StoredModel:
@@ -36,7 +110,7 @@ def _neutral(model: StoredModel, key: str, value: Any) -> StoredModel:
     def parts(shape: tuple[int, ...], layers: int | None, matrix: bool) -> Any:
         return iter([np.eye(shape[0], dtype=dtype) if matrix else np.zeros(shape, dtype)] * (layers or 1))
 
-    for name, (part, layers, _) in slots(model.config).items():
+    for name, (part, layers, _) in weight_shapes(model.config).items():
         if name.startswith("backbone/") and (has_output or not name.startswith(OUTPUT_LAYER)):
             made = functools.partial(parts, part, layers, name.endswith("/kernel"))
             model.weights.setdefault(name, Weight(part, dtype, made, layers))
@@ -115,12 +189,11 @@ def _scale_last_norm(model: StoredModel, key: str, value: Any) -> StoredModel:
     return _with(model, key, value, model.weights | scaled)
 
 
-Rewrite = Callable[[StoredModel, str, Any], StoredModel]
 # In the order in which they must be applied.
 _ORDER = (_neutral, _scale_queries, _absorb_biases, move_positions, _untie, _scale_output, _scale_last_norm)
 
 
-def find(key: str, ours: Any, theirs: Any, target: ModelConfig) -> Rewrite | None:
+def find_rewrites(key: str, ours: Any, theirs: Any, target: ModelConfig) -> Rewrite | None:
     """What would take a setting from our value to theirs."""
     match key.rpartition(".")[2], ours, theirs:
         case "bias" | "attention_bias" | "qkv_bias" | "output_bias" | "always_project" | "token_types", 0, 1:
@@ -141,7 +214,7 @@ def find(key: str, ours: Any, theirs: Any, target: ModelConfig) -> Rewrite | Non
     return None
 
 
-def apply(model: StoredModel, changes: dict[str, tuple[Rewrite, Any]]) -> StoredModel:
+def apply_rewrites(model: StoredModel, changes: dict[str, tuple[Rewrite, Any]]) -> StoredModel:
     for key, (rewrite, value) in sorted(changes.items(), key=lambda change: _ORDER.index(change[1][0])):
         model = rewrite(model, key, value)
     return model

@@ -14,18 +14,19 @@ import numpy as np
 import pydantic
 from flax import traverse_util
 
+from llm.config.finetune import TaskConfig
+from llm.config.model import HeadConfig, ModelConfig
+from llm.config.objective import ObjectiveConfig
+from llm.config.schema import Config, flatten
 from llm.errors import UserError
-from llm.finetuning.config import TaskConfig
 from llm.model import transformer
-from llm.model.config import HeadConfig, ModelConfig
 from llm.model.heads import Classifier, detector, sentence_classifier
-from llm.objectives.config import ObjectiveConfig
-from llm.schema import Config, flatten
 from llm.tokenizer import HOW_TO_GET_ONE, Tokenizer, find_recorded, find_tokenizer, load_stored
 from llm.tokenizer.template import TokenTemplate
 from llm.types import Params
 
 log = logging.getLogger(__name__)
+
 
 STACKED = re.compile(r"^(backbone|generator)/(encoder|decoder)/layers/")
 TABLE = "backbone/embedding/embedding"
@@ -113,7 +114,7 @@ class Description(Config):
         return self
 
 
-class Slot(NamedTuple):
+class WeightShape(NamedTuple):
     """What a weight must look like."""
 
     part: tuple[int, ...]
@@ -129,14 +130,14 @@ def classifiers(model: ModelConfig, head: HeadConfig | None) -> dict[str, Classi
 
 
 @functools.lru_cache
-def slots(model: ModelConfig, head: HeadConfig | None = None) -> dict[str, Slot]:
+def weight_shapes(model: ModelConfig, head: HeadConfig | None = None) -> dict[str, WeightShape]:
     """For the backbone, and for each of the `classifiers`."""
     modules = classifiers(model, head).items()
     named = jax.eval_shape(lambda: {name: each.named_weights(jax.random.key(0)) for name, each in modules})
     found = {}
     for name, leaf in flat({"backbone": transformer.named_shapes(model)} | named).items():
         shape, stacked = leaf.value.shape, leaf.role.stacked
-        found[name] = Slot(shape[stacked:], shape[0] if stacked else None, leaf.role.inputs)
+        found[name] = WeightShape(shape[stacked:], shape[0] if stacked else None, leaf.role.inputs)
     return found
 
 
@@ -158,7 +159,7 @@ class StoredModel:
     @property
     def has_output_layer(self) -> bool:
         objective = self.description.objective
-        needed = {name for name in slots(self.config) if name.startswith(OUTPUT_LAYER)}
+        needed = {name for name in weight_shapes(self.config) if name.startswith(OUTPUT_LAYER)}
         return needed <= self.weights.keys() and not (objective and objective.kind == "replaced_token")
 
     def check_has_a_stack(self) -> None:

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from llm.convert.stored import StoredModel, classifiers, nested
-from llm.convert.templates import stored_template
-from llm.convert.tokenizer_files import SAMPLES
+from llm.convert.tokenizers import SAMPLES, stored_template
 from llm.errors import UserError
 from llm.model import transformer
 from llm.types import Params, Tokens

@@ -25,10 +25,11 @@ from datatrove.pipeline.base import PipelineStep
 from loguru import logger
 
 from llm import failures, storage
-from llm.curation.duplicates import data_folder
+from llm.curation.dedup import data_folder
 from llm.curation.job import Job
-from llm.data import workers
+from llm.distributed import hosts
 from llm.errors import Fault, UserError
+from llm.prepare import workers
 
 logger.disable("datatrove")  # Each worker imports this module to unpickle its step.
 
@@ -109,7 +110,7 @@ class Executor:
 
     def run(self, phase: Phase, job: Job, most: int, tick: Callable[[], None]) -> None:
         """In at most `most` tasks. `tick` is called now and then, for showing progress."""
-        usual = workers.cores() if self.kind == "local" else most
+        usual = hosts.cores() if self.kind == "local" else most
         tasks = min(most, self.tasks or self.workers or usual)
         at_once, step, unfinished = min(tasks, self.workers or usual), _Step(phase, job), None
         if self.kind != "local":

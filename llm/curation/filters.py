@@ -1,17 +1,32 @@
-"""The rules that look at one document's text: its language, and Gopher's two sets."""
+"""GPT-3's quality filter: logistic regression on hashed term frequencies, and the keep rule.
 
-from collections.abc import Callable
+A model remembers that its raw examples were raw, and would remove them for that alone. So documents fall into
+two folds, and each is scored by a model that was trained on the other.
 
+The rules that look at one document's text: its language, and Gopher's two sets.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 import pycld2
 import regex
+import threadpoolctl
 from datatrove.data import Document
 from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
 from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
 from datatrove.utils.word_tokenizers import WordTokenizer
 
-from llm.curation import words
-from llm.curation.settings import Language, Quality, Repetition, Settings
+from llm.curation.config import Language, Quality, Repetition, Settings
+from llm.curation.dedup import WORD, utf8
 from llm.errors import UserError, nearest
+
+_FEATURES = 1 << 18  # as in Spark's HashingTF
+WINDOW = 10_000  # characters. A longer text is scored in pieces, so that its length says nothing.
+_PENALTY = 0.01  # on half the squared weights, against the summed loss
 
 _UNSPACED = {"zh", "ja", "th", "lo", "km", "my", "bo", "dz"}
 _RENAMED = {"iw": "he", "jw": "jv"}  # CLD2 has the codes that ISO withdrew
@@ -34,6 +49,69 @@ _RULES = {
     **{f"top_{n}_gram": f"top_{n}_gram" for n in range(2, 5)},
     **{f"duplicated_{n}_n_grams": f"repeated_{n}_grams" for n in range(5, 11)},
 }
+
+
+def _features(text: str) -> tuple[np.ndarray, np.ndarray]:
+    terms = np.fromiter((zlib.crc32(utf8(term)) % _FEATURES for term in WORD.findall(text.lower())), np.int32)
+    present, counts = np.unique(terms, return_counts=True)
+    return present, counts / np.linalg.norm(counts)
+
+
+def _sigmoid(logits: Any) -> Any:
+    return (1 + np.tanh(logits / 2)) / 2
+
+
+def fold(text: str) -> int:
+    return zlib.crc32(utf8(text)) % 2
+
+
+def score(models: np.ndarray, text: str) -> float:
+    """The probability that it is from the good corpus. A model's last weight is the bias."""
+    weights, count = models[fold(text)], math.ceil(len(text) / WINDOW)
+    windows = (_features(text[n * len(text) // count : (n + 1) * len(text) // count]) for n in range(count))
+    return float(_sigmoid(np.mean([weights[at] @ values for at, values in windows]) + weights[-1]))
+
+
+def keeps(score: float, shape: float, generator: np.random.Generator) -> bool:
+    """With probability (2 - score)^-shape: NumPy's Pareto draw is Lomax, and starts at 0."""
+    return generator.pareto(shape) > 1 - score
+
+
+def train_classifier(
+    good: Sequence[tuple[int, str]], raw: Sequence[tuple[int, str]]
+) -> tuple[np.ndarray, float]:
+    """From folds and texts: a model for each fold, and their held-out accuracy, averaged over the classes."""
+    from scipy import sparse
+
+    folds, texts = zip(*good, *raw, strict=True)
+    columns, values = zip(*map(_features, texts), strict=True)
+    used = np.unique(flat := np.concatenate(columns))
+    ends = np.cumsum([0, *map(len, columns)])
+    matrix = sparse.csr_array((np.concatenate(values), used.searchsorted(flat), ends))
+    labels = np.repeat([1, 0], [len(good), len(raw)])
+    models, right = np.zeros((2, _FEATURES + 1)), np.zeros(len(labels), bool)
+    for number, model in enumerate(models):
+        held = np.array(folds) == number
+        model[np.append(used, -1)] = _fit(matrix[~held], labels[~held])
+        right[held] = (matrix[held] @ model[used] + model[-1] > 0) == labels[held]
+    return models, float(np.mean([right[labels == label].mean() for label in (0, 1)]))
+
+
+def _fit(x: Any, y: np.ndarray) -> np.ndarray:
+    from scipy import optimize
+
+    importance = len(y) / 2 / np.bincount(y)[y]  # The classes weigh the same.
+
+    def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = parameters[:-1]
+        logits = x @ weights + parameters[-1]
+        errors = importance * (_sigmoid(logits) - y)
+        value = importance @ (np.logaddexp(0, logits) - y * logits) + _PENALTY / 2 * weights @ weights
+        return value, np.append(errors @ x + _PENALTY * weights, errors.sum())
+
+    # Threads would make the sums depend on the machine, and on a busy one they are many times slower.
+    with threadpoolctl.threadpool_limits(1):
+        return optimize.minimize(loss, np.zeros(x.shape[1] + 1), jac=True, method="L-BFGS-B").x
 
 
 def _code(cld2: str) -> str:
@@ -75,7 +153,7 @@ class _Words(WordTokenizer):
         return [(0, len(text))]
 
 
-_SPACED, _BY_CHARACTER = _Words(str.split), _Words(words.WORD.findall)
+_SPACED, _BY_CHARACTER = _Words(str.split), _Words(WORD.findall)
 
 
 def _quality(rules: Quality, english: bool, spaced: bool) -> BaseFilter:

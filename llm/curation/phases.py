@@ -14,13 +14,14 @@ from typing import IO, Any
 import numpy as np
 import pydantic_core
 
-from llm.curation import classifier, contamination, duplicates, words
-from llm.curation.contamination import TestIndex
-from llm.curation.filters import Filters
+from llm.curation import dedup, filters
+from llm.curation import filters as curation_filters
+from llm.curation.config import STAGES
+from llm.curation.dedup import BUCKETS, Clusters, Keys, TestIndex, find_pairs, read_pairs
+from llm.curation.filters import WINDOW, Filters, train_classifier
 from llm.curation.job import Job, Place
-from llm.curation.settings import STAGES
 from llm.errors import UserError
-from llm.readers.base import Document, Record, Tally
+from llm.readers.base import Document, ReadStats, Record
 from llm.readers.fields import find_key
 
 # A part's verdicts are an array of places in this list, one for each record.
@@ -29,8 +30,8 @@ _KEPT = 0
 SAMPLES, _SAMPLE_CHARACTERS = 3, 400
 
 
-def _load(record: Record, tally: Tally) -> Document | None:
-    """None if it is skipped. Unlike `Tally.load` it gives empty documents, which belong in removed/."""
+def _load(record: Record, tally: ReadStats) -> Document | None:
+    """None if it is skipped. Unlike `ReadStats.load` it gives empty documents, which belong in removed/."""
     skipped = tally.skipped
     return tally.load(record) or (None if tally.skipped > skipped else record.load())
 
@@ -47,14 +48,14 @@ def sample(job: Job, rank: int, tasks: int) -> None:
         # More than a part's share, in case its documents are shorter than the others'.
         most = min(wanted, -(-4 * wanted // job.plans[corpus].expected_parts))
         for place, part in job.parts("sample", corpus, rank, tasks):
-            generator, tally = job.generator(place, 1 + purpose), Tally(job.skip_bad)
+            generator, tally = job.generator(place, 1 + purpose), ReadStats(job.skip_bad)
             chosen: list[tuple[float, int, str]] = []
             for record in part:
                 ticket, where = generator.random(2)
                 if (document := tally.load(record)) and (text := document.text.strip()):
-                    start = int(where * max(0, len(text) - classifier.WINDOW))
-                    window = text[start : start + classifier.WINDOW]
-                    heapq.heappush(chosen, (-ticket, classifier.fold(document.text), window))
+                    start = int(where * max(0, len(text) - WINDOW))
+                    window = text[start : start + WINDOW]
+                    heapq.heappush(chosen, (-ticket, filters.fold(document.text), window))
                     if len(chosen) > most:
                         heapq.heappop(chosen)
             job.finish("sample", place, part, chosen=chosen, tally=dataclasses.asdict(tally))
@@ -71,7 +72,7 @@ def train(job: Job, rank: int, tasks: int) -> None:
                 f"{flag} has too few distinct documents for the classifier ({len(samples[-1])} sampled). "
                 "For text files, see --split. To do without it, add --set classifier=off."
             )
-    models, accuracy = classifier.train(*samples)
+    models, accuracy = train_classifier(*samples)
     job.save("classifier.npy", models)
     job.save(
         "classifier.json", {"good": len(samples[0]), "raw": len(samples[1]), "held_out_accuracy": accuracy}
@@ -86,7 +87,7 @@ def judge(job: Job, rank: int, tasks: int) -> None:
     index = _test_index(job) if settings.test_overlap or settings.decontamination else None
     for corpus in ("input", "against"):
         for place, part in job.parts("judge", corpus, rank, tasks):
-            generator, tally, keys = job.generator(place, 0), Tally(job.skip_bad), duplicates.Keys(settings)
+            generator, tally, keys = job.generator(place, 0), ReadStats(job.skip_bad), Keys(settings)
             verdicts, matches = bytearray(), array.array("q")
             for number, record in enumerate(part):
                 rule: str | None = None
@@ -96,9 +97,11 @@ def judge(job: Job, rank: int, tasks: int) -> None:
                 elif corpus == "against":
                     rule = "too_large" if len(text) > settings.max_characters else None
                 elif not (rule := filters.broken_rule(text)) and (keep := settings.classifier):
-                    kept = classifier.keeps(classifier.score(models, text), keep.pareto_shape, generator)
+                    kept = curation_filters.keeps(
+                        curation_filters.score(models, text), keep.pareto_shape, generator
+                    )
                     rule = None if kept else "classifier"
-                hashed = words.hashed("" if rule else text)
+                hashed = dedup.hashed("" if rule else text)
                 if index and len(hashed) and corpus == "input":
                     if overlap := settings.test_overlap:
                         rule = "test_overlap" if index.overlap(hashed) > overlap.threshold else None
@@ -123,9 +126,9 @@ def pair(job: Job, rank: int, tasks: int) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS has no hard limit, and refuses that as the soft one
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The merge opens a file for each part.
-    for bucket in range(rank, duplicates.BUCKETS, tasks):
+    for bucket in range(rank, BUCKETS, tasks):
         if not (job.work / f"pair/{bucket}.json").exists():
-            duplicates.find_pairs(job.work / "keys", job.work / "pairs", bucket)
+            find_pairs(job.work / "keys", job.work / "pairs", bucket)
             job.save(f"pair/{bucket}.json", True)
 
 
@@ -139,15 +142,15 @@ def settle(job: Job, rank: int, tasks: int) -> None:
             numbers[place] = range(total, total := total + result["records"])
     starts = np.zeros(max(map(job.number, numbers)) + 1, np.int64)
     starts[list(map(job.number, numbers))] = [each.start for each in numbers.values()]
-    clusters = duplicates.Clusters(job.work / "clusters", total, job.settings.seed, others)
+    clusters = Clusters(job.work / "clusters", total, job.settings.seed, others)
     ours = {place: each for place, each in numbers.items() if place.corpus == "input"}
 
     for source, rule, buckets in (
         ("judge", "exact_duplicate", [0]),
-        ("settle", "near_duplicate", range(1, duplicates.BUCKETS)),
+        ("settle", "near_duplicate", range(1, BUCKETS)),
     ):
         for bucket in buckets:
-            for pairs in duplicates.read_pairs(job.work / "pairs", bucket, starts):
+            for pairs in read_pairs(job.work / "pairs", bucket, starts):
                 clusters.join(pairs)
         for place, each in ours.items():
             verdicts, documents = (
@@ -210,7 +213,7 @@ def write(job: Job, rank: int, tasks: int) -> None:
     if rules:
         index, common = _test_index(job), job.load("common.npy")
     for place, part in job.parts("write", "input", rank, tasks):
-        verdicts, tally = job.load(f"settle/{place}.npy"), Tally(job.skip_bad)
+        verdicts, tally = job.load(f"settle/{place}.npy"), ReadStats(job.skip_bad)
         matched = set(job.load(f"matches/{place}.npy")[:, 0].tolist())
         counts: collections.Counter[str] = collections.Counter()
         samples: dict[str, list[str]] = collections.defaultdict(list)
@@ -225,9 +228,9 @@ def write(job: Job, rank: int, tasks: int) -> None:
                 text, fields = document.text, _without(document.fields, job.text_field or "text")
                 verdict = VERDICTS[verdicts[number]]
                 if rules and verdict == "kept" and number in matched:
-                    found, places = index.find(words.hashed(text))
+                    found, places = index.find(dedup.hashed(text))
                     if len(found := found[~common[places]]):
-                        pieces, rule = contamination.cut(text, found, rules)
+                        pieces, rule = dedup.cut(text, found, rules)
                         verdict = rule or "cut"
                 if verdict == "kept":
                     kept.write(_line(fields, text=text))

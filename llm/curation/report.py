@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from llm.curation.config import STAGES
 from llm.curation.job import Job
 from llm.curation.phases import SAMPLES
-from llm.curation.settings import STAGES
 from llm.errors import Mismatch, UserError
-from llm.readers.base import Tally
+from llm.readers.base import ReadStats
 
 _STYLE = """\
 :root { color-scheme: light dark }
@@ -27,10 +27,10 @@ blockquote { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 12em; o
 
 def save(job: Job, not_run: dict[str, str]) -> None:
     """Checks that as many documents were written as were read."""
-    tally, documents = Tally(), 0
+    tally, documents = ReadStats(), 0
     for _, result in job.results("judge", "input"):
         documents += result["records"]
-        tally.add(Tally(**result["tally"]))
+        tally.add(ReadStats(**result["tally"]))
     documents -= (skipped := tally.skipped)
     if not documents:
         raise UserError(f"The input has no document. {tally.first_skipped or 'Check its name.'}")
@@ -73,7 +73,7 @@ def save(job: Job, not_run: dict[str, str]) -> None:
         others.append(job.load("tests.json"))
         report["test_sets"] = others[-1]["sets"]
     for result in others:
-        tally.add(Tally(**result["tally"]))
+        tally.add(ReadStats(**result["tally"]))
     report |= {"skipped_elsewhere": tally.skipped - skipped, "first_skipped": tally.first_skipped}
     report |= {"settings": job.settings.model_dump(mode="json"), "samples": samples}
 

@@ -14,10 +14,18 @@ from typing import IO, TypeVar
 import numpy as np
 
 from llm import storage
-from llm.data.files import Files
-from llm.data.layout import FORMAT, MANIFEST, TOKENIZER_FILES, UNFINISHED, Manifest, damaged, read_index
-from llm.data.order import BLOCK_TOKENS
+from llm.data.block_cache import Files
+from llm.data.corpus_format import (
+    FORMAT,
+    MANIFEST,
+    TOKENIZER_FILES,
+    UNFINISHED,
+    Manifest,
+    damaged,
+    read_index,
+)
 from llm.data.rows import INNER_END
+from llm.data.shuffle import BLOCK_TOKENS
 from llm.errors import UserError, check_format
 from llm.tokenizer import Tokenizer, load_stored
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm.data.config import DataConfig
+from llm.config.data import DataConfig
 
 _OPEN_SPANS = 16  # the data loader reads at two places: its step, and the one that it prefetches
 _PRECISION = 128  # bits of a summed share; exact fractions would grow with each stage
@@ -205,7 +205,7 @@ class _Open(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Mixing:
+class MixtureSchedule:
     """A run's mixtures, one after another. Each corpus goes on in its own order from where it stopped."""
 
     spans: tuple[Span, ...] = ()
@@ -264,7 +264,7 @@ class Mixing:
         """The rows at which a new mixture begins."""
         return [span.first_row for span in self.spans[1:] if span.after_skip is None]
 
-    def then(self, row: int, config: DataConfig, tokens: Mapping[str, int]) -> "Mixing":
+    def then(self, row: int, config: DataConfig, tokens: Mapping[str, int]) -> "MixtureSchedule":
         """The same before `row`, and as in `config` from there. A mixture that stays the same goes on."""
         plan = config.corpora, config.seq_len, config.size_limit, config.temperature, tokens
         if self._plan and self._plan[0] <= row and self._plan[1] == plan:
@@ -274,12 +274,14 @@ class Mixing:
         if not (spans and stages.ratios(now) == spans[-1].stages.ratios(spans[-1].stage)):
             spans.append(Span(row, stages, now))
         spans += [Span(stages.first_rows[n], stages, n) for n in stages.new_mixtures if n > now]
-        return Mixing(tuple(spans), (row, plan), self._open if self.spans else {})
+        return MixtureSchedule(tuple(spans), (row, plan), self._open if self.spans else {})
 
-    def skipping(self, row: int, end: int) -> "Mixing":
+    def skipping(self, row: int, end: int) -> "MixtureSchedule":
         """At `row`, each corpus jumps to where it would have been at `end`."""
         kept = self.spans[: self._upto(row)]
-        return Mixing((*kept, Span(row, kept[-1].stages, kept[-1].stage, self.drawn(end))), None, self._open)
+        return MixtureSchedule(
+            (*kept, Span(row, kept[-1].stages, kept[-1].stage, self.drawn(end))), None, self._open
+        )
 
 
 def _by_recipe(spans: tuple[Span, ...], end: int) -> Iterator[tuple[Stages, list[tuple[int, int]]]]:

@@ -14,12 +14,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from llm.errors import UserError
-from llm.evaluation.context import Fitter, Pair, from_one_place, longest_output, total
+from llm.evaluation.scoring import Fitter, Pair, from_one_place, longest_output, total
 from llm.inference.sampling import Sampling
 from llm.tokenizer import prompts
 from llm.tokenizer.template import decoder_frame
 
 log = logging.getLogger(__name__)
+
 
 _MAX_TOKENS = 256  # the harness's default
 _OURS = ("--model", "-M", "--model_args", "-a")

@@ -10,14 +10,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from llm import sharding
+from llm.config.model import UNLIMITED
+from llm.distributed import sharding
 from llm.errors import UserError
-from llm.inference import decode, programs
-from llm.inference.batches import Ids, batches, padded, rounded
-from llm.inference.hypotheses import Hypothesis, Step
+from llm.inference import decode, steps
+from llm.inference import steps as inference_steps
+from llm.inference.batching import Ids, batches, padded, rounded
+from llm.inference.decode import Hypothesis, Step
 from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, Sampling, Score
+from llm.inference.steps import DecodeState, decode_step
 from llm.inference.tokenizing import Detokenizer, PromptEncoder, sentinels
-from llm.model.config import UNLIMITED
 from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.prompts import unframed
@@ -111,9 +113,9 @@ class Engine:
                 )
             questions.append(Question(row, range(len(row.ids) - count, len(row.ids)), continuation))
         scores = [Score(0.0, 0, True)] * len(pairs)
-        for number, steps in self.ask(questions, 1, progress):
-            greedy = all(step.id == step.alternatives[0][0] for step in steps)
-            scores[number] = Score(math.fsum(step.log_probability for step in steps), len(steps), greedy)
+        for number, found in self.ask(questions, 1, progress):
+            greedy = all(step.id == step.alternatives[0][0] for step in found)
+            scores[number] = Score(math.fsum(step.log_probability for step in found), len(found), greedy)
         return scores
 
     def ask(
@@ -123,7 +125,7 @@ class Engine:
         asking: dict[Row, list[int]] = {}
         for number, question in enumerate(questions):
             asking.setdefault(question.row, []).append(number)
-        rows, done, parts = list(asking), 0, sharding.ways("batch", self.mesh)
+        rows, done, parts = list(asking), 0, sharding.shard_count("batch", self.mesh)
         budget = _SCORED_TOKENS.get(self.mesh.devices.flat[0].platform, _ACCELERATED_TOKENS) * parts
         lengths = [len(row.ids) + len(row.source) for row in rows]
         for members, count in batches(lengths, budget, budget, parts):
@@ -142,16 +144,18 @@ class Engine:
 
     def _read(self, rows: list[Row], count: int, wanted: list[tuple[int, int, int]], top: int) -> list[Step]:
         assert self.config.vocab_size
-        most = _LOGITS * sharding.ways("batch", self.mesh) // self.config.vocab_size
+        most = _LOGITS * sharding.shard_count("batch", self.mesh) // self.config.vocab_size
         size = max(32, 1 << (min(most // 2, len(wanted)) - 1).bit_length())
         steps: list[Step] = []
         with jax.set_mesh(self.mesh):
-            hidden_BTD = programs.hidden(self.model, self.params, *self._tokens(rows, count))
+            hidden_BTD = inference_steps.hidden(self.model, self.params, *self._tokens(rows, count))
             for first in range(0, len(wanted), size):
                 chunk = wanted[first : first + size]
                 rows_N, places_N, targets_N = np.resize(np.array(chunk, np.int32), (size, 3)).T
-                hidden_ND = programs.gather(hidden_BTD, rows_N, places_N)
-                choice = jax.device_get(programs.read(self.model, self.params, hidden_ND, targets_N, top))
+                hidden_ND = inference_steps.gather(hidden_BTD, rows_N, places_N)
+                choice = jax.device_get(
+                    inference_steps.read(self.model, self.params, hidden_ND, targets_N, top)
+                )
                 steps += [decode.step_of(choice, n, top) for n in range(len(chunk))]
         return steps
 
@@ -170,8 +174,8 @@ class Engine:
         jobs = list(itertools.product(range(len(rows)), range(each)))
         lengths = [len(rows[n].ids) + len(rows[n].source) + hypotheses[n].limit for n, _ in jobs]
         found: list[dict[int, Hypothesis]] = [{} for _ in rows]
-        advance = functools.partial(programs.advance, self.model, self.params)
-        parts, done = sharding.ways("batch", self.mesh), 0
+        advance = functools.partial(decode_step, self.model, self.params)
+        parts, done = sharding.shard_count("batch", self.mesh), 0
         most = _DECODED_ROWS * parts // width
         for members, count in batches(lengths, self._cached_tokens() // width, most, parts):
             owners, numbers = zip(*(jobs[member] for member in members), strict=True)
@@ -198,15 +202,15 @@ class Engine:
 
         return [hypothesis.completion() for candidates in found for hypothesis in chosen(candidates)]
 
-    def _start(self, rows: list[Row], count: int, width: int, limit: int) -> programs.State:
+    def _start(self, rows: list[Row], count: int, width: int, limit: int) -> DecodeState:
         """Reads each prompt once, and gives it `width` rows wherever it occurs."""
         distinct = {row: n for n, row in enumerate(dict.fromkeys(rows))}
         read = count if len(distinct) == len(rows) else rounded(len(distinct), 1)
         tokens = self._tokens(list(distinct), read, left=True)
-        state = programs.start(self.model, self.params, *tokens, rounded(limit, 32))
+        state = steps.prefill(self.model, self.params, *tokens, rounded(limit, 32))
         if len(distinct) == len(rows) and width == 1:
             return state
-        return programs.take(
+        return steps.take(
             state, np.resize(np.array([distinct[row] for row in rows], np.int32), count).repeat(width)
         )
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from llm import values
+from llm.config import schema
 from llm.errors import UserError
 
 DEFAULT_MAX_TOKENS = 64
@@ -34,7 +34,7 @@ class Sampling:
         for field in dataclasses.fields(self):
             if field.name != "stop" and (value := getattr(self, field.name)) is not None:
                 kind = float if field.type is float else int
-                object.__setattr__(self, field.name, values.argument(kind, field.name, value))
+                object.__setattr__(self, field.name, schema.parse_argument(kind, field.name, value))
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"The temperature must be 0 (greedy) or more, not {self.temperature}.")
         if self.max_tokens is not None and self.max_tokens < 1:

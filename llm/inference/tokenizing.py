@@ -5,9 +5,9 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from llm.config.model import ModelConfig
 from llm.errors import UserError
-from llm.inference.batches import Ids
-from llm.model.config import ModelConfig
+from llm.inference.batching import Ids
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
 from llm.tokenizer.template import find_special

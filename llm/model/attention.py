@@ -8,20 +8,21 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from llm.config.model import Execution, Heads, ModelConfig, StackConfig
+from llm.distributed.sharding import along_length, constrain, padded, shard_count
 from llm.model import kernels
-from llm.model.config import Execution, Heads, ModelConfig, StackConfig
 from llm.model.dropout import Rate, seeds
-from llm.model.kernels import Scoring
-from llm.model.layers import Dense, add_bias, fresh_matrix
+from llm.model.kernels.params import AttentionParams
+from llm.model.kernels.reference import reference_attention
+from llm.model.layers import Dense, add_bias, kernel_init
 from llm.model.mask import Mask
+from llm.model.params import param
 from llm.model.positions import Distances, rotate, sinusoids
-from llm.model.weights import weight
-from llm.sharding import along_length, constrain, padded, ways
 
 SOURCE = "source_"  # begins the names of what a cache holds of the encoder's output
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
     """What one attention shares with its like in the stack's other layers. Each None leaves a step out."""
 
     mask: Mask
@@ -49,7 +50,7 @@ class Attention(nn.Module):
     dropout: Rate
 
     @nn.compact
-    def __call__(self, x_BTD: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x_BTD: jax.Array, context: AttentionContext) -> jax.Array:
         model, config, (H, G, K) = self.model, self.config, self.heads
         width = (("width", model.width),)
         biased, out_biased = config.attention_biases
@@ -65,10 +66,10 @@ class Attention(nn.Module):
         k, v = project("key", x_BSD, "kv_heads", G), project("value", x_BSD, "kv_heads", G)
         if context.rotary_BT is not None:
             q, k = (rotate(x, context.rotary_BT, config) for x in (q, k))
-        if config.adds_to_scores and H % ways("attending_heads") == 0:
+        if config.adds_to_scores and H % shard_count("attending_heads") == 0:
             q = along_length(q, "batch", None, "attending_heads", None)  # so that its (T, S) terms are too
 
-        scoring = Scoring(scale, context.bias_BHTS)
+        scoring = AttentionParams(scale, context.bias_BHTS)
         if context.types is not None:
             scoring = self._with_types(scoring, q, *context.types)
         if context.distances is not None:
@@ -82,17 +83,17 @@ class Attention(nn.Module):
         if context.cached is None:
             y_BTHK = kernels.attend(self.execution.attention, q, k, v, context.mask, scoring)
         else:
-            y_BTHK = kernels.reference(q, k, v, context.mask, scoring, context.cached)
+            y_BTHK = reference_attention(q, k, v, context.mask, scoring, context.cached)
         out = dense((("heads", H), (None, K)), width, out_biased, 2 * config.layers, name="out")
         return out(y_BTHK)
 
     @nn.nowrap
-    def _remembered(self, name: str, new_BTGK: jax.Array, context: Context) -> jax.Array:
+    def _remembered(self, name: str, new_BTGK: jax.Array, context: AttentionContext) -> jax.Array:
         """All that the queries attend to. A source's are made once: later, the compiler drops `new_BTGK`."""
-        name, all_BGSK = SOURCE * context.mask.crossing + name, new_BTGK.swapaxes(1, 2)
+        name, all_BGSK = SOURCE * context.mask.is_cross + name, new_BTGK.swapaxes(1, 2)
         if context.cached is None:
             all_BGSK = padded(all_BGSK, 2, context.room or 1)
-        elif context.mask.crossing:
+        elif context.mask.is_cross:
             all_BGSK = self.get_variable("cache", name)
         else:
             old_BGSK: jax.Array = self.get_variable("cache", name)
@@ -103,10 +104,10 @@ class Attention(nn.Module):
     @nn.nowrap
     def _shifted(self, q_BTHK: jax.Array, name: str) -> jax.Array:
         H, _, K = self.heads
-        return add_bias(q_BTHK, weight(self, name, (("heads", H), (None, K)), nn.initializers.zeros))
+        return add_bias(q_BTHK, param(self, name, (("heads", H), (None, K)), nn.initializers.zeros))
 
     @nn.nowrap
-    def _with_dropout(self, scoring: Scoring, shape: tuple[int, ...]) -> Scoring:
+    def _with_dropout(self, scoring: AttentionParams, shape: tuple[int, ...]) -> AttentionParams:
         key, probability = self.make_rng("dropout"), self.dropout.probability
         if self.dropout.generator == "threefry":
             return scoring.replace(
@@ -116,7 +117,9 @@ class Attention(nn.Module):
         return scoring.replace(dropout=probability, query_seeds_BHT=query_seeds_BHT, key_seeds_S=key_seeds_S)
 
     @nn.nowrap
-    def _with_distances(self, scoring: Scoring, q_BTHK: jax.Array, distances: Distances) -> Scoring:
+    def _with_distances(
+        self, scoring: AttentionParams, q_BTHK: jax.Array, distances: Distances
+    ) -> AttentionParams:
         """Terms (b) and (d) of Dai et al. 2019, §3.3."""
         (H, _, K), D = self.heads, self.model.width
         project = Dense(self.model, (("width", D),), (("heads", H), (None, K)), False, name="distance")
@@ -130,12 +133,12 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def _with_types(
-        self, scoring: Scoring, q_BTHK: jax.Array, queries_BT: jax.Array, keys_BS: jax.Array
-    ) -> Scoring:
+        self, scoring: AttentionParams, q_BTHK: jax.Array, queries_BT: jax.Array, keys_BS: jax.Array
+    ) -> AttentionParams:
         """Yang et al. 2019, §2.5."""
         H, _, K = self.heads
-        init = fresh_matrix(self.model, K)
-        keys = weight(self, "types", ((None, 2), ("heads", H), (None, K)), init, inputs=1)
+        init = kernel_init(self.model, K)
+        keys = param(self, "types", ((None, 2), ("heads", H), (None, K)), init, inputs=1)
         q_BTHK = self._shifted(q_BTHK, "type_bias").astype(jnp.float32)
         same_BHT, other_BHT = jnp.einsum("bthk,nhk->nbht", q_BTHK, keys)
         return scoring.replace(

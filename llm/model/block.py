@@ -5,11 +5,12 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 
-from llm.model.attention import Attention, Context
-from llm.model.config import Execution, Heads, ModelConfig, StackConfig
+from llm.config.model import Execution, Heads, ModelConfig, StackConfig
+from llm.distributed.sharding import gather_residual, shard_residual
+from llm.model.attention import Attention, AttentionContext
 from llm.model.dropout import Dropout, drop
-from llm.model.layers import MLP, Norm, add_residual
-from llm.sharding import as_stream, from_stream
+from llm.model.layers import Norm, add_residual
+from llm.model.mlp import MLP
 
 
 class Block(nn.Module):
@@ -21,7 +22,9 @@ class Block(nn.Module):
     dropout: Dropout
 
     @nn.compact
-    def __call__(self, x_BTD: jax.Array, context: Context, source: Context | None) -> jax.Array:
+    def __call__(
+        self, x_BTD: jax.Array, context: AttentionContext, source: AttentionContext | None
+    ) -> jax.Array:
         sublayers: dict[str, Callable[[jax.Array], jax.Array]] = {
             "attention": lambda h_BTD: self.attention("attention")(h_BTD, context)
         }
@@ -29,9 +32,9 @@ class Block(nn.Module):
             sublayers["cross_attention"] = lambda h_BTD: self.attention("cross_attention")(h_BTD, source)
         sublayers["mlp"] = self.mlp(self.config)
         if self.config.separate_norms:
-            inputs = [from_stream(Norm(self.config, name=f"{name}_norm")(x_BTD)) for name in sublayers]
+            inputs = [gather_residual(Norm(self.config, name=f"{name}_norm")(x_BTD)) for name in sublayers]
             branches = [f(h_BTD) for f, h_BTD in zip(sublayers.values(), inputs, strict=True)]
-            x_BTD = as_stream(x_BTD + sum(drop(y, self.dropout.residual) for y in branches))
+            x_BTD = shard_residual(x_BTD + sum(drop(y, self.dropout.residual) for y in branches))
         elif self.config.block == "parallel":
             x_BTD = self.residual("norm", x_BTD, *sublayers.values())
         else:
@@ -54,8 +57,8 @@ class Block(nn.Module):
     ) -> jax.Array:
         """Adds to the stream branches that all read the same input."""
         norm, before = Norm(self.config, name=norm_name), self.config.norm_placement == "pre"
-        h_BTD = from_stream(norm(x_BTD) if before else x_BTD)
+        h_BTD = gather_residual(norm(x_BTD) if before else x_BTD)
         for branch in branches:
             x_BTD = add_residual(x_BTD, drop(branch(h_BTD), self.dropout.residual))
-        x_BTD = as_stream(x_BTD)
+        x_BTD = shard_residual(x_BTD)
         return x_BTD if before else norm(x_BTD)

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from llm import sharding
 from llm.checksums import mixed
+from llm.distributed import sharding
 from llm.model.remat import as_stored
 
 Generator = Literal["hash", "threefry"]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from llm import sharding
-from llm.model.weights import weight
+from llm.distributed import sharding
+from llm.model.params import param
 
 
 class Embedding(nn.Module):
@@ -19,7 +19,7 @@ class Embedding(nn.Module):
 
     def setup(self) -> None:
         dims = ((None, self.rows), ("table_width", self.width))
-        self.table = weight(self, "embedding", dims, nn.initializers.normal(self.std), inputs=1)
+        self.table = param(self, "embedding", dims, nn.initializers.normal(self.std), inputs=1)
 
     def __call__(self, ids_BT: jax.Array, dtype: str = "float32") -> jax.Array:
         """In float32, but rounded to `dtype`, in which the table travels."""
@@ -62,7 +62,7 @@ def _look_up(table_VD: jax.Array, ids_BT: jax.Array, dtype: str) -> jax.Array:
 def _backward(dtype: str, inputs: tuple[jax.Array, jax.Array], d_BTD: jax.Array) -> tuple[jax.Array, None]:
     """Each device sums its own tokens in float32, as a frequent row has many."""
     table_VD, ids_BT = inputs
-    ids_BT, d_BTD = (sharding.padded(x, 1, sharding.ways("length")) for x in (ids_BT, d_BTD))
+    ids_BT, d_BTD = (sharding.padded(x, 1, sharding.shard_count("length")) for x in (ids_BT, d_BTD))
     split = sharding.spec(("batch", "length", "lookup_width"), d_BTD.shape)
     tokens = sharding.joined(*split[:2])
 

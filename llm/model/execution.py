@@ -4,15 +4,15 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llm.errors import UserError
-from llm.extras import install_hint
-from llm.model.config import Execution, ModelConfig
+from llm.config.model import Execution, ModelConfig
+from llm.errors import UserError, install_hint
 from llm.model.dropout import Rate
-from llm.model.kernels import flash, startup
-from llm.model.kernels.check import Case
+from llm.model.kernels import check, flash
+from llm.model.kernels.check import Case, CompilerOptions, first_sound
 from llm.types import Batch
 
 log = logging.getLogger(__name__)
+
 
 FUSED = {"gpu": ("cudnn", "triton"), "tpu": ("splash",), "cpu": ()}
 """Each platform's fused attention kernels, best first."""
@@ -91,13 +91,13 @@ def checked(
     device: Any,
     find_cases: Callable[[], list[Case]],
     gradients: bool = True,
-    compiler_options: startup.CompilerOptions | None = None,
+    compiler_options: CompilerOptions | None = None,
 ) -> Execution:
     """With the first of the kernels that passes the start-up check, where there is one. All hosts call it."""
-    if kernels == ["reference"] or not startup.applies(device):
+    if kernels == ["reference"] or not check.applies(device):
         return resolved
     choices = [resolved.replace(attention=kernel) for kernel in kernels]
-    return startup.first_sound(choices, find_cases, gradients, compiler_options)
+    return first_sound(choices, find_cases, gradients, compiler_options)
 
 
 def _dtype(execution: Execution, device: Any) -> str:

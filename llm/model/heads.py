@@ -6,11 +6,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from llm.model.config import ModelConfig
-from llm.model.layers import ACTIVATIONS, Dense, Norm
-from llm.model.mup import parametrise
-from llm.model.weights import weight
-from llm.sharding import along_length, constrain
+from llm.config.model import ModelConfig
+from llm.distributed.sharding import along_length, constrain
+from llm.model.layers import Dense, Norm
+from llm.model.mlp import ACTIVATIONS
+from llm.model.params import apply_mup, param
 
 
 class Output(nn.Module):
@@ -33,7 +33,7 @@ class Output(nn.Module):
         if model.logit_factor != 1:
             x *= model.logit_factor
         dims = ((None, model.vocab_size),)
-        return x, weight(self, "bias", dims, nn.initializers.zeros) if model.output_bias else None
+        return x, param(self, "bias", dims, nn.initializers.zeros) if model.output_bias else None
 
 
 class Classifier(nn.Module):
@@ -59,7 +59,7 @@ class Classifier(nn.Module):
     @nn.nowrap
     def named_weights(self, key: jax.Array) -> Any:
         named = self.init(key, jnp.zeros((1, self.model.width)))["params"]
-        return parametrise(self.model, named, readout=("out", "kernel"))
+        return apply_mup(self.model, named, readout=("out", "kernel"))
 
 
 def sentence_classifier(model: ModelConfig) -> Classifier:

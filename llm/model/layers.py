@@ -10,21 +10,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from llm.model import fp8, products
-from llm.model.config import Execution, ModelConfig, StackConfig
-from llm.model.dropout import Rate, drop
-from llm.model.remat import as_stored, recomputed
-from llm.model.weights import Dims, weight
-from llm.sharding import constrain, into_stream, on_cpu, on_one_cpu, ways
+from llm.config.model import Execution, ModelConfig, StackConfig
+from llm.distributed.sharding import on_cpu, on_one_cpu, scatter_residual, shard_count
+from llm.model import matmul
+from llm.model.params import Dims, param
+from llm.model.remat import as_stored
 from llm.types import Params
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "relu": jax.nn.relu,
-    "relu_squared": lambda x: jnp.square(jax.nn.relu(x)),
-    "silu": jax.nn.silu,
-}
 
 
 def matmul_precision(execution: Execution) -> contextlib.AbstractContextManager[Any]:
@@ -34,7 +25,7 @@ def matmul_precision(execution: Execution) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def fresh_matrix(model: ModelConfig, inputs: int, writers: int = 1, gain: float = 1.0) -> Callable[..., Any]:
+def kernel_init(model: ModelConfig, inputs: int, writers: int = 1, gain: float = 1.0) -> Callable[..., Any]:
     stds = {
         "scaled": model.init_std * writers**-0.5,  # GPT-2 §2.3
         "normal": model.init_std,
@@ -60,27 +51,27 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = x.shape[: -len(self.inputs)]
         size = math.prod(length for _, length in self.inputs)
-        init = fresh_matrix(self.model, size, self.writers, self.gain)
-        kernel = weight(self, "kernel", self.inputs + self.outputs, init, len(self.inputs))
+        init = kernel_init(self.model, size, self.writers, self.gain)
+        kernel = param(self, "kernel", self.inputs + self.outputs, init, len(self.inputs))
         # Rows and a length that are both split cannot become one axis without moving them.
-        flat = rows if ways("stream_length") > 1 else (-1,)
+        flat = rows if shard_count("stream_length") > 1 else (-1,)
         x = x.reshape(*flat, size)
-        y = (fp8 if self.fp8 else products).project(x, kernel.reshape(size, -1))
+        y = (matmul.fp8_project if self.fp8 else matmul.project)(x, kernel.reshape(size, -1))
         adapter: Params | None = self.get_variable("params", "adapter")
         if adapter:  # LoRA's, kept apart from a frozen kernel
             y += x @ adapter["a"].astype(x.dtype) @ adapter["b"].astype(x.dtype)
         if self.outputs[0][0] == "width":  # before the bias, so that the sum is a reduce-scatter
-            y = into_stream(y)
+            y = scatter_residual(y)
         if self.bias:
             # Too small to be worth gathering, so not split by width.
             dims = tuple((None if axis == "width" else axis, length) for axis, length in self.outputs)
-            y = add_bias(y, weight(self, "bias", dims, nn.initializers.zeros).reshape(-1))
+            y = add_bias(y, param(self, "bias", dims, nn.initializers.zeros).reshape(-1))
         return y.reshape(*rows, *(length for _, length in self.outputs))
 
 
 def add_residual(x_BTD: jax.Array, y_BTD: jax.Array) -> jax.Array:
     """As matrices where the mesh allows. cuBLASLt then adds `x` to a matmul's result without a copy of it."""
-    if ways("length") * ways("heads") > 1:
+    if shard_count("length") * shard_count("heads") > 1:
         return x_BTD + y_BTD
     return (x_BTD.reshape(-1, x_BTD.shape[-1]) + y_BTD.reshape(-1, x_BTD.shape[-1])).reshape(x_BTD.shape)
 
@@ -96,8 +87,8 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         dims, centred = ((None, x.shape[-1]),), self.config.norm == "layer"
-        scale = weight(self, "scale", dims, nn.initializers.ones)
-        bias = weight(self, "bias", dims, nn.initializers.zeros) if centred and self.config.bias else None
+        scale = param(self, "scale", dims, nn.initializers.ones)
+        bias = param(self, "bias", dims, nn.initializers.zeros) if centred and self.config.bias else None
         # One CPU has the input in its cache, and autodiff's backward pass has less arithmetic.
         normalise = jax.checkpoint(_normalise, static_argnums=(3, 4)) if on_one_cpu() else _fused_normalise
         return normalise(x, scale, bias, centred, self.config.norm_epsilon)
@@ -142,27 +133,3 @@ def _normalise_backward(centred: bool, epsilon: float, inputs: Any, d_y: jax.Arr
 
 _fused_normalise = jax.custom_vjp(_normalise, nondiff_argnums=(3, 4))
 _fused_normalise.defvjp(_normalise_forward, _normalise_backward)
-
-
-class MLP(nn.Module):
-    model: ModelConfig
-    config: StackConfig
-    dropout: Rate
-    inner_norm: bool = False
-    fp8: bool = False
-
-    @nn.compact
-    def __call__(self, x_BTD: jax.Array) -> jax.Array:
-        model, config = self.model, self.config
-        outer, inner = (("width", model.width),), (("mlp", model.mlp_width(config)),)
-        activation = recomputed(ACTIVATIONS[config.activation])
-        dense = functools.partial(Dense, model, bias=config.bias, fp8=self.fp8)
-        h_BTF = dense(outer, inner, name="up")(x_BTD)
-        if config.gated:
-            h_BTF *= activation(dense(outer, inner, name="gate")(x_BTD))
-        else:
-            h_BTF = activation(h_BTF)
-        h_BTF = drop(constrain(h_BTF, "batch", "length", "mlp"), self.dropout)
-        if self.inner_norm:
-            h_BTF = Norm(config, name="norm")(h_BTF)
-        return dense(inner, outer, writers=2 * config.layers, name="down")(h_BTF)

@@ -20,7 +20,7 @@ class Mask(struct.PyTreeNode):
     key_ranks: jax.Array | None = None
     causal: bool = struct.field(pytree_node=False, default=True)
     window: int | None = struct.field(pytree_node=False, default=None)
-    crossing: bool = struct.field(pytree_node=False, default=False)
+    is_cross: bool = struct.field(pytree_node=False, default=False)
     """The queries are not among the keys, so one may see nothing."""
 
     def visible(self, queries_T: jax.Array, keys_S: jax.Array) -> jax.Array | None:
@@ -43,7 +43,7 @@ class Mask(struct.PyTreeNode):
 
     def blind(self) -> jax.Array | None:
         """(B, T): the queries that see nothing. None where there can be no such query."""
-        dense_BTS = self.dense() if self.crossing else None
+        dense_BTS = self.dense() if self.is_cross else None
         return None if dense_BTS is None else ~dense_BTS.any(-1)
 
     def part(self, queries: slice, keys: slice) -> "Mask":

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from llm.model.config import StackConfig
+from llm.config.model import StackConfig
 
 
 def _frequencies(width: int, base: float) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from llm.model.config import Execution
-from llm.sharding import on_one_cpu, ways
+from llm.config.model import Execution
+from llm.distributed.sharding import on_one_cpu, shard_count
 
 ATTENDED = "attended"  # names a fused attention kernel's output and its softmax statistics
 _CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"  # JAX gives the results of this primitive no name
@@ -30,7 +30,7 @@ def checkpointed(layer: Callable[..., Any], execution: Execution, scanned: bool)
     if execution.remat == "none":
         return layer
     # Without the barrier, XLA gathers a norm's output a turn early, and recomputes what leads to it twice.
-    barrier = not scanned or ways("stream_length") > ways("length")
+    barrier = not scanned or shard_count("stream_length") > shard_count("length")
     return jax.checkpoint(layer, policy=_POLICIES[execution.remat], prevent_cse=barrier)
 
 

@@ -9,21 +9,22 @@ import jax
 import jax.numpy as jnp
 from flax.core import meta
 
-from llm.model.attention import Context
+from llm.config.model import GATES, Execution, ModelConfig, StackConfig
+from llm.distributed.sharding import along_length, gather_residual, on_one_cpu, shard_residual
+from llm.model.attention import AttentionContext
 from llm.model.block import Block
-from llm.model.config import GATES, Execution, ModelConfig, StackConfig
-from llm.model.context import Cache, Encoded, cached_context, cross_context, plain_context, two_stream_context
+from llm.model.context import EncoderOutput, cached_context, cross_context, plain_context
 from llm.model.dropout import Dropout, Rate, drop
 from llm.model.embedding import Embedding
-from llm.model.evolved import Cell
-from llm.model.layers import Dense, Norm, fresh_matrix
-from llm.model.memory import Memory
+from llm.model.kv_cache import KVCache
+from llm.model.layers import Dense, Norm, kernel_init
+from llm.model.matmul import saves_matmuls
+from llm.model.params import param
 from llm.model.positions import buckets, sinusoids, skew
-from llm.model.products import is_costly
-from llm.model.recurrent import Recurrent
 from llm.model.remat import checkpointed
-from llm.model.weights import weight
-from llm.sharding import along_length, as_stream, from_stream, on_one_cpu
+from llm.model.variants.evolved import Cell
+from llm.model.variants.recurrent import Recurrent
+from llm.model.variants.two_stream import Memory, two_stream_context
 from llm.types import Params, Tokens
 
 _BLOCKS = {"serial": Block, "parallel": Block, "evolved": Cell} | dict.fromkeys(GATES, Recurrent)
@@ -41,15 +42,15 @@ class Stack(nn.Module):
         x_BTD: jax.Array,
         tokens: Tokens,
         dropout: Dropout,
-        cache: Cache | None = None,
-        source: Encoded | None = None,
+        cache: KVCache | None = None,
+        source: EncoderOutput | None = None,
         queries_BP: jax.Array | None = None,
         memory: Memory | None = None,
-    ) -> tuple[jax.Array, Cache | None]:
+    ) -> tuple[jax.Array, KVCache | None]:
         model, config = self.model, self.config
         x_BTD = self._embed(x_BTD, tokens, dropout.residual)
         if config.query_stream:
-            start = weight(self, "query", ((None, model.width),), nn.initializers.normal(model.init_std))
+            start = param(self, "query", ((None, model.width),), nn.initializers.normal(model.init_std))
         if queries_BP is not None:
             start_BPD = jnp.broadcast_to(start, (*queries_BP.shape, model.width)).astype(x_BTD.dtype)
             x_BTD = jnp.concatenate([x_BTD, drop(start_BPD, dropout.residual)], axis=1)
@@ -63,14 +64,14 @@ class Stack(nn.Module):
             context = plain_context(config, tokens, self.causal)
         if config.positions == "bucketed":
             context = context._replace(bias_BHTS=self._bucket_bias(context, x_BTD.shape[1]), distances=None)
-        crossing = source and cross_context(tokens, source, context)
+        is_cross = source and cross_context(tokens, source, context)
 
-        x_BTD, states = self._layers(x_BTD, context, crossing, cache and cache.layers, dropout)
+        x_BTD, states = self._layers(x_BTD, context, is_cross, cache and cache.layers, dropout)
         if queries_BP is not None:
             x_BTD = x_BTD[:, tokens.ids.shape[1] :]
         if config.norm_placement == "pre":
             x_BTD = Norm(config, name="norm")(x_BTD)
-        return from_stream(x_BTD), cache and cache._replace(layers=states)
+        return gather_residual(x_BTD), cache and cache._replace(layers=states)
 
     @nn.nowrap
     def _embed(self, x_BTD: jax.Array, tokens: Tokens, dropout: Rate) -> jax.Array:
@@ -90,18 +91,18 @@ class Stack(nn.Module):
             x_BTD += Embedding(config.token_types, width, model.init_std, name="types")(types_BT)
         if config.embedding_norm:
             x_BTD = Norm(config, name="embedding_norm")(x_BTD)
-        x_BTD = drop(as_stream(x_BTD.astype(self.execution.dtype)), dropout)
+        x_BTD = drop(shard_residual(x_BTD.astype(self.execution.dtype)), dropout)
         if not model.projects_embeddings:
             return x_BTD
         project = Dense(model, ((None, width),), (("width", model.width),), config.bias, name="projection")
-        return as_stream(project(x_BTD))
+        return shard_residual(project(x_BTD))
 
     @nn.nowrap
-    def _bucket_bias(self, context: Context, queries: int) -> jax.Array:
+    def _bucket_bias(self, context: AttentionContext, queries: int) -> jax.Array:
         model, config, distances = self.model, self.config, context.distances
         assert distances is not None
-        init = fresh_matrix(model, model.width)
-        table = weight(self, "bucket_bias", ((None, config.buckets), ("heads", config.heads)), init)
+        init = kernel_init(model, model.width)
+        table = param(self, "bucket_bias", ((None, config.buckets), ("heads", config.heads)), init)
         bucket_R = buckets(distances.values_R, config.buckets, config.bucket_distance, not self.causal)
         bias_HR = jnp.take(table, bucket_R, axis=0).T
         bias_BHTR = jnp.broadcast_to(bias_HR[None, :, None], (1, config.heads, queries, len(bucket_R)))
@@ -110,7 +111,12 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _layers(
-        self, x_BTD: jax.Array, context: Context, source: Context | None, states: Any, dropout: Dropout
+        self,
+        x_BTD: jax.Array,
+        context: AttentionContext,
+        source: AttentionContext | None,
+        states: Any,
+        dropout: Dropout,
     ) -> tuple[jax.Array, Any]:
         config = self.config
         block = _BLOCKS[config.block](self.model, config, self.execution, dropout, parent=None)
@@ -145,15 +151,15 @@ class Stack(nn.Module):
             return _scan(pattern, x_BTD, inputs)
 
         def unrolled(x_BTD: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            return _unroll(pattern, x_BTD, [apart(each, config.layers) for each in inputs])
+            return _unroll(pattern, x_BTD, [unstack_layers(each, config.layers) for each in inputs])
 
         # A CPU's time goes to the products. It makes the rest again, even each layer's slice of a weight.
         if on_one_cpu() and self.execution.remat == "none" and not context.room:
-            return jax.checkpoint(unrolled, policy=is_costly)(x_BTD, inputs)
+            return jax.checkpoint(unrolled, policy=saves_matmuls)(x_BTD, inputs)
         return unrolled(x_BTD, inputs)
 
 
-def apart(stacked: Any, layers: int) -> tuple[Any, ...]:
+def unstack_layers(stacked: Any, layers: int) -> tuple[Any, ...]:
     """A tree for each layer. Unrolled layers take weights in this form too, and then copy none."""
     if isinstance(stacked, tuple):
         return stacked
@@ -175,7 +181,7 @@ def _scan(pattern: list[Callable[..., Any]], x: jax.Array, stacked: Any) -> tupl
     """Scans over repeats of the pattern, so that each layer's window is static."""
 
     def repeat(x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-        x, outputs = _unroll(pattern, x, [apart(each, len(pattern)) for each in inputs])
+        x, outputs = _unroll(pattern, x, [unstack_layers(each, len(pattern)) for each in inputs])
         return x, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
 
     repeats = jax.tree.map(lambda leaf: leaf.reshape(-1, len(pattern), *leaf.shape[1:]), stacked)

@@ -7,16 +7,17 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from llm.model import weights
-from llm.model.config import Execution, ModelConfig
-from llm.model.context import Cache, Encoded
+from llm.config.model import Execution, ModelConfig
+from llm.model import params
+from llm.model.context import EncoderOutput
 from llm.model.dropout import Dropout
 from llm.model.embedding import Embedding
 from llm.model.heads import Output
+from llm.model.kv_cache import KVCache
 from llm.model.layers import matmul_precision
-from llm.model.memory import Memory
-from llm.model.mup import parametrise
+from llm.model.params import apply_mup
 from llm.model.stack import Stack
+from llm.model.variants.two_stream import Memory
 from llm.types import Params, Tokens
 
 PLAIN = Execution(dtype="float32", attention="reference", layers="scan")
@@ -55,8 +56,8 @@ class Transformer(nn.Module):
             return self.encoder(x_BTD, tokens, self._dropout(), queries_BP=queries_BP, memory=memory)[0]
 
     def decode(
-        self, tokens: Tokens, cache: Cache | None = None, source: Encoded | None = None
-    ) -> tuple[jax.Array, Cache | None]:
+        self, tokens: Tokens, cache: KVCache | None = None, source: EncoderOutput | None = None
+    ) -> tuple[jax.Array, KVCache | None]:
         assert (source is None) == (self.config.encoder is None)
         x_BTD = self.embedding(tokens.ids, self.execution.dtype)
         with matmul_precision(self.execution):
@@ -68,7 +69,7 @@ class Transformer(nn.Module):
             return self.embedding(tokens.ids)
         if self.config.decoder is None:
             return self.encode(tokens)
-        return self.decode(tokens, source=source and Encoded(self.encode(source), source.segments))[0]
+        return self.decode(tokens, source=source and EncoderOutput(self.encode(source), source.segments))[0]
 
     def output_layer(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         """Its input, its table (V, D) and its bias, for losses that make their own logits."""
@@ -101,7 +102,7 @@ def named_weights(config: ModelConfig, key: jax.Array) -> Any:
     tokens = Tokens(zero, zero, types=zero)
     source = tokens if len(config.stacks) == 2 else None
     variables = Transformer(config).init(key, method=lambda m: m.output_layer(m.hidden(tokens, source)))
-    return parametrise(config, variables["params"])
+    return apply_mup(config, variables["params"])
 
 
 @functools.lru_cache
@@ -111,4 +112,4 @@ def named_shapes(config: ModelConfig) -> Any:
 
 def shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None) -> Params:
     """With nothing allocated."""
-    return weights.shapes(named_shapes(config), mesh)
+    return params.shapes(named_shapes(config), mesh)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from llm.data.rows import Rows
-from llm.model import cost, transformer, weights
+from llm.distributed.sharding import along_length
+from llm.model import params, transformer
+from llm.model.flops import hidden_flops, output_flops
 from llm.model.layers import matmul_precision
-from llm.objectives.feeds.base import Feed
-from llm.objectives.losses import Options, Scores, cross_entropy
-from llm.sharding import along_length
+from llm.model.params import param_infos
+from llm.objectives.collators.base import Collator
+from llm.objectives.cross_entropy import Options, Scores, cross_entropy
 from llm.types import Array, Batch, Losses, Mean, Params
 
 
@@ -23,11 +25,11 @@ class Objective:
     """Subclass it, override `batch` and `loss` (and `heads` for more weights), and pass it to `llm.train`."""
 
     _model: transformer.Transformer
-    _feed: Feed
+    _collator: Collator
 
     def batch(self, rows: Rows) -> Batch:
         """On the host, in NumPy. Noise must come from `rows.uniform`, or a resumed run would differ."""
-        return self._feed.batch(rows)
+        return self._collator.batch(rows)
 
     def loss(self, params: Params, batch: Batch, key: Array | None) -> Losses:
         """On the devices. Without a key it evaluates: no dropout, and no regularising terms."""
@@ -44,7 +46,7 @@ class Objective:
 
     def special(self, name: str) -> int:
         """The id of a special token, such as `<mask>` or `</s>`."""
-        vocabulary = self._feed.vocabulary
+        vocabulary = self._collator.vocabulary
         return vocabulary.eos if name == "</s>" else vocabulary.id(name)
 
     def hidden(self, params: Params, batch: Batch, key: Array | None) -> Array:
@@ -64,18 +66,16 @@ class Objective:
         config = self._model.config
         counts = (np.count_nonzero(x) for x in batch.weights.values() if x.shape == batch.targets.shape)
         predictions = max(counts, default=0)
-        return cost.hidden_flops(config, batch.tokens, batch.source) + cost.output_flops(
-            config, int(predictions)
-        )
+        return hidden_flops(config, batch.tokens, batch.source) + output_flops(config, int(predictions))
 
     def init(self, key: Array) -> Params:
-        return weights.values(self._named(key))
+        return params.unboxed(self._named(key))
 
     def shapes(self, mesh: jax.sharding.Mesh | None) -> Params:
-        return weights.shapes(self._named_shapes, mesh)
+        return params.shapes(self._named_shapes, mesh)
 
-    def roles(self) -> Params:
-        return weights.roles(self._named_shapes)
+    def param_infos(self) -> Params:
+        return param_infos(self._named_shapes)
 
     def dtypes(self) -> Params:
         """The layers' kernels and the token tables are only ever read in the model's type."""
@@ -119,19 +119,19 @@ class Objective:
         return bound(self._model, params["backbone"], key)
 
     def _scores(self, layer: Any, targets: Array, weights: Array, key: Array | None) -> Scores:
-        config, chunk = self._feed.config, self._model.execution.loss_chunk
+        config, chunk = self._collator.config, self._model.execution.loss_chunk
         assert chunk
         options = Options(chunk) if key is None else Options(chunk, config.z_loss, config.label_smoothing)
         return cross_entropy(layer, targets, weights, options)
 
     def _predict(self, layer: Any, batch: Batch, name: str, key: Array | None) -> Losses:
         """The term `name`, and the reports that go with it."""
-        config, weights_BT = self._feed.config, batch.weights[name]
+        config, weights_BT = self._collator.config, batch.weights[name]
         scores = self._scores(layer, batch.targets, weights_BT, key)
         counted_BT = (batch.extras or {}).get("corrupted", weights_BT)
         reports = {}
         if len(batch.weights) > 1 or counted_BT is not weights_BT:
-            reports["token_loss"] = mean(scores.surprise_BT, counted_BT)
+            reports["token_loss"] = mean(scores.nll_BT, counted_BT)
         if config.z_loss and key is not None:
             reports["z_loss"] = mean(config.z_loss * jnp.square(scores.log_z_BT), weights_BT)
         return Losses({name: Mean(scores.total, weights_BT.sum())}, reports)

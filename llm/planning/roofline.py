@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llm.training.hardware import CHIPS, Chip
+from llm.distributed.chips import CHIPS, Chip
 
 KINDS = ("matmul", "attention", "other")
 # Shares of the maker's figures. On an H100 they are 800 and 400 TFLOP/s, and 3 TB/s.

@@ -1,4 +1,7 @@
-"""What every reader of users' files gives: inputs, their records, and the documents in those."""
+"""What every reader of users' files gives: inputs, their records, and the documents in those.
+
+What the inputs that are one file have in common.
+"""
 
 import dataclasses
 import types
@@ -8,8 +11,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from llm.errors import UserError
+from llm.readers.sources import Source
 
 Split = Literal["file", "paragraph", "line"]
+
+MAX_DOCUMENT = 1 << 28  # characters in a document, or in a line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +101,7 @@ class Input(Protocol):
 
 
 @dataclasses.dataclass
-class Tally:
+class ReadStats:
     """Loads records, and counts those that are left out."""
 
     skip_bad: bool = False
@@ -117,7 +123,45 @@ class Tally:
             return None
         return document
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.empty += other.empty
         self.skipped += other.skipped
         self.first_skipped = self.first_skipped or other.first_skipped
+
+
+def too_long(where: str, fix: str = "Split it.") -> UserError:
+    return UserError(f"{where}: the document or line passes {MAX_DOCUMENT:,} characters. {fix}")
+
+
+@dataclasses.dataclass
+class File:
+    source: Source
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def size(self) -> int:
+        return self.source.size * (3 if self.source.compression else 1)
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.source.path.rpartition('/')[2]} {self.source.stamp} {self.options}"
+
+    @property
+    def seeks(self) -> bool:
+        return False
+
+    @property
+    def whole(self) -> bool:
+        """Whether it is one record."""
+        return False
+
+    @property
+    def pipe(self) -> bool:
+        return self.source.pipe
+
+    def records(self, start: int = 0) -> Iterator[Record]:
+        raise NotImplementedError

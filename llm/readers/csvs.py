@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from llm.errors import UserError
-from llm.readers import fields, files
-from llm.readers.base import BadRecord, Document, Options, Record, Whole
-from llm.readers.lines import Gathered, Line, Stream, is_blank, with_lf
+from llm.readers import fields
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, File, Options, Record, Whole
+from llm.readers.text import Gathered, Line, LineReader, is_blank, with_lf
 
 log = logging.getLogger(__name__)
+
 
 _SEPARATORS = "\t;,|"  # of two that fit, the first: a comma is also a decimal point
 _ONE_COLUMN = "\ud800"  # as a separator: no text holds it
@@ -62,10 +63,10 @@ class _Table(NamedTuple):
         return [cells[index] if index < len(cells) else "" for cells in below]
 
 
-class Csv(files.File):
+class Csv(File):
     def records(self, start: int = 0) -> Iterator[Record]:
-        csv.field_size_limit(max(csv.field_size_limit(), files.MAX_DOCUMENT))
-        stream = Stream(self.source, self.options.encoding)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT))
+        stream = LineReader(self.source, self.options.encoding)
         keep_empty = isinstance(self.options, Whole) and self.options.keep_empty
         lines, blanks = stream.lines(), []
         while (line := next(lines, None)) and _EMPTY.fullmatch(line[2]):
@@ -91,7 +92,7 @@ class Csv(files.File):
             if not repeated and (keep_empty or not is_blank(row.data)):
                 yield Record(row.offset, functools.partial(_load, stream, row, names, width, options))
 
-    def _read(self, lines: Iterator[Line], table: _Table, headed: bool, stream: Stream) -> Iterator[_Row]:
+    def _read(self, lines: Iterator[Line], table: _Table, headed: bool, stream: LineReader) -> Iterator[_Row]:
         separator, cells = table.dialect.separator, _split(table.first.data, table.dialect)
         if headed and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):  # as in: id, text
             return _rows(lines, _Dialect(separator, spaced=True), stream)
@@ -101,7 +102,7 @@ class Csv(files.File):
         return _rows(lines, table.dialect, stream)
 
 
-def _load(stream: Stream, row: _Row, names: list[str], width: int, options: Options) -> Document:
+def _load(stream: LineReader, row: _Row, names: list[str], width: int, options: Options) -> Document:
     where, cells = stream.where(row.number), row.cells
     if not row.whole:
         raise BadRecord(
@@ -140,7 +141,7 @@ def _padding(separator: str) -> re.Pattern[str]:
     return re.compile(rf'"(?<=[^" {separator}]")((?:"")*+) ++(?={separator}|$)')
 
 
-def _rows(lines: Iterable[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
+def _rows(lines: Iterable[Line], dialect: _Dialect, stream: LineReader) -> Iterator[_Row]:
     """The lines that a stray quote swallowed are rows of their own."""
     lines, taken = iter(lines), Gathered(stream, "Is a quote on this line never closed?")
 
@@ -174,7 +175,7 @@ def _split(line: bytes, dialect: _Dialect) -> list[str]:
     return line.rstrip(b"\r\n").decode(errors="surrogateescape").split(dialect.separator)
 
 
-def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: Stream) -> Iterator[_Row]:
+def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: LineReader) -> Iterator[_Row]:
     """Some programs quote cells as in CSV, and for others a quote is text. The first quotes show which."""
     for line in lines:
         if b'"' in line[2]:
@@ -188,7 +189,7 @@ def _tab_rows(lines: Iterator[Line], dialect: _Dialect, width: int, stream: Stre
         yield _Row(*line, _split(line[2], dialect))
 
 
-def _is_quoted(lines: list[Line], dialect: _Dialect, width: int, stream: Stream) -> bool:
+def _is_quoted(lines: list[Line], dialect: _Dialect, width: int, stream: LineReader) -> bool:
     rows = list(_first_rows(lines, dialect, stream))
     towards = sum(len(_split(data, dialect)) != width and not is_blank(data) for *_, data in lines)
     against = 0
@@ -212,13 +213,13 @@ def _some(lines: Iterator[Line]) -> list[Line]:
     return some
 
 
-def _first_rows(lines: list[Line], dialect: _Dialect, stream: Stream) -> Iterator[_Row]:
+def _first_rows(lines: list[Line], dialect: _Dialect, stream: LineReader) -> Iterator[_Row]:
     if sum(len(data) for *_, data in lines) >= _SAMPLE_BYTES:
         lines = [*lines, (0, 0, _CLOSING)]
     return (row for row in _rows(lines, dialect, stream) if row.number)
 
 
-def _tables(head: list[Line], stream: Stream) -> list[_Table]:
+def _tables(head: list[Line], stream: LineReader) -> list[_Table]:
     """The sample as each separator reads it."""
     if stated := _STATED.fullmatch(head[0][2]):
         return [_table(head[1:], stated[1].decode(), stream)]
@@ -227,7 +228,7 @@ def _tables(head: list[Line], stream: Stream) -> list[_Table]:
     return [_table(head, separator, stream) for separator in _SEPARATORS]
 
 
-def _table(head: list[Line], separator: str, stream: Stream) -> _Table:
+def _table(head: list[Line], separator: str, stream: LineReader) -> _Table:
     def read(dialect: _Dialect) -> _Table:
         rows = (row for row in _first_rows(head, dialect, stream) if _width(row.cells))
         short = (row._replace(cells=[cell[:1000] for cell in row.cells]) for row in rows)
@@ -242,7 +243,7 @@ def _table(head: list[Line], separator: str, stream: Stream) -> _Table:
     return table
 
 
-def _find_header(tables: list[_Table], options: Options, stream: Stream) -> tuple[_Table, bool]:
+def _find_header(tables: list[_Table], options: Options, stream: LineReader) -> tuple[_Table, bool]:
     """The table, and whether its first row is a header.
 
     The header is the row that names a column that is asked for. Failing that, the first full row is one if
@@ -332,7 +333,7 @@ def _naming(tables: list[_Table], name: str, options: Options) -> Iterator[tuple
                 yield (fits / max(1, len(below)), _filled(cells), -row.number), table
 
 
-def _names(table: _Table, options: Options, stream: Stream) -> list[str]:
+def _names(table: _Table, options: Options, stream: LineReader) -> list[str]:
     """Those in the header, each made distinct."""
     header, where = table.first, stream.where(table.first.number)
     try:

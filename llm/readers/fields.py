@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llm.errors import UserError
-from llm.readers import files
-from llm.readers.base import BadRecord, Document, Options, Whole
-from llm.readers.lines import not_text
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, Options, Whole, too_long
+from llm.readers.text import not_text
 
 _LISTED = 30
 
@@ -65,8 +64,8 @@ def _text(record: Mapping[str, Any], name: str, where: str, option: str, encodin
             text = text.decode(encoding)
         except UnicodeError:
             raise BadRecord(not_text(where, encoding)) from None
-    if len(text) > files.MAX_DOCUMENT:
-        raise files.too_long(where)
+    if len(text) > MAX_DOCUMENT:
+        raise too_long(where)
     return text
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from llm.errors import UserError
-from llm.readers import fields, files
-from llm.readers.base import BadRecord, Document, Options, Record, Whole
-from llm.readers.lines import BOM, Line, Stream, characters, is_blank, is_utf8, line_ends
+from llm.readers import fields
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, File, Options, Record, Whole, too_long
+from llm.readers.text import BOM, Line, LineReader, characters, is_blank, is_utf8, line_ends
 
 _HEAD = 1 << 16
 _LARGE = 1 << 24  # orjson reserves a dozen times its input, and keeps the memory
@@ -29,7 +29,7 @@ class _Shape(NamedTuple):
     """The text's field was taken because there was no other."""
 
 
-class Json(files.File):
+class Json(File):
     @functools.cached_property
     def seeks(self) -> bool:
         return self.source.seeks and is_utf8(self.options.encoding) and _has_lines(self._top())
@@ -39,10 +39,10 @@ class Json(files.File):
         stream = self._top()
         return next(filter(None, (self._settle(stream, *line[1:]) for line in stream.lines())), None)
 
-    def _top(self) -> Stream:
-        return Stream(self.source, self.options.encoding, ahead=_HEAD)
+    def _top(self) -> LineReader:
+        return LineReader(self.source, self.options.encoding, ahead=_HEAD)
 
-    def _settle(self, stream: Stream, number: int, data: bytes) -> _Shape | None:
+    def _settle(self, stream: LineReader, number: int, data: bytes) -> _Shape | None:
         try:
             value, _ = _parse(stream, data, number)
         except BadRecord:
@@ -56,7 +56,7 @@ class Json(files.File):
         return _Shape(options, first is not value, guessed)
 
     def records(self, start: int = 0) -> Iterator[Record]:
-        stream = Stream(self.source, self.options.encoding, start)
+        stream = LineReader(self.source, self.options.encoding, start)
         shape = self._shape if start else None
         load = _loader(stream, shape)
         for offset, number, data in stream.lines() if start or _has_lines(stream) else _values(stream):
@@ -67,7 +67,7 @@ class Json(files.File):
                 yield Record(offset, functools.partial(load, data, number))
 
 
-def _has_lines(stream: Stream) -> bool:
+def _has_lines(stream: LineReader) -> bool:
     head = stream.peek(_HEAD).removeprefix(BOM).lstrip()
     if head.startswith(b"["):
         return False
@@ -78,7 +78,7 @@ def _has_lines(stream: Stream) -> bool:
     return lines[0].endswith(b"}") or (lines[1].startswith(b'{"') and not lines[0].endswith(b"["))
 
 
-def _values(stream: Stream) -> Iterator[Line]:
+def _values(stream: LineReader) -> Iterator[Line]:
     """The members of an array, or objects that follow one another. `json` finds where each one ends.
 
     Not ijson, which refuses NaN, knows no lines, and is quadratic in a string's length and in depth.
@@ -102,7 +102,7 @@ def _values(stream: Stream) -> Iterator[Line]:
 class _Window:
     """The unread start of a stream. It is held as Latin-1, in which a position is a byte's."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: LineReader) -> None:
         self._stream, self._text, self._at = stream, "", 0
         self._decoder = json.JSONDecoder()
         self.offset, self.number = 0, 1
@@ -144,9 +144,9 @@ class _Window:
                 return self.take(end - self._at)
 
     def _check_size(self, end: int) -> None:
-        large = end - self._at > files.MAX_DOCUMENT
-        if large and characters(self._text[self._at : end].encode("latin-1")) > files.MAX_DOCUMENT:
-            raise files.too_long(self.where)
+        large = end - self._at > MAX_DOCUMENT
+        if large and characters(self._text[self._at : end].encode("latin-1")) > MAX_DOCUMENT:
+            raise too_long(self.where)
 
     def _grow(self) -> bool:
         """To twice its size at least, so that parsing a long value again and again takes linear time."""
@@ -160,7 +160,7 @@ class _Window:
         return bool(pieces)
 
 
-def _parse(stream: Stream, data: bytes, number: int) -> tuple[Any, bool]:
+def _parse(stream: LineReader, data: bytes, number: int) -> tuple[Any, bool]:
     """The value, and whether its strings are known to hold only whole characters."""
     if len(data) < _LARGE:
         try:
@@ -176,7 +176,7 @@ def _parse(stream: Stream, data: bytes, number: int) -> tuple[Any, bool]:
         raise BadRecord(f"{stream.where(number)}: not JSON (too large or too deeply nested).") from None
 
 
-def _loader(stream: Stream, shape: _Shape | None) -> Callable[[bytes, int], Document]:
+def _loader(stream: LineReader, shape: _Shape | None) -> Callable[[bytes, int], Document]:
     """The usual record takes a short cut, since the fastest tokenizers would otherwise wait for it."""
     general = functools.partial(_load, stream, shape)
     if not shape or shape.guessed or shape.options.target_field is not None:
@@ -194,7 +194,7 @@ def _loader(stream: Stream, shape: _Shape | None) -> Callable[[bytes, int], Docu
     return load
 
 
-def _load(stream: Stream, shape: _Shape | None, data: bytes, number: int) -> Document:
+def _load(stream: LineReader, shape: _Shape | None, data: bytes, number: int) -> Document:
     value, whole = _parse(stream, data, number)
     if type(value) is not dict or shape is None:
         if value is None:

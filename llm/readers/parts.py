@@ -6,8 +6,7 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from llm.readers.base import Input, Record
-from llm.readers.files import File
+from llm.readers.base import File, Input, Record
 
 _PARTS = 256
 _MIN_BYTES, _MAX_BYTES = 1 << 23, 1 << 29

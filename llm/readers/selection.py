@@ -1,4 +1,7 @@
-"""Which files a folder or a glob contributes: its data, of one split, each once."""
+"""Training, validation and test splits, as the names of a folder's files show them.
+
+Which files a folder or a glob contributes: its data, of one split, each once.
+"""
 
 import collections
 import fnmatch
@@ -6,15 +9,18 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from llm import failures
 from llm.errors import UserError, expand_home
-from llm.readers import formats, splits
+from llm.readers import formats
 from llm.readers.formats import BINARY, CODE, MARKDOWN, RECORDS, TOKENS
 from llm.readers.sources import Missing, Source, expand
 
 log = logging.getLogger(__name__)
+
+
+TRAIN, ALL = "train", "all"
 
 _ABOUT = re.compile(
     r"(?i:(readme|licen[cs]e|copying|notice|citation|datasheet)(\.(md|txt|rst|cff|bib))?"
@@ -38,6 +44,67 @@ _MADE = {
     ("config.json", "pytorch_model*.bin"): "a model",
 }
 _FEW_SCRIPTS = 10
+# The words of the `datasets` library, and two more that are in use.
+WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "heldout", "holdout"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_ANY = "|".join(WORDS)
+_WORD = re.compile(rf"(?<![a-z])({_ANY})(?:set)?(?![a-z])")
+# The word stands alone (val/, wiki.test.raw), starts a numbered name (test_2016_flickr), or names a shard.
+_PLAIN = re.compile(
+    rf"(?:^|(?<=[/.]))[-_ \d]*({_ANY})(?:[-_ ]?set)?(?=[/.]|$|[-_ ]?\d)"
+    rf"|(?<![a-z])({_ANY})(?=[-_.]\d+-of-\d)"
+)
+
+
+def mentioned(text: str) -> set[str]:
+    return {WORDS[word] for word in _WORD.findall(text.lower())}
+
+
+def by_path(files: Mapping[str, Source]) -> dict[str, str | None] | None:
+    """Each relative path's split, or None if its name is unclear. None if the names show no splits at all."""
+    words = {path: found for path in files if (found := mentioned(path))}
+    plain = {path: _plain(path) for path in words}
+    if 2 * sum(source.named_form[0] in CODE | MARKDOWN for source in files.values()) > len(files):
+        # Code has its train.py and its test/, and a manual its training.md.
+        folders = {split for path in words if "/" in path for split in _plain(path.partition("/")[0])}
+        if not ({TRAIN} < folders or all(plain.get(path) for path in files)):
+            return None
+
+    twins = _twins(words)
+    fielded = {path for path in words if files[path].suffix in RECORDS | TOKENS}
+    # A title may hold such a word by chance. A name among records rarely holds one of a held-out split.
+    shown = any(plain.values()) or twins or any(words[path] != {TRAIN} for path in fielded)
+    if not shown:
+        suspect = len(words) == len(files) and {TRAIN} < set().union(*words.values())
+        return dict.fromkeys(files) if suspect else None
+    splits: dict[str, str | None] = dict.fromkeys(files)
+    for path in words:
+        found = plain[path] or twins.get(path) or (words[path] if path in fielded else set())
+        splits[path] = min(found) if len(found) == 1 else None
+    return splits
+
+
+def _plain(path: str) -> set[str]:
+    return {WORDS[first or second] for first, second in _PLAIN.findall(path.lower())}
+
+
+def _twins(paths: Collection[str]) -> dict[str, set[str]]:
+    """The splits of those that differ from another only in the split and in numbers, as wiki_val.txt may."""
+    alike: dict[tuple[str, str], dict[str, str]] = collections.defaultdict(dict)
+    for path in paths:
+        bare = re.sub(r"\d+", "0", path.lower())
+        for match in _WORD.finditer(bare):
+            after = re.sub(r"[-_.]?0", "", bare[match.end() :])
+            alike[bare[: match.start()], after][path] = WORDS[match[1]]
+    twins = collections.defaultdict(set)
+    for group in alike.values():
+        if len(set(group.values())) > 1:
+            for path, split in group.items():
+                twins[path].add(split)
+    return twins
 
 
 def select(name: str, encoding: str, training: bool, quiet: bool = False) -> list[Source]:
@@ -73,9 +140,9 @@ def _listed(name: str) -> tuple[str, list[Source], set[str]]:
             return *expand(f"{name}.bin"), set()
         path, _, after = name.rpartition("@")
         words = after.lower().split("+")
-        if not path or not all(word in splits.WORDS or word == splits.ALL for word in words):
+        if not path or not all(word in WORDS or word == ALL for word in words):
             raise
-    return *expand(path), {splits.WORDS.get(word, word) for word in words}
+    return *expand(path), {WORDS.get(word, word) for word in words}
 
 
 class _Folder:
@@ -165,9 +232,9 @@ class _Folder:
             )
 
     def drop_other_splits(self, wanted: set[str], training: bool) -> None:
-        if splits.ALL in wanted:
+        if ALL in wanted:
             return
-        found = splits.by_path(self.files)
+        found = by_path(self.files)
         if found is None and not wanted:
             return
         found = found or dict.fromkeys(self.files)
@@ -175,10 +242,10 @@ class _Folder:
         for path, split in found.items():
             members[split].append(path)
         alone = len(members) == 1 and None not in members
-        if alone and not wanted and (not training or set(members) <= splits.mentioned(self.typed)):
+        if alone and not wanted and (not training or set(members) <= mentioned(self.typed)):
             return
         if not wanted and training and None not in members:
-            wanted = {splits.TRAIN}
+            wanted = {TRAIN}
         if not wanted or not wanted <= set(members):
             has = "; ".join(
                 f"{split or 'no clear split'}: {_some(paths)}" for split, paths in members.items()

@@ -1,4 +1,9 @@
-"""The files that a path, a folder, a glob or a URL stands for, and their bytes."""
+"""Globs and listings of an fsspec file system that do not take a failed request for a missing file.
+
+Its own `exists`, `isfile`, `isdir`, `find` and `glob` do, so an error could leave files out of a corpus.
+
+The files that a path, a folder, a glob or a URL stands for, and their bytes.
+"""
 
 import bz2
 import contextlib
@@ -9,6 +14,7 @@ import logging
 import lzma
 import os
 import posixpath
+import re
 import stat
 import uuid
 import zlib
@@ -19,11 +25,17 @@ from typing import IO, Any, cast
 import fsspec
 from fsspec.compression import zstd
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
 from llm import failures, storage
 from llm.errors import Damaged, Fault, UserError
-from llm.readers import listing
-from llm.readers.reopening import open_retrying
+from llm.storage import open_retrying
+
+Entries = dict[str, dict[str, Any]]
+"""fsspec's `info` of each path."""
+
+_WEB = {"http", "https"}
+_FLAT = {"gs", "hf"}  # they list a whole tree at once, and raise their errors
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _UNPACK: dict[str, Callable[..., Any]] = {
@@ -38,6 +50,67 @@ _VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "
 REQUEST = 1 << 25
 """Bytes to fetch at once from a file that is read through. The hub allows 3,000 requests in five minutes."""
 _SERVICES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
+
+
+def is_web(filesystem: Any) -> bool:
+    return bool(_protocols(filesystem) & _WEB)
+
+
+def kind(filesystem: Any, path: str) -> str | None:
+    """`file` or `directory`, or None if it is missing or forbidden. A lasting outage raises `Fault`."""
+    try:
+        return failures.retrying(lambda: filesystem.info(path)["type"], filesystem.unstrip_protocol(path))
+    except Exception as error:  # remote clients' errors share no base class
+        if failures.classify(error) is failures.Kind.TRANSIENT:
+            raise
+        return None
+
+
+def glob(filesystem: Any, pattern: str) -> Entries:
+    """Nothing, if `pattern` has no wildcard. Call it within `failures.retrying`."""
+    wildcard = re.search(r"[*\[]" if is_web(filesystem) else r"[*\[?]", pattern)
+    if not wildcard:
+        return {}
+    if _protocols(filesystem) & _FLAT:
+        return filesystem.glob(pattern, detail=True)
+    root = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
+    if "**" in pattern:
+        found = below(filesystem, root)
+    else:  # a level at a time, so that only the folders that match are listed
+        found = {root: {"type": "directory"}}
+        parts = pattern[len(root) :].split("/")
+        for depth in range(1, len(parts) + 1):
+            folders = [path for path, about in found.items() if about["type"] == "directory"]
+            listed = {
+                path: about for folder in folders for path, about in below(filesystem, folder, 1).items()
+            }
+            found = _matching(listed, root + "/".join(parts[:depth]))
+    return _matching(found, pattern)
+
+
+def below(filesystem: Any, folder: str, depth: int | None = None) -> Entries:
+    """The files down to `depth`, and perhaps the folders. Call it within `failures.retrying`."""
+    if depth is None and _protocols(filesystem) & (_FLAT | {"s3"}):
+        return filesystem.find(folder, detail=True)
+    levels = filesystem.walk(folder, depth, detail=True, on_error=_raise_unless_absent)
+    return {about["name"]: about for _, folders, files in levels for about in (folders | files).values()}
+
+
+def _matching(entries: Entries, pattern: str) -> Entries:
+    matches = re.compile(glob_translate(pattern)).match
+    return {path: about for path, about in entries.items() if matches(path.rstrip("/"))}
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """A file system's own lost+found, and a hidden folder, may be closed to us: they hold no input."""
+    name = os.path.basename(error.filename or "")
+    aside = failures.is_refusal(error) and (name == "lost+found" or name.startswith("."))
+    if not aside and not failures.is_missing(error):
+        raise error
+
+
+def _protocols(filesystem: Any) -> set[str]:
+    return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
 
 
 class Missing(UserError):
@@ -83,7 +156,7 @@ class Source:
     @property
     def bare_path(self) -> str:
         """Without a web address's query."""
-        return self.path.partition("?")[0] if listing.is_web(self.filesystem) else self.path
+        return self.path.partition("?")[0] if is_web(self.filesystem) else self.path
 
     @functools.cached_property
     def named_form(self) -> tuple[str, str | None]:
@@ -159,7 +232,7 @@ class Source:
 
     def beside(self, path: str) -> "Source | None":
         """Another file of the same storage, if it is there."""
-        if listing.kind(self.filesystem, path) != "file":
+        if kind(self.filesystem, path) != "file":
             return None
         return expand(Source(self.filesystem, path).location)[1][0]
 
@@ -266,7 +339,7 @@ def _local(filesystem: Any, root: str) -> Iterator[Source]:
         else:
             yield Source(filesystem, path, 0, uuid.uuid4().hex, identity[:2], linked, pipe=True)
 
-    for match in [root] if storage.status(Path(root)) else listing.glob(filesystem, root):
+    for match in [root] if storage.status(Path(root)) else glob(filesystem, root):
         if _visible(match, root):
             yield from walk(match, match != root and os.path.islink(match), frozenset())
 
@@ -278,14 +351,14 @@ def _remote(filesystem: Any, root: str) -> Iterator[Source]:
     except FileNotFoundError as error:
         if failures.classify(error) is failures.Kind.TRANSIENT:
             raise
-        if not (matches := listing.glob(filesystem, root)):
+        if not (matches := glob(filesystem, root)):
             raise
     files: dict[str, dict[str, Any]] = {}
     for path, about in matches.items():
         if about["type"] != "directory":
             files[path] = about
         elif path.rstrip("/").rpartition("/")[0] not in matches:
-            files |= listing.below(filesystem, path)
+            files |= below(filesystem, path)
     for path, about in files.items():
         # A web console marks a folder with an empty object whose name ends in a slash.
         if _visible(path, root) and not path.endswith("/") and about["type"] != "directory":

@@ -1,22 +1,42 @@
-"""Files that hold token ids: Megatron's pairs, llm.c's files, and flat ones such as nanoGPT's."""
+"""The .idx file that says where the documents of a Megatron .bin are.
 
+A file of token ids as documents: cut at the separators, checked and decoded.
+
+Files that hold token ids: Megatron's pairs, llm.c's files, and flat ones such as nanoGPT's.
+"""
+
+import bisect
 import collections
+import dataclasses
+import functools
 import itertools
 import logging
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from llm.errors import UserError
-from llm.readers.base import Input
-from llm.readers.sources import Source
-from llm.readers.tokens_file import HEAD, TokenFile
-from llm.readers.tokens_megatron import Index
+from llm.readers.base import Document, Input, Record
+from llm.readers.sources import REQUEST, Source
 from llm.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQ")
+# Megatron-LM, GPT-NeoX and fairseq agree on these; 9 and 10 are fairseq's alone. 6 and 7 are floats.
+_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_INDEX_BLOCK = 1 << 16  # entries read at once
+
+MAX_TOKENS = 1 << 27
+HEAD = 1 << 16  # tokens looked at on opening
+_BLOCK = 1 << 18  # tokens read at once
+_PIECE = 1 << 16  # tokens decoded at once; libraries need tens of bytes for each
+_CONTEXT = 32
 
 TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 
@@ -34,6 +54,216 @@ _EVIDENCE = 16  # ids that must fit a wide type to rule out the narrower ones
 _PROBE = 4096  # tokens encoded again
 _WORD = 16  # tokens that a first word is taken to have at most
 _CHANGED = 0.01  # the share of those that may differ
+
+
+class _Array(NamedTuple):
+    """One of the index's arrays, which may be too long to hold."""
+
+    source: Source
+    start: int
+    width: int
+    length: int
+
+    def read(self, first: int, count: int) -> list[int]:
+        at, count = self.start + first * self.width, min(count, self.length - first)
+        return np.frombuffer(self.source.read(at, at + count * self.width), f"<i{self.width}").tolist()
+
+    def at(self, place: int) -> int:
+        return self.read(place, 1)[0]
+
+    def values(self, first: int) -> Iterator[int]:
+        for place in range(first, self.length, _INDEX_BLOCK):
+            yield from self.read(place, _INDEX_BLOCK)
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    source: Source
+    type: np.dtype
+    tokens: int
+    lengths: _Array
+    """Each sequence's tokens."""
+    pointers: _Array
+    """Each sequence's first byte."""
+    firsts: _Array
+    """Each document's first sequence, and then the end. Sequences past the last entry stand alone."""
+
+    @classmethod
+    def open(cls, source: Source, tokens: Source) -> "Index":
+        head = source.read(0, _HEADER.size + 8)
+        if head.startswith(b"TNTIDX"):
+            raise UserError(
+                f"{source.name} was made with --dataset-impl lazy or cached, which cannot be read. "
+                "Make it again with --dataset-impl mmap, or give the text."
+            )
+        if not _MAGIC.startswith(head[: len(_MAGIC)]):
+            raise UserError(f"{source.name} is not a Megatron index. Leave it out, or move it away.")
+        _, version, code, count, documents = struct.unpack(f"{_HEADER.format}Q", head.ljust(34, b"\0"))
+        start = _HEADER.size + 8
+        if source.size == _HEADER.size + 12 * count:  # fairseq's, which knows nothing of documents
+            start, documents = _HEADER.size, 0
+        if source.size != (expected := start + 12 * count + 8 * documents):
+            raise UserError(
+                f"{source.name} has {source.size:,} bytes where its header calls for {expected:,}. "
+                "It is cut short, or holds more than text. Copy it again, or give the text."
+            )
+        if version != 1 or code not in _TYPES:
+            raise UserError(
+                f"{source.name} has version {version} and type code {code}. "
+                "Only version 1 with integer ids can be read; give the text instead."
+            )
+        index = cls(
+            source,
+            np.dtype(_TYPES[code]),
+            tokens.size // np.dtype(_TYPES[code]).itemsize,
+            _Array(source, start, 4, count),
+            _Array(source, start + 4 * count, 8, count),
+            _Array(source, start + 12 * count, 8, documents),
+        )
+        last = count - 1
+        end = index.pointers.at(last) + index.lengths.at(last) * index.type.itemsize if count else 0
+        if end != tokens.size:
+            raise UserError(
+                f"{tokens.name} has {tokens.size:,} bytes, and {source.name} describes {end:,}. "
+                "One is cut short, or they are not a pair. Copy both again."
+            )
+        if (count and index.pointers.at(0)) or (documents and index.firsts.at(0)):
+            raise index._damaged(0)
+        return index
+
+    def spans(self, token: int) -> Iterator[tuple[int, int]]:
+        """Where documents start and end, in tokens, from the last that starts before `token`."""
+        count, width = self.lengths.length, self.type.itemsize
+        before = max(0, bisect.bisect_left(range(count), token * width, key=self.pointers.at) - 1)
+        listed = range(self.firsts.length)
+        document = bisect.bisect_right(listed, before, key=self.firsts.at) - 1 if before else 0
+        first = self.firsts.at(document) if before and document + 1 in listed[1:] else before
+        if not 0 <= first <= before:
+            raise self._damaged(before)
+        sequences = zip(self.lengths.values(first), self.pointers.values(first), strict=True)
+        end = self.pointers.at(first) // width if count else 0
+        ends = self.firsts.values(document + 1)
+        # Old merging tools left the list of documents short, which trainers that read sequences never saw.
+        while (last := next(ends, None if first == count else first + 1)) is not None:
+            if not first <= last <= count:
+                raise self._damaged(first)
+            start = end
+            for length, pointer in itertools.islice(sequences, last - first):
+                if not 0 <= length <= self.tokens - end or pointer != end * width:
+                    raise self._damaged(first)
+                end += length
+            yield start, end
+            first = last
+
+    def _damaged(self, sequence: int) -> UserError:
+        return UserError(f"{self.source.name} is damaged near sequence {sequence:,}. Copy or make it again.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFile:
+    """An offset is the byte at which a document's ids start, not counting the header."""
+
+    source: Source
+    tokenizer: Tokenizer
+    separators: tuple[int, ...]
+    type: np.dtype
+    header: int = 0
+    index: Index | None = None
+    seeks = True
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def size(self) -> int:
+        return self.source.size - self.header
+
+    @property
+    def stamp(self) -> str:
+        index = self.index.source.stamp if self.index else ""
+        return f"{self.source.stamp} {index} {self.type.name} {self.separators} {self.tokenizer.fingerprint}"
+
+    def head(self) -> np.ndarray:
+        """The first ids, checked."""
+        return self._checked(self.source.read(self.header, self.header + HEAD * self.type.itemsize), 0)
+
+    def records(self, start: int = 0) -> Iterator[Record]:
+        width = self.type.itemsize
+        token = -(-start // width)
+        spans = self.index.spans(token) if self.index else [(0, self.size // width)]
+        with self.source.open(REQUEST) as file:
+            for first, end in spans:
+                for at, ids in self._documents(file, first, end, token):
+                    yield Record(at * width, functools.partial(self._load, ids))
+
+    def _documents(
+        self, file: IO[bytes], first: int, end: int, token: int
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Those of a span that start at or after `token`."""
+        if self.index and first >= token and end - first <= len(self.separators):
+            ids = self._read(file, first, end)
+            if set(ids.tolist()) <= set(self.separators):
+                yield first, ids[:0]
+                return
+        held: list[np.ndarray] = []
+        start, previous = max(first, token - 1), None
+        for block in range(start, end, _BLOCK):
+            ids = self._read(file, block, min(end, block + _BLOCK))
+            cuts = functools.reduce(np.logical_or, (ids == each for each in self.separators)).nonzero()[0]
+            if block + (cuts[0] if len(cuts) else len(ids)) - start > MAX_TOKENS:
+                raise UserError(
+                    f"{self.name}: more than {MAX_TOKENS:,} tokens in a row, from token {start:,}, have no "
+                    f"end-of-text id ({self.tokenizer.eos}). Give the --tokenizer that made the file, "
+                    "or put that id between the documents."
+                )
+            rest = 0
+            for cut in cuts.tolist():
+                # End-of-text and then start-of-text is one boundary; the same id twice is an empty document.
+                if start >= token and (start < block + cut or ids[cut] == previous):
+                    yield start, np.concatenate([*held, ids[rest:cut]]) if held else ids[rest:cut]
+                start, held, previous, rest = block + cut + 1, [], ids[cut], cut + 1
+            if start >= token:
+                held.append(ids[rest:])
+        if token <= start < end:
+            ids, held = np.concatenate(held), []
+            yield start, ids
+
+    def _read(self, file: IO[bytes], first: int, end: int) -> np.ndarray:
+        file.seek(self.header + first * self.type.itemsize)
+        data = file.read(size := (end - first) * self.type.itemsize)
+        if len(data) < size:
+            raise UserError(f"{self.name} ends before token {end:,}. Copy it again.")
+        return self._checked(data, first)
+
+    def _checked(self, data: bytes, first: int) -> np.ndarray:
+        ids, limit = np.frombuffer(data, self.type), self.tokenizer.vocab_size
+        # Not a record to skip: the ids that fit another tokenizer are no more right than this one.
+        if len(ids) and (ids.max() >= limit or ids.min() < 0):
+            at = int(((ids >= limit) | (ids < 0)).argmax())
+            flat = "" if self.index or self.header else f", and its --token-type if not {self.type.name}"
+            raise UserError(
+                f"{self.name}: token {first + at:,} has the id {ids[at]}, and the tokenizer's ids are "
+                f"0 to {limit - 1}. Give the --tokenizer that made the file{flat}."
+            )
+        return ids.astype(np.int32)
+
+    def _load(self, ids: np.ndarray) -> Document:
+        texts, start = [], 0
+        while start < len(ids):
+            end = self._cut(ids, start + _PIECE)
+            texts.append(self.tokenizer.decode(ids[start:end].tolist()))
+            start = end
+        return Document("".join(texts), ids=ids)
+
+    def _cut(self, ids: np.ndarray, near: int) -> int:
+        """A place where a cut is seen not to change the text, as one inside a character would."""
+        decode = self.tokenizer.decode
+        for at in range(near, min(len(ids), near + 8 * _CONTEXT)):
+            left, right = ids[at - _CONTEXT : at].tolist(), ids[at : at + _CONTEXT].tolist()
+            if not (text := decode(left)).endswith("\ufffd") and text + decode(right) == decode(left + right):
+                return at
+        return near + 8 * _CONTEXT
 
 
 def open_files(

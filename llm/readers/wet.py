@@ -5,10 +5,10 @@ from functools import partial
 from typing import IO
 
 from llm.errors import Damaged, UserError
-from llm.readers import fields, files
-from llm.readers.base import BadRecord, Document, Options, Record
-from llm.readers.lines import BLOCK, BOM, at_line, not_text, with_lf
+from llm.readers import fields
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, File, Options, Record, too_long
 from llm.readers.sources import REQUEST, damaged
+from llm.readers.text import BLOCK, BOM, at_line, not_text, with_lf
 
 _FIELDS = {
     "url": "warc-target-uri",
@@ -18,7 +18,7 @@ _FIELDS = {
 }
 
 
-class Wet(files.File):
+class Wet(File):
     def records(self, start: int = 0) -> Iterator[Record]:
         options = fields.settle(dict.fromkeys(["text", *_FIELDS], ""), self.options, self.name)
         offset, number = 0, 1
@@ -54,8 +54,8 @@ class Wet(files.File):
         length = headers.get("content-length", "")
         if not length.isdecimal() or len(length) > 20:
             raise damaged(self.name, "the record has no Content-Length.")
-        if int(length) > 4 * files.MAX_DOCUMENT:
-            raise files.too_long(f"{self.name}:{number}")
+        if int(length) > 4 * MAX_DOCUMENT:
+            raise too_long(f"{self.name}:{number}")
         body = file.read(int(length))
         if len(body) < int(length) or file.readline(BLOCK).strip():
             raise damaged(self.name, f"the record is not the {int(length):,} bytes long that it says.")

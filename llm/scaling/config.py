@@ -1,16 +1,19 @@
-"""A sweep's file: a recipe with one more section."""
+"""A sweep's file: a recipe with one more section.
+
+Which losses compare: the recipe keys that change what a validation loss measures.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 
-from llm import schema
+from llm.api import derived_settings
+from llm.config import loader, schema
+from llm.config.recipe import Recipe
+from llm.config.schema import Config, Count, Key, Positive, Texts
 from llm.errors import UserError, nearest
-from llm.experiment.feeding import check_pretrains
-from llm.experiment.load import derived_settings
-from llm.experiment.recipe import Recipe
-from llm.schema import Config, Count, Key, Positive, Texts
+from llm.training.inputs import check_pretrains
 
 RULES = (
     "model.init_std",
@@ -22,6 +25,12 @@ RULES = (
 )
 
 
+MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default
+
+_MEASURE = ("objective", "data.seq_len", "data.target_len", "data.mask_documents", "eval.tokens")
+_TRAINING_ONLY = ("objective.z_loss", "objective.label_smoothing", "objective.mask_copies")
+
+
 def _distinct(values: Sequence[Any]) -> Sequence[Any]:
     if not values:
         raise ValueError("give at least one value")
@@ -30,7 +39,6 @@ def _distinct(values: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
-MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default
 _LIST = (
     pydantic.Field(max_length=MAX_RUNS),
     pydantic.BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x]),
@@ -107,7 +115,7 @@ class Sweep(NamedTuple):
 
 
 def load_sweep(source: str, overrides: Sequence[str] = ()) -> Sweep:
-    file, origins = schema.load_with_origins(SweepFile, source, overrides, _derive)
+    file, origins = loader.load_with_origins(SweepFile, source, overrides, _derive)
     base = Recipe(**{name: value for name, value in file if name != "sweep"})
     check_pretrains(base)
 
@@ -125,7 +133,7 @@ def load_sweep(source: str, overrides: Sequence[str] = ()) -> Sweep:
     return sweep
 
 
-def _derive(written: schema.Written) -> dict[str, Any]:
+def _derive(written: loader.RawConfig) -> dict[str, Any]:
     if not written.get("sweep"):
         raise UserError("There is nothing to sweep. Add a section such as `sweep: {budgets: [1e17, 1e18]}`.")
     return derived_settings(written)
@@ -151,3 +159,21 @@ def _problem(sweep: Sweep, key: Key, values: Any) -> str | None:
     except ValueError as error:
         return str(error)
     return None
+
+
+def changes_validation_loss(key: str) -> bool:
+    """Whether the same weights may have another validation loss on a corpus when this dotted key changes."""
+    return schema.is_within(key, _MEASURE) and key not in _TRAINING_ONLY
+
+
+def conditions(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's values of those keys."""
+    sections: Any = {"objective": True, "data": {"seq_len", "target_len", "mask_documents"}, "eval": True}
+    settings = schema.flatten(recipe.model_dump(mode="json", include=sections))
+    return {key: value for key, value in settings.items() if changes_validation_loss(key)}
+
+
+def differing(each: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose value is not the same in all."""
+    keys = dict.fromkeys(key for found in each for key in found)
+    return [key for key in keys if any(found.get(key) != each[0].get(key) for found in each)]

@@ -1,25 +1,225 @@
-"""The runs that a sweep stands for."""
+"""One dial for a model's shape: its width.
+
+A recipe at another size and length. Each rule starts from the recipe's own values.
+
+Porian et al. 2024 trace Kaplan's exponent to three errors: FLOPs without the output layer, a warm-up that
+is too long for small models, and one learning rate, batch and beta2 for all sizes.
+
+The runs that a sweep stands for.
+
+Under warm-up-stable-decay, runs that differ only in length take the same steps until one decays.
+"""
 
 import bisect
+import dataclasses
 import hashlib
 import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pydantic
 
-from llm import schema
+from llm.config import loader, schema
+from llm.config.model import ModelConfig, StackConfig
+from llm.config.recipe import Recipe
+from llm.config.schema import Key
+from llm.data.schedule import batch_schedule
 from llm.errors import UserError
-from llm.experiment.plan import with_known_vocabulary
-from llm.experiment.recipe import Recipe, timeline
+from llm.planning.counts import Counts, count
 from llm.scaling.config import MAX_RUNS, Sweep, SweepConfig
-from llm.scaling.rules import Rules, counts, length, token_flops
-from llm.schema import Key
+from llm.training.inputs import with_known_vocabulary
+from llm.training.schedule import rate_factor
+
+_RUNGS = 3  # in a doubling of the width, which makes each about twice as large as the last
+MAX_WIDTH = 1 << 16
+
+_RATE_POWER = -0.36  # their fit
+_SMALL_BATCH, _SMALL_BATCH_BETA2 = 192 * 2048, 0.99
+_LONGEST_WARMUP = 0.2
+_EVALUATIONS = 8
+_AUTO_UNIT = 32  # of larger batches, so that `auto` has microbatches to choose from
+
+_counted: dict[str, Counts] = {}
 
 _SIZES, _TOKENS_PER_PARAMETER = 5, 20
+
+_OF_THE_LENGTH: Any = {"train": {"steps", "tokens"}, "schedule": {"decay_tokens"}, "eval": {"every"}}
+
+
+def nearest_multiple(value: float, of: int) -> int:
+    return of * max(1, round(value / of))
+
+
+def width_step(model: ModelConfig, tensor: int) -> int:
+    """Widths that are multiples of it keep the width of a head."""
+    return (
+        math.lcm(
+            *(max(2, model.width // stack.heads if stack.heads else 8) for stack in model.stacks.values())
+        )
+        * tensor
+    )
+
+
+def ladder(model: ModelConfig, tensor: int) -> Iterator[int]:
+    step, last = width_step(model, tensor), 0
+    for rung in range(-16 * _RUNGS, 16 * _RUNGS):
+        if last < (width := nearest_multiple(model.width * 2 ** (rung / _RUNGS), step)) <= MAX_WIDTH:
+            yield (last := width)
+
+
+def resized(model: ModelConfig, width: int, depth_power: float, tensor: int) -> ModelConfig:
+    if width == model.width:
+        return model
+    if width > MAX_WIDTH:
+        raise UserError(f"sweep.widths: {width:,} is over the limit of {MAX_WIDTH:,}.")
+    ratio = width / model.width
+
+    def in_proportion(size: int | None) -> int | None:
+        return size and nearest_multiple(size * ratio, math.gcd(size, width, 128))
+
+    def stack(old: StackConfig) -> StackConfig:
+        layers = nearest_multiple(old.layers * ratio**depth_power, len(old.windows))
+        if old.recurrent:
+            return old.replace(layers=layers)
+        heads = _heads(old, width, old.heads * ratio, tensor)
+        groups = [n for n in range(1, heads + 1) if heads % n == 0]
+        wanted = 1 if old.kv_heads == 1 else heads * (old.kv_heads or 1) / old.heads
+        return old.replace(
+            layers=layers,
+            heads=heads,
+            kv_heads=old.kv_heads and min(groups, key=lambda n: abs(math.log(n / wanted))),
+            mlp_width=in_proportion(old.mlp_width),
+        )
+
+    try:
+        stacks = {name: stack(old) for name, old in model.stacks.items()}
+        return model.replace(width=width, embedding_width=in_proportion(model.embedding_width), **stacks)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UserError(
+            f"sweep.widths: at {width}, {problem}. Choose a multiple of {width_step(model, tensor)}."
+        ) from None
+
+
+def _heads(stack: StackConfig, width: int, wanted: float, tensor: int) -> int:
+    def fits(heads: int) -> bool:
+        wide = max(heads, min(2 * heads, 16)) if stack.block == "evolved" else heads
+        return bool(stack.head_width) or width % (2 * heads) == width % wide == 0
+
+    counts = filter(fits, range(tensor, max(width, tensor) + 1, tensor))
+    if (found := min(counts, key=lambda heads: abs(math.log(heads / wanted)), default=None)) is None:
+        raise UserError(
+            f"sweep.widths: {width} does not split into heads. Choose a multiple of {2 * tensor}."
+        )
+    return found
+
+
+def counts(recipe: Recipe) -> Counts:
+    """Counting traces the model, and many runs share one."""
+    shape: Any = {"model": True, "objective": True, "data": {"seq_len", "target_len"}}
+    if (key := recipe.model_dump_json(include=shape)) not in _counted:
+        _counted[key] = count(recipe)
+    return _counted[key]
+
+
+def length(recipe: Recipe) -> int:
+    return batch_schedule(recipe).tokens(batch_schedule(recipe).steps)
+
+
+def token_flops(recipe: Recipe) -> float:
+    return counts(recipe).dense_row_flops / recipe.data.seq_len
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    base: Recipe
+    config: SweepConfig
+    fixed: Collection[str] = ()
+    """Dotted keys that the grid has set."""
+
+    @property
+    def _tensor(self) -> int:
+        return max(1, self.base.mesh.tensor)
+
+    def ladder(self) -> list[int]:
+        return sorted(self.config.widths or ladder(self.base.model, self._tensor))
+
+    def width_step(self) -> int:
+        return width_step(self.base.model, self._tensor)
+
+    def shaped(self, width: int) -> Recipe:
+        """Only the model changes."""
+        base = self.base
+        if base.init_from and width != base.model.width:
+            raise UserError("A model that starts from init_from has one width. Sweep its tokens, or a grid.")
+        model = resized(base.model, width, self.config.depth_power, self._tensor)
+        if not (model.mup or model.init == "fan_in" or self._keeps("model.init_std")):
+            model = model.replace(init_std=_rounded(model.init_std * (base.model.width / width) ** 0.5))
+        return loader.overlay(base.replace(model=model), self._fixed_shape(), {}, f"At width {width}")
+
+    def _fixed_shape(self) -> dict[schema.Key, Any]:
+        model = schema.flatten(self.base.model.model_dump(), "model.")
+        return {tuple(key.split(".")): model[key] for key in self.fixed if key in model}
+
+    def recipe(self, width: int, tokens: float, anchor: Recipe | None = None) -> Recipe:
+        """The learning rate and the batch start from those of `anchor`, by default the base."""
+        shaped, anchor = self.shaped(width), anchor or self.base
+        size, total = counts(shaped).parameters, length(self.base)
+        growth = size / counts(anchor).parameters
+        # Branches share their first steps, so their batch cannot depend on their length.
+        batch = self._batch(anchor, growth if shaped.schedule.kind == "wsd" else tokens / length(anchor))
+        step_tokens = batch * shaped.data.seq_len
+        steps = max(1, round(tokens / step_tokens))
+        tokens = steps * step_tokens
+
+        rules: dict[str, Any] = {"train.steps": steps, "train.ramp": None, "train.stages": None}
+        rules["train.batch_size"] = batch
+        power = self.config.learning_rate_power
+        power = (0 if shaped.model.mup else _RATE_POWER) if power is None else power
+        rules["optimizer.learning_rate"] = _rounded(anchor.optimizer.learning_rate * growth**power)
+        if step_tokens <= _SMALL_BATCH and "beta2" not in shaped.optimizer.unread(shaped.optimizer.kind):
+            rules["optimizer.beta2"] = max(shaped.optimizer.beta2, _SMALL_BATCH_BETA2)
+        if not any(f"schedule.warmup_{unit}" in self.fixed for unit in ("tokens", "steps", "fraction")):
+            rules["schedule.warmup_tokens"] = min(size, round(_LONGEST_WARMUP * tokens))
+        if decay := shaped.schedule.decay_tokens:
+            rules["schedule.decay_tokens"] = max(1, round(decay * tokens / total))
+        schedules: dict[tuple[str, ...], Any] = {}
+        for name, corpus in shaped.data.corpora.items():
+            if corpus.schedule:
+                turns = {max(1, round(at * tokens / total)): weight for at, weight in corpus.schedule}
+                schedules["data", "corpora", name, "schedule"] = [*turns.items()]
+        shaped = loader.overlay(shaped, schedules, {}, "The corpora's schedules") if schedules else shaped
+        rules["eval.every"] = -(-steps // _EVALUATIONS)
+        values = {tuple(key.split(".")): value for key, value in rules.items() if not self._keeps(key)}
+        return loader.overlay(shaped, values, {}, f"At width {width} and {tokens:,} tokens")
+
+    def _batch(self, anchor: Recipe, growth: float) -> int:
+        train, mesh = self.base.train, self.base.mesh
+        if self._keeps("train.batch_size"):
+            return train.batch_size
+        wanted = anchor.train.batch_size * growth**self.config.batch_power
+        ways = math.prod(size for size in (mesh.data, mesh.fsdp) if isinstance(size, int) and size > 0)
+        unit = (
+            math.gcd(train.batch_size, _AUTO_UNIT)
+            if train.microbatch_size == "auto"
+            else train.microbatch_size
+        )
+        smallest = min(unit or train.batch_size, train.batch_size)
+        multiple = self.config.batch_multiple or math.lcm(math.gcd(smallest, 8), ways)
+        batch = nearest_multiple(wanted, multiple)
+        if unit and batch > unit:
+            return nearest_multiple(wanted, math.lcm(unit, multiple))
+        return batch
+
+    def _keeps(self, key: str) -> bool:
+        return schema.is_within(key, (*self.config.keep, *self.fixed))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 class Trial(pydantic.BaseModel):
@@ -39,7 +239,7 @@ class Trial(pydantic.BaseModel):
 
     @property
     def steps(self) -> int:
-        return timeline(self.recipe).steps
+        return batch_schedule(self.recipe).steps
 
     def order(self) -> tuple[float, int]:
         return self.budget or self.flops, self.parameters
@@ -62,10 +262,10 @@ def trials(sweep: Sweep, begun: Sequence[Trial] = ()) -> list[Trial]:
 
 
 def _of_one_setting(sweep: Sweep, values: Mapping[Key, Any], begun: Sequence[Trial]) -> Iterator[Trial]:
-    base = schema.overlay(sweep.base, values, sweep.origins, "sweep.grid")
+    base = loader.overlay(sweep.base, values, sweep.origins, "sweep.grid")
     if base.init_from and base.init_from != sweep.base.init_from:
         sweep = sweep.starting_from(base.init_from)
-        base = schema.overlay(sweep.base, values, sweep.origins, "sweep.grid")
+        base = loader.overlay(sweep.base, values, sweep.origins, "sweep.grid")
     base = with_known_vocabulary(base)
     known = schema.flatten(base.model_dump(mode="json"))
     settings = {
@@ -107,7 +307,7 @@ def _following(base: Recipe, earlier: Recipe) -> Recipe:
     """A sweep that has begun keeps what decides its batches. The rules round them by a fixed microbatch."""
     if base.train.microbatch_size == "auto":
         kept: dict[Key, Any] = {("train", "microbatch_size"): earlier.train.microbatch_size}
-        base = schema.overlay(base, kept, {}, "With the microbatch that the sweep began with")
+        base = loader.overlay(base, kept, {}, "With the microbatch that the sweep began with")
     return base.replace(train=base.train.following(earlier.train))
 
 
@@ -161,3 +361,31 @@ def _label(key: str, value: Any) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:6]
+
+
+def families(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """Each from its shortest run to its trunk. Most other schedules make families of one."""
+    found: dict[str, list[Trial]] = {}
+    for trial in trials:
+        schedule = trial.recipe.schedule
+        shares = schedule.kind in ("wsd", "constant", "inverse_sqrt") and not schedule.warmup_fraction
+        key = trial.recipe.model_dump_json(exclude=_OF_THE_LENGTH) if shares else trial.name
+        found.setdefault(key, []).append(trial)
+    return [sorted(family, key=lambda trial: trial.tokens) for family in found.values()]
+
+
+def shared_steps(branch: Trial, trunk: Trial) -> int:
+    """The branch takes at least its last step itself, which evaluates it."""
+    if branch is trunk:
+        return 0
+    ours, theirs = ((trial.recipe.schedule, batch_schedule(trial.recipe)) for trial in (branch, trunk))
+    steps = range(1, branch.steps)
+    return bisect.bisect_left(steps, True, key=lambda n: rate_factor(*ours, n) != rate_factor(*theirs, n))
+
+
+def cost(family: Sequence[Trial]) -> dict[str, float]:
+    """The FLOPs that each run adds."""
+    shared = {
+        trial.name: batch_schedule(trial.recipe).tokens(shared_steps(trial, family[-1])) for trial in family
+    }
+    return {trial.name: trial.flops * (1 - shared[trial.name] / trial.tokens) for trial in family}

@@ -1,6 +1,10 @@
-"""A sweep's folder: what it is to run, how each run ended, and the tables that sum them up."""
+"""A sweep's folder: what it is to run, how each run ended, and the tables that sum them up.
+
+What is checked of a sweep's data before any of it runs.
+"""
 
 import json
+import logging
 import math
 import operator
 import os
@@ -10,18 +14,25 @@ from typing import Any, Literal
 
 import pydantic
 
-from llm import lock, results, schema, storage
-from llm.errors import UserError, check_format, local_path
-from llm.experiment.changes import differences
-from llm.experiment.recipe import Recipe
-from llm.experiment.record import migrate_recipe
-from llm.experiment.run import CHECKPOINTS
-from llm.scaling import comparing
-from llm.scaling.config import SweepConfig
+from llm import lock, outputs, storage
+from llm.config import schema
+from llm.config.migrations import FORMATS, migrate
+from llm.config.recipe import Recipe
+from llm.config.schema import config_diff
+from llm.data.corpus import Corpus, open_all
+from llm.data.dataset import open_corpora
+from llm.data.schedule import DataState
+from llm.errors import UserError, local_path
+from llm.scaling import config
+from llm.scaling.config import Sweep, SweepConfig
 from llm.scaling.design import Trial
+from llm.training.inputs import Share, make_collator, matching_tokenizer, shares_of
 from llm.training.metrics import Record
+from llm.training.run_dir import CHECKPOINTS
 
-FORMAT = 2  # the recipes of format 1 are those of a run before its format 3
+log = logging.getLogger(__name__)
+
+
 RECORD, RESULTS, CURVES, FAILURES = "sweep.json", "results.csv", "curves.csv", "failures.csv"
 RUNS, LOGS, _OUTCOMES, _LOCKS = "runs", "logs", "outcomes", ".locks"
 # These change no result, but for rounding and the masks that dropout draws.
@@ -30,6 +41,8 @@ _FREE: Any = {
     "train": {"microbatch_size", "dropout_generator"},
     "data": {"corpora": {"__all__": {"path"}}, "workers": True},
 }
+
+_FEW_STEPS = 100
 
 
 class Entry(Trial):
@@ -45,7 +58,7 @@ class Entry(Trial):
 
 
 class _Record(pydantic.BaseModel):
-    format: int = FORMAT
+    format: int = FORMATS["sweep"]
     runs: list[Entry]
 
 
@@ -71,10 +84,7 @@ class Folder:
             return {}
         try:
             stored = json.loads((self.path / RECORD).read_bytes())
-            check_format(stored["format"], FORMAT, f"The sweep {self.path}")
-            if stored["format"] == 1:
-                for run in stored["runs"]:
-                    run |= {key: migrate_recipe(run[key]) for key in ("base", "recipe")}
+            stored = migrate(stored, "sweep", self.path)
             return {entry.name: entry for entry in _Record.model_validate(stored).runs}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self.path / RECORD} is damaged; restore it from a copy. {error}") from None
@@ -144,9 +154,9 @@ class Folder:
     def _write_tables(self) -> None:
         tables: dict[str, list[dict[str, Any]]] = {RESULTS: [], CURVES: [], FAILURES: []}
         entries = list(self.entries().values())
-        conditions = [comparing.conditions(entry.recipe) for entry in entries]
+        conditions = [config.conditions(entry.recipe) for entry in entries]
         # A fit tells by these columns whether the losses compare, so each run fills them.
-        keys = [*comparing.differing(conditions), *{key: None for entry in entries for key in entry.settings}]
+        keys = [*config.differing(conditions), *{key: None for entry in entries for key in entry.settings}]
         for entry, own in zip(entries, conditions, strict=True):
             if (outcome := self.outcome(entry)) and outcome.status == "finished":
                 filled = {key: own[key] for key in keys if key in own}
@@ -160,7 +170,7 @@ class Folder:
                 )
         for name, rows in tables.items():
             if rows or name == RESULTS:
-                data = results.encoded(rows, ".csv") if rows else b"run,parameters,tokens,flops,loss\r\n"
+                data = outputs.encoded(rows, ".csv") if rows else b"run,parameters,tokens,flops,loss\r\n"
                 storage.write(self.path / name, data)
             else:
                 (self.path / name).unlink(missing_ok=True)
@@ -180,7 +190,7 @@ def _changes(old: Entry, new: Entry, key: str) -> list[str]:
         found = schema.flatten(recipe.model_dump(exclude=_FREE) | corpora)
         return {name: value for name, value in found.items() if not schema.is_within(name, varied)}
 
-    return differences(essence(old), essence(new))
+    return config_diff(essence(old), essence(new))
 
 
 def _point(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -208,3 +218,71 @@ def _result(entry: Entry, last: Mapping[str, Any]) -> dict[str, Any]:
         "learning_rate": recipe.optimizer.learning_rate,
         **{key: value for key, value in last.items() if key.startswith("eval/")},
     }
+
+
+class Data:
+    """Opens each corpus once."""
+
+    def __init__(self) -> None:
+        self._opened: dict[str, Corpus] = {}
+
+    def corpora(self, recipe: Recipe) -> dict[str, Corpus]:
+        paths = {name: entry.path for name, entry in recipe.data.corpora.items() if entry.path}
+        self._opened |= open_all({path: path for path in paths.values() if path not in self._opened})
+        return {name: self._opened[path] for name, path in paths.items()}
+
+    def shares(self, recipe: Recipe) -> dict[str, Share]:
+        """Empty if the size of some corpus is unknown."""
+        entries, corpora = recipe.data.corpora.values(), self.corpora(recipe)
+        if not (entries and all(entry.path or entry.tokens for entry in entries)):
+            return {}
+        collator = make_collator(recipe, corpora, matching_tokenizer(recipe, corpora) if corpora else None)
+        return shares_of(recipe, corpora, collator.shape, DataState())
+
+
+def warn(trials: Sequence[Trial], epochs: Mapping[str, Mapping[str, float]]) -> None:
+    """`epochs` is by run, and then by corpus."""
+    for corpus in dict.fromkeys(name for run in epochs.values() for name in run):
+        if repeating := [run[corpus] for run in epochs.values() if run.get(corpus, 0) > 1]:
+            log.warning(
+                "%d of %d runs repeat '%s', for up to %.2f epochs. Scaling laws assume fresh text.",
+                *(len(repeating), len(trials), corpus, max(repeating)),
+            )
+    if apart := config.differing([config.conditions(trial.recipe) for trial in trials]):
+        log.warning(
+            "The runs differ in %s, which changes what the loss measures. Only runs that agree in that are "
+            "ranked or fitted together.",
+            ", ".join(apart),
+        )
+    if short := [trial.steps for trial in trials if trial.steps < _FEW_STEPS]:
+        log.warning(
+            "%d of %d runs have under %d steps, down to %d, and will look worse than their tokens allow. "
+            "Lower train.batch_size.",
+            *(len(short), len(trials), _FEW_STEPS, min(short)),
+        )
+
+
+def entries(sweep: Sweep, trials: Sequence[Trial], data: Data) -> list[Entry]:
+    """Every run is judged on the mixture of the file's own recipe, whatever it trains on."""
+    judged = sweep.base if sweep.base.data.corpora else trials[0].recipe
+    for recipe in (judged, *(trial.recipe for trial in trials)):
+        if not data.corpora(recipe) or data.corpora(recipe).keys() != recipe.data.corpora.keys():
+            open_corpora(recipe.data)  # raises, with advice
+    corpora = data.corpora(judged)
+    shares = {n: x.weight for n, x in data.shares(judged).items() if x.weight and corpora[n].evaluated_tokens}
+    if not shares:
+        raise UserError(
+            "No corpus holds out a document, so the runs would have no validation loss. Add text."
+        )
+    total = sum(shares.values())
+    weights, found = {name: share / total for name, share in shares.items()}, []
+    for trial in trials:
+        digests = {name: corpus.digest for name, corpus in data.corpora(trial.recipe).items()}
+        for name in weights:
+            if digests.get(name) != corpora[name].digest:
+                raise UserError(
+                    f"Runs are compared on the held-out text of '{name}', which {trial.name} lacks. "
+                    "List every corpus in the recipe, and let the grid set their weights, to 0 if need be."
+                )
+        found.append(Entry(**dict(trial), corpora=digests, weights=weights, config=sweep.config))
+    return found

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from llm.scaling.lines import RESAMPLES, Figures, PowerLaw, Unsupported
+from llm.scaling.laws import RESAMPLES, Figures, PowerLaw, Unsupported
 from llm.scaling.points import Points, clusters
 
 _CONSTANTS = ("E", "A", "B", "alpha", "beta")

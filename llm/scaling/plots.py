@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from llm import storage
 from llm.errors import UserError
-from llm.scaling import kaplan
+from llm.scaling import laws as scaling_laws
 from llm.scaling.fits import Fits
-from llm.scaling.lines import Figures, Frontier, Unsupported
+from llm.scaling.laws import Figures, Frontier, Unsupported
 from llm.scaling.points import clusters
 
 _MARK = "llm scaling fit"
@@ -195,7 +195,7 @@ def _kaplan(fits: Fits, budget: float | None) -> Figure | None:
     for panel, (axis, fit) in zip(panels, laws.items(), strict=True):
         figures = fit.figures()
         label = f"$L = (${flops_label(figures['scale'][0])}$/x)^{{{figures['alpha'][0]:.3f}}}$"
-        panel.plot(kaplan.along(fits.points, axis), fits.points.loss, "o", color="0.8", ms=3)
+        panel.plot(scaling_laws.along(fits.points, axis), fits.points.loss, "o", color="0.8", ms=3)
         panel.plot(fit.x, fit.loss, "o", color="tab:blue", ms=4)
         panel.plot(fit.x, fit.law(fit.x)[0], "--", color=_RED, label=label)
         panel.legend(loc="upper right")

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm import values
+from llm.config import schema
+from llm.config.recipe import Recipe
 from llm.errors import UserError, nearest
-from llm.experiment.recipe import Recipe
-from llm.finetuning.labels import spelled
+from llm.finetune.labels import spelled
 from llm.readers.fields import listed, lookup
-from llm.readers.records import Entry, read_records
-from llm.scaling import comparing
+from llm.readers.inputs import Entry, read_records
+from llm.scaling import config
+from llm.scaling.config import changes_validation_loss
 
 log = logging.getLogger(__name__)
+
 
 MAX_POINTS = 5000
 LARGEST = 1e60
@@ -90,7 +92,7 @@ def read_points(source: str | Path, selection: Selection, limit: int | None = MA
         settings.append(str([entry.fields[name] for name in keys if name != "train.seed"]))
     if not rows:
         raise UserError(f"{source} has no finished run, or none that the options keep.")
-    if apart := comparing.differing(conditions):
+    if apart := config.differing(conditions):
         key = max(apart, key=lambda name: name.count("."))  # not a whole section
         raise UserError(
             f"The runs of {source} differ in {listed(apart)}, so their losses do not measure the same thing. "
@@ -115,7 +117,7 @@ def read_points(source: str | Path, selection: Selection, limit: int | None = MA
 def _conditions(entry: Entry, keys: Sequence[str], selection: Selection) -> dict[str, str]:
     """The settings that change what its loss measures."""
     per_token = "bits_per_byte" not in selection.columns.get("loss", "")
-    deciding = [key for key in keys if comparing.changes_loss(key) or (key == "tokenizer" and per_token)]
+    deciding = [key for key in keys if changes_validation_loss(key) or (key == "tokenizer" and per_token)]
     return {key: spelled(entry.fields[key]) for key in deciding}
 
 
@@ -202,7 +204,7 @@ def amount(text: str, grouped: bool = True) -> float:
     text = text.strip().upper()
     text = re.sub(r"[^\d.]", "", text) if grouped and _GROUPED.fullmatch(text) else text.replace(",", ".")
     try:
-        value = values.real(text)
+        value = schema.parse_float(text)
     except ValueError:
         return 0.0
     return value if 0 < value < LARGEST else 0.0

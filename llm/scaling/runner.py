@@ -1,27 +1,45 @@
-"""Starts a sweep's runs: on this machine, each in a process of its own, or as a Slurm array."""
+"""Starts a sweep's runs: on this machine, each in a process of its own, or as a Slurm array.
+
+Trains runs of a sweep in this process, and records how each ends.
+"""
 
 import collections
 import contextlib
 import dataclasses
 import itertools
+import logging
 import os
+import shutil
 import signal
 import subprocess
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 
-from llm.cluster import local, slurm
-from llm.cluster.group import Group
-from llm.cluster.job import Job, this_program
-from llm.cluster.supervisor import STOPPED, Failure, signals
-from llm.errors import Preempted, UserError
-from llm.hosts import ACCELERATORS
-from llm.preflight.recipes import check_devices
-from llm.scaling.design import Trial
-from llm.scaling.folder import LOGS, Folder, Outcome
+from llm import failures, lock, storage
+from llm.config.recipe import Recipe
+from llm.distributed import hosts
+from llm.distributed.hosts import ACCELERATORS
+from llm.errors import Diverged, Fault, Preempted, UserError
+from llm.launchers import local, slurm
+from llm.launchers.job import Job, this_program
+from llm.launchers.preflight import check_devices
+from llm.launchers.supervisor import STOPPED, Failure, Group, signals
+from llm.scaling.design import Trial, shared_steps
+from llm.scaling.folder import LOGS, Entry, Folder, Outcome
+from llm.training import tracking
+from llm.training.checkpoints import list_checkpoints
+from llm.training.metrics import read_log
+from llm.training.run_dir import CHECKPOINTS
+
+log = logging.getLogger(__name__)
+
 
 Families = Sequence[Sequence[Trial]]
 _GRACE, _RESTARTS = 300, 3
+
+Train = Callable[[Recipe, str, int | None], None]
+"""Takes the run folder, and the step at which to stop."""
 
 
 def slurm_script(
@@ -107,3 +125,65 @@ def _note_a_crash(folder: Folder, trial: Trial, status: int) -> None:
     if not folder.outcome(trial):
         ended = Failure(0, "Its process", status if status >= 0 else 128 - status)
         folder.record(trial, Outcome(status="failed", reason=f"{ended}; see {folder.log(trial)}."))
+
+
+def work(folder: Folder, names: Sequence[str], trunk_name: str, train: Train) -> None:
+    """`names` are of one family, shortest first."""
+    entries = folder.entries()
+    if unknown := {*names, trunk_name} - entries.keys():
+        raise UserError(f"The sweep in {folder.path} has no run {min(unknown)}.")
+    with contextlib.ExitStack() as stack:
+        if hosts.is_process_0():
+            busy = f"Another process is training {trunk_name} or its branches."
+            stack.callback(lock.acquire(folder.lock(trunk_name), busy).release)
+        for name in names:
+            if not hosts.broadcast(folder.is_settled(entries[name])):
+                _one(folder, entries[name], entries[trunk_name], train)
+
+
+def _one(folder: Folder, entry: Entry, trunk: Entry, train: Train) -> None:
+    def record(outcome: Outcome | None) -> None:
+        if hosts.is_process_0():
+            folder.record(entry, outcome)
+
+    log.info("Run %s.", entry.name)
+    record(None)
+    try:
+        _branch(folder, entry, trunk, train)
+        train(entry.recipe, str(folder.run(entry)), None)
+    except Preempted:
+        raise
+    except Diverged as error:
+        record(Outcome(status="diverged", reason=str(error)))
+    except Exception as error:
+        ours = failures.translated(error)
+        log.info("%s", ours if isinstance(ours, UserError | OSError) else traceback.format_exc())
+        record(Outcome(status="failed", reason=failures.redacted(str(ours)) or type(ours).__name__))
+        # The other hosts may not have failed, and a restart may get past a fault.
+        if hosts.count() > 1 or isinstance(ours, Fault):
+            raise
+    else:
+        record(_finished(folder, entry))
+
+
+def _branch(folder: Folder, entry: Entry, trunk: Entry, train: Train) -> None:
+    """Takes the trunk to where they part, and copies it. If the trunk is past that, the run starts afresh."""
+    step, ours, theirs = shared_steps(entry, trunk), folder.run(entry), folder.run(trunk)
+    if not step or hosts.broadcast(storage.is_dir(ours)) or max(list_checkpoints(theirs), default=0) > step:
+        return
+    train(trunk.recipe, str(theirs), step)
+    if hosts.is_process_0():
+        partial = ours.with_name(f".{ours.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        left_out = shutil.ignore_patterns(CHECKPOINTS, tracking.FOLDER, *lock.NAMES)
+        shutil.copytree(theirs, partial, ignore=left_out)
+        shutil.copytree(theirs / CHECKPOINTS / str(step), partial / CHECKPOINTS / str(step))
+        partial.rename(ours)
+    hosts.gather()
+
+
+def _finished(folder: Folder, entry: Entry) -> Outcome:
+    evaluations = [record for record in read_log(folder.run(entry)) if entry.loss(record) is not None]
+    if not evaluations or evaluations[-1]["step"] != entry.steps:
+        return Outcome(status="diverged", reason="Its last validation loss is not finite.")
+    return Outcome(status="finished", evaluations=evaluations)

@@ -1,18 +1,40 @@
-"""What every tokenizer offers, and the one that needs no vocabulary."""
+"""The special tokens and token types around one text or two, as a `tokenizer.json` has them.
+
+Which characters of a text each of its tokens stands for.
+
+tokenizers 1.0 gives no offsets, so for every kind of tokenizer the tokens' spelling is aligned with the text.
+
+What every tokenizer offers, and the one that needs no vocabulary.
+"""
 
 import abc
+import difflib
 import functools
 import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm.tokenizer import offsets
-from llm.tokenizer.frames import Frame
+Layout = tuple[tuple[int | str, int], ...]
+"""Each part is an id, or "A" or "B" for a text, and has a token type."""
+
+
+# For one text and for two. A number after a colon is the type.
+_FRAMES = {
+    "plain": ("A eos", "A eos B eos"),
+    "bos": ("bos A eos", "bos A eos eos B eos"),
+    "masked": ("cls A sep", "cls A sep B:1 sep:1"),
+    "permutation": ("A sep cls:2", "A sep B:1 sep:1 cls:2"),
+    "extract": ("start A extract", "start A delimiter B extract"),
+}
+
+_WINDOW = 120  # letters in which to look for where two spellings meet again
 
 # The special tokens of our own tokenizers, for all three families. Their order fixes their ids.
 PAD, UNK, BOS, EOS = "<pad>", "<unk>", "<s>", "</s>"
@@ -33,6 +55,115 @@ _LONGEST = 16  # pieces' worth of text, after which it is cut even without a spa
 _CONTEXT = 256  # characters on each side of a cut that must encode the same with and without it
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _CUT = re.compile(r"(?<=\S)\s")
+
+
+class Frame(NamedTuple):
+    single: Layout
+    pair: Layout
+
+
+def named_frame(name: str, roles: Mapping[str, int], typed: bool = True) -> Frame:
+    def layout(text: str) -> Layout:
+        parts = (part.partition(":") for part in text.split())
+        return tuple((n if n.isupper() else roles[n], int(kind or 0) * typed) for n, _, kind in parts)
+
+    return Frame(*map(layout, _FRAMES[name]))
+
+
+def untyped_frame(single: Sequence[int | str], pair: Sequence[int | str]) -> Frame:
+    return Frame(*(tuple((part, 0) for part in layout) for layout in (single, pair)))
+
+
+def read_frames(processor: dict[str, Any] | None) -> Frame | None:
+    """None if this post-processor frames nothing."""
+    match processor:
+        case {"type": "Sequence", "processors": inner}:
+            return next(filter(None, map(read_frames, inner)), None)
+        case {"type": "BertProcessing", "cls": [_, cls], "sep": [_, sep]}:
+            return named_frame("masked", {"cls": cls, "sep": sep})
+        case {"type": "RobertaProcessing", "cls": [_, cls], "sep": [_, sep]}:
+            return named_frame("bos", {"bos": cls, "eos": sep})
+        case {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}:
+
+            def layout(items: list[dict[str, Any]]) -> Layout:
+                return tuple(
+                    (part, item["type_id"])
+                    for each in items
+                    for kind, item in each.items()
+                    for part in ([item["id"]] if kind == "Sequence" else special[item["id"]]["ids"])
+                )
+
+            return Frame(layout(single), layout(pair))
+    return None
+
+
+def write_frames(frame: Frame, pieces: Sequence[str]) -> dict[str, Any]:
+    """As a post-processor."""
+
+    def item(part: int | str, kind: int) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"Sequence": {"id": part, "type_id": kind}}
+        return {"SpecialToken": {"id": pieces[part], "type_id": kind}}
+
+    single, pair = ([item(*part) for part in layout] for layout in frame)
+    ids = [part for layout in frame for part, _ in layout if isinstance(part, int)]
+    special = {pieces[i]: {"id": pieces[i], "ids": [i], "tokens": [pieces[i]]} for i in ids}
+    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
+
+
+def align(text: str, spellings: Sequence[bytes]) -> np.ndarray:
+    """(tokens, 2): each one's start and end, without white space. One that is only that has an empty span."""
+    spelled = b"".join(spellings).decode(errors="surrogateescape")
+    (ours, ours_at), (theirs, theirs_at) = _letters(text), _letters(spelled)
+    sizes = [len(character.encode(errors="surrogateescape")) for character in spelled]
+    bytes_at = np.cumsum([0, *sizes])[theirs_at]
+    found = _matched(ours, theirs)
+    kept = found[:, 0] < found[:, 1]
+    bytes_at, starts, ends = bytes_at[kept], ours_at[found[kept, 0], 0], ours_at[found[kept, 1] - 1, 1]
+
+    edges = np.cumsum([0, *map(len, spellings)])
+    first = np.searchsorted(bytes_at[:, 1], edges[:-1], "right")
+    after = np.searchsorted(bytes_at[:, 0], edges[1:], "left")
+    end = np.append(0, ends)[after]
+    return np.stack([np.where(first < after, np.append(starts, 0)[first], end), end], axis=1)
+
+
+@functools.cache
+def _fold(character: str) -> str | None:
+    """Without what tokenizers change: case, accents and width. None for a mark on the character before."""
+    kind = unicodedata.category(character)
+    if kind in ("Mn", "Me", "Cf"):
+        return None
+    if kind == "Cc" or character.isspace() or character == "\u2581":
+        return ""
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", character).casefold())
+    return "".join(c for c in parts if unicodedata.category(c) not in ("Mn", "Zs")) or character
+
+
+def _letters(text: str) -> tuple[str, np.ndarray]:
+    """The folded text, and where in `text` each of its letters starts and ends."""
+    folded = [*map(_fold, text), ""]
+    bases = np.flatnonzero([each is not None for each in folded])
+    counts = [len(each) for each in folded[:-1] if each is not None]
+    return "".join(filter(None, folded)), np.stack([bases[:-1], bases[1:]], axis=1).repeat(counts, axis=0)
+
+
+def _matched(ours: str, theirs: str) -> np.ndarray:
+    """For each letter of `theirs`, the range of `ours` that it came from. An unknown token may hold many."""
+    found: list[tuple[int, int]] = []
+    at = 0
+    while (done := len(found)) < len(theirs):
+        if ours[at : at + 1] == theirs[done]:
+            found.append((at, at + 1))
+            at += 1
+            continue
+        surplus = (len(ours) - at) - (len(theirs) - done)
+        windows = ours[at : at + _WINDOW + max(surplus, 0)], theirs[done : done + _WINDOW + max(-surplus, 0)]
+        _, _, taken, _, count = difflib.SequenceMatcher(None, *windows, autojunk=False).get_opcodes()[0]
+        # Several unknown tokens in a row share out what lies between the known ones.
+        found += [(at + n * taken // count, at - (-(n + 1) * taken // count)) for n in range(count)]
+        at += taken
+    return np.array(found, int).reshape(-1, 2)
 
 
 class Tokenizer(abc.ABC):
@@ -85,7 +216,7 @@ class Tokenizer(abc.ABC):
     def locate(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and for each the start and the end of its characters. White space belongs to none."""
         ids, spellings = self.encode(text), self._spellings
-        return ids, offsets.align(text, [spellings[i] for i in ids.tolist()])
+        return ids, align(text, [spellings[i] for i in ids.tolist()])
 
     @functools.cached_property
     def _spellings(self) -> list[bytes]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from llm import hub
 from llm.errors import UserError
-from llm.tokenizer import classes, frames, vocabulary_files
-from llm.tokenizer.base import ROLES
-from llm.tokenizer.classes import Settings, Spec
+from llm.tokenizer import classes
+from llm.tokenizer.base import ROLES, Frame, named_frame, write_frames
+from llm.tokenizer.classes import Settings, Spec, guess_class, has_vocabulary_files, read_vocabulary_files
 from llm.tokenizer.huggingface import HuggingFace, named_tokens, read_source, token_text
 
 log = logging.getLogger(__name__)
+
 
 _ADDED, _MAP = "added_tokens.json", "special_tokens_map.json"
 _NAMED = [f"{role}_token" for role in ROLES]
@@ -63,17 +64,17 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
     settings = _settings(folder)
     name, key = classes.choose(settings, config, stored)
     if stored is None:
-        if not vocabulary_files.exist(folder):
+        if not has_vocabulary_files(folder):
             return None
         if not key:
-            name = vocabulary_files.guess_class(folder) or name
+            name = guess_class(folder) or name
             if name == classes.GENERIC and not settings:
                 return None
     _check(folder, settings, name, key)
 
     source = stored
     if source is None:
-        source, settings = vocabulary_files.read(folder, name, settings)
+        source, settings = read_vocabulary_files(folder, name, settings)
     if kind := classes.CLASSES.get(name):
         settings = {**kind.tokens, **settings}
         spec = classes.rebuild(kind, source, settings, token_text(settings.get("unk_token")))
@@ -98,7 +99,7 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
     roles = {role: ids[text] for role, text in named.items()}
     if frame := _frame(folder, name, settings, roles, stored):
         pieces = {i: text for text, i in ids.items()}
-        spec["post_processor"] = frames.written(frame, [pieces.get(i, "") for i in range(max(pieces) + 1)])
+        spec["post_processor"] = write_frames(frame, [pieces.get(i, "") for i in range(max(pieces) + 1)])
     elif name == "GPTNeoX":  # this class drops the file's
         spec["post_processor"] = None
     tokenizer = HuggingFace(
@@ -283,7 +284,7 @@ def _add_tokens(
 
 def _frame(
     folder: Path, name: str, settings: Settings, roles: Mapping[str, int], stored: Spec | None
-) -> frames.Frame | None:
+) -> Frame | None:
     """None leaves the post-processor as it is."""
     # With a tokenizer.json, these two keys are ignored.
     asked = {} if stored else {r: settings[k] for r in ("bos", "eos") if (k := f"add_{r}_token") in settings}
@@ -295,11 +296,11 @@ def _frame(
         for role in parts.values():
             if role not in roles:
                 raise UserError(f'{folder}: the "{role}_token" is null, and its tokenizer class needs one.')
-        return frames.named(layout, {part: roles[role] for part, role in parts.items()})
+        return named_frame(layout, {part: roles[role] for part, role in parts.items()})
     bos, eos = ([roles[r]] if asked.get(r) and r in roles else [] for r in ("bos", "eos"))
     if not (bos or eos):
         return None
     first: list[int | str] = [*bos, "A", *eos]
     second: list[int | str] = [*bos, "B", *eos]
     single = tuple((part, 0) for part in first)
-    return frames.Frame(single, single + tuple((part, 1) for part in second))
+    return Frame(single, single + tuple((part, 1) for part in second))

@@ -1,11 +1,57 @@
-"""Prompt templates: a special token in the fixed text is that token, and one in a field stays text."""
+"""Special tokens in users' files: whether `<|im_start|>` in a record is text or that token.
 
+Prompt templates: a special token in the fixed text is that token, and one in a field stays text.
+"""
+
+import dataclasses
 import itertools
+import logging
 from collections.abc import Iterable, Sequence
 
+from llm.config.data import SpecialTokenMode
+from llm.errors import UserError
 from llm.tokenizer.base import Tokenizer
 
+log = logging.getLogger(__name__)
+
+
 Span = tuple[int, int]
+
+
+@dataclasses.dataclass
+class MarkerCount:
+    """How many of a file's records spell a special token."""
+
+    records: int = 0
+    marked: int = 0
+    example: str = ""
+
+    def add(self, tokenizer: Tokenizer, *texts: str) -> None:
+        """Counts one record, given the texts of it that the model will read."""
+        self.records += 1
+        for text in texts:
+            if token := tokenizer.find_special(text):
+                self.marked += 1
+                self.example = self.example or token
+                return
+
+    def refuse(self, where: str, mode: SpecialTokenMode) -> None:
+        """Raises for a file that is written in special tokens, unless the user has said how to read them."""
+        if mode is None and 2 * self.marked > self.records:
+            raise UserError(
+                f"{self._found(where)}. Give --special-tokens parse to read each as that token, "
+                "or --special-tokens text to keep it as ordinary text."
+            )
+
+    def check(self, where: str, mode: SpecialTokenMode) -> None:
+        """As `refuse`, and logs how many records hold one that stays text."""
+        self.refuse(where, mode)
+        if self.marked and mode != "parse":
+            log.info(f"{self._found(where)}, which stays text.")
+
+    def _found(self, where: str) -> str:
+        share = f"{self.marked:,} of {self.records:,} records"
+        return f"{where}: {share} hold a special token, such as {self.example}"
 
 
 class Prompt(str):

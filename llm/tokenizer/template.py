@@ -1,8 +1,11 @@
 """The special-token template: BOS, EOS and all else that a model expects around its text.
 
 Training, generation, evaluation, fine-tuning and export all read it from here.
+
+The start, delimiter and extract tokens that frame a decoder's input for a head (Radford et al. 2018).
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,11 +13,10 @@ from typing import Any, Self
 import pydantic
 
 from llm import hub, storage
+from llm.config.schema import Config
 from llm.errors import UserError
-from llm.schema import Config
-from llm.tokenizer import frames
-from llm.tokenizer.base import Tokenizer
-from llm.tokenizer.frames import Frame
+from llm.tokenizer.base import BOS, Frame, Tokenizer, named_frame, untyped_frame, write_frames
+from llm.tokenizer.huggingface import HuggingFace, added_tokens, specification
 
 GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATE, MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
@@ -27,6 +29,10 @@ _SPELLINGS = {
     "<cls>": ("[CLS]", "<s>"),
     "<sep>": ("[SEP]", "</s>"),
 }
+
+# Part of the stored formats. A decoder's pretraining uses none of the spare ones.
+_SPARE = {"start": BOS, "delimiter": "<sep>", "extract": "<cls>"}
+_NEW = {"start": "<|start|>", "delimiter": "<|delimiter|>", "extract": "<|extract|>"}
 
 
 def find_special(tokenizer: Tokenizer, name: str) -> int | None:
@@ -94,7 +100,7 @@ class TokenTemplate(Config):
     def with_languages(self, source: int, target: int) -> Self:
         """As in mBART, the input ends in its language's tag, and the decoder starts from the target's."""
         eos = self.roles["eos"]
-        frame = frames.untyped(["A", eos, source], ["A", eos, "B", eos, source])
+        frame = untyped_frame(["A", eos, source], ["A", eos, "B", eos, source])
         return self.replace(frame=frame, start=target)
 
     @classmethod
@@ -110,9 +116,9 @@ class TokenTemplate(Config):
             role: need_special(tokenizer, f"<{role}>") for role in ("cls", "sep")
         }
         if not (typed or permuted) and tokenizer.special_tokens.get("<s>") == roles["cls"]:
-            frame = frames.named("bos", {"bos": roles["cls"], "eos": roles["sep"]})  # RoBERTa's pairs
+            frame = named_frame("bos", {"bos": roles["cls"], "eos": roles["sep"]})  # RoBERTa's pairs
             return cls(family="encoder", frame=frame, roles=roles | {"bos": roles["cls"]})
-        frame = frames.named("permutation" if permuted else "masked", roles, typed)
+        frame = named_frame("permutation" if permuted else "masked", roles, typed)
         return cls(family="encoder", frame=frame, roles=roles)
 
     @classmethod
@@ -123,7 +129,7 @@ class TokenTemplate(Config):
             roles["bos"], start = need_special(tokenizer, "<s>"), tokenizer.eos
         elif framing == "plain":
             start = need_special(tokenizer, "<pad>")
-        frame = frames.named("bos" if framing == "bos" else "plain", roles)
+        frame = named_frame("bos" if framing == "bos" else "plain", roles)
         return cls(family="encoder-decoder", frame=frame, roles=roles, start=start)
 
     @classmethod
@@ -152,7 +158,7 @@ class TokenTemplate(Config):
 
 
 def decoder_frame(opening: Sequence[int]) -> Frame:
-    return frames.untyped([*opening, "A"], [*opening, "A", *opening, "B"])
+    return untyped_frame([*opening, "A"], [*opening, "A", *opening, "B"])
 
 
 def _usual_roles(tokenizer: Tokenizer) -> dict[str, int]:
@@ -186,3 +192,37 @@ def _read_chat_template(path: Path) -> str:
         return path.read_text(encoding="utf-8")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not in UTF-8: {error}") from None
+
+
+def is_extended(tokenizer: Tokenizer) -> bool:
+    return _NEW["extract"] in tokenizer.special_tokens
+
+
+def extract_frame(tokenizer: Tokenizer) -> Frame | None:
+    """None if it has no tokens for that."""
+    special = tokenizer.special_tokens
+    if is_extended(tokenizer):
+        return tokenizer.frame
+    if special.keys() >= set(_SPARE.values()):
+        return named_frame("extract", {role: special[name] for role, name in _SPARE.items()})
+    return None
+
+
+def marks(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The ids of the three, if it has them."""
+    frame = extract_frame(tokenizer)
+    return tuple(i for i, _ in frame.pair if isinstance(i, int)) if frame else ()
+
+
+def extended(tokenizer: Tokenizer, start: int | None = None) -> Tokenizer:
+    """With the tokens after its last id, and a post-processor that puts them in. Text encodes as before.
+
+    `start` is a token with which the model's texts open already.
+    """
+    new = [role for role in _NEW if role != "start" or start is None]
+    roles = {role: tokenizer.vocab_size + n for n, role in enumerate(new)}
+    ids = {_NEW[role]: i for role, i in roles.items()}
+    spec, pieces = specification(tokenizer), [*tokenizer.vocabulary(), *ids]
+    spec["added_tokens"] = [*spec.get("added_tokens", ()), *added_tokens(ids, ids, spaced=False)]
+    spec["post_processor"] = write_frames(named_frame("extract", {"start": start or 0} | roles), pieces)
+    return HuggingFace(json.dumps(spec, ensure_ascii=False), pieces[tokenizer.eos], "The extended tokenizer")

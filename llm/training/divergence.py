@@ -6,10 +6,11 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
+from llm.config.training import FaultConfig
 from llm.errors import Diverged
-from llm.training.config import FaultConfig
 
 log = logging.getLogger(__name__)
+
 
 _WINDOW = 50  # steps, in the running means
 _TRUSTED = 64  # sequences, before a mean of the loss counts as a level
@@ -72,7 +73,7 @@ class DivergenceMonitor:
         """Whether the step was good. Raises `Diverged`."""
         health = self.health
         finite = math.isfinite(loss) and math.isfinite(norm)
-        if step in self.new_data and not self.worried:
+        if step in self.new_data and not self.suspects_divergence:
             health.level, health.noise = None, 0.0
             health.steps = health.sequences = health.spike_step = 0
         if finite and not (health.steps or health.bad_in_a_row):  # no update on this data has had an effect
@@ -85,7 +86,7 @@ class DivergenceMonitor:
             health.skipped_steps += 1
             log.warning("Step %d has loss %g and gradient norm %g, and is skipped.", step, loss, norm)
 
-        if good and self.worried:
+        if good and self.suspects_divergence:
             log.info("The loss is back at %.3f, after %d bad steps.", loss, health.bad_in_a_row)
         health.bad_in_a_row = 0 if good else health.bad_in_a_row + 1
         if good and loss <= level + _HEALTHY * (limit - level):
@@ -104,7 +105,7 @@ class DivergenceMonitor:
         return good
 
     @property
-    def worried(self) -> bool:
+    def suspects_divergence(self) -> bool:
         """Saving now could push out the checkpoints to go back to."""
         return self.health.bad_in_a_row > 1
 

@@ -1,9 +1,11 @@
-"""The run's log, in `metrics.jsonl` and TensorBoard."""
+"""Metrics: the run's log in `metrics.jsonl` and TensorBoard, with its throughput and MFU."""
 
 import contextlib
 import io
 import itertools
 import json
+import logging
+import math
 import os
 import shutil
 import socket
@@ -11,14 +13,20 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from llm import storage
-from llm.training.appending import AppendFile
+from llm.distributed import hosts
+from llm.distributed.watchdog import heartbeat
+from llm.errors import first_few
+
+_MOST_UNSYNCED = 1 << 20  # bytes
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 METRICS = "metrics.jsonl"
@@ -26,6 +34,55 @@ _EVENTS = "tensorboard"
 _UPLOAD_SECONDS = 300
 _TAIL_BYTES = 1 << 16
 _event_files = itertools.count()
+
+
+class AppendFile:
+    """Makes the file, or cuts it to `length`. A retry neither repeats bytes nor leaves a gap.
+
+    After a failed write or fsync, the kernel may have dropped any page that was not yet synced. So the bytes
+    since the last fsync are kept, and a retry writes them all again, at their own offsets.
+    """
+
+    def __init__(self, path: Path, length: int = 0) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+        self._synced, self._unsynced = length, bytearray()
+        self._written = 0  # of the unsynced bytes
+
+        def create() -> None:
+            with path.open("ab") as file:
+                file.truncate(length)
+
+        storage.retrying(create, path)
+
+    def append(self, data: bytes) -> None:
+        """Readers see `data` at once."""
+        self._unsynced += data
+        storage.retrying(lambda: self._flush(len(self._unsynced) > _MOST_UNSYNCED), self.path)
+
+    def sync(self) -> None:
+        storage.retrying(lambda: self._flush(True), self.path)
+
+    def close(self) -> None:
+        """Only `sync` promises anything, so this never fails."""
+        descriptor, self._descriptor, self._written = self._descriptor, None, 0
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+    def _flush(self, sync: bool) -> None:
+        try:
+            if self._descriptor is None:
+                self._descriptor = os.open(self.path, os.O_WRONLY)
+            while rest := self._unsynced[self._written :]:
+                self._written += os.pwrite(self._descriptor, rest, self._synced + self._written)
+            if sync:
+                os.fsync(self._descriptor)
+                self._synced, self._unsynced, self._written = self._synced + self._written, bytearray(), 0
+        except OSError as error:
+            error.filename = str(self.path)
+            self.close()
+            raise
 
 
 def read_log(folder: Path) -> list[Record]:
@@ -81,7 +138,6 @@ class MetricsLog:
         self._add(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
 
     def sync(self) -> None:
-        """Call before a save, so that a checkpoint never outlives the lines that led to it."""
         self._lines.sync()
         self._events.sync()
 
@@ -140,3 +196,100 @@ class MirroredLog(MetricsLog):
         for path in (self._lines.path, self._events.path):
             storage.upload(path, self._folder / path.relative_to(self._staged).as_posix())
         self._uploaded = time.monotonic()
+
+
+class Throughput:
+    """Rates over the steps since the last report."""
+
+    def __init__(self, peak: float | None) -> None:
+        self._peak = peak
+        self._tokens = self._flops = 0
+        self._seconds = self._data_wait = 0.0
+        self.resume()
+
+    def resume(self) -> None:
+        """Leaves out the time since the last step, which went to evaluating or saving."""
+        self._since = time.perf_counter()
+
+    def count(self, tokens: int, flops: int) -> None:
+        self._tokens += tokens
+        self._flops += flops
+        self._seconds += time.perf_counter() - self._since
+        self.resume()
+
+    def count_wait(self, seconds: float) -> None:
+        """For which the devices had no data."""
+        self._data_wait += seconds
+
+    def report(self) -> dict[str, float]:
+        rates = {"tokens_per_second": self._tokens / self._seconds}
+        if self._peak:
+            rates["mfu"] = self._flops / self._seconds / self._peak
+        rates["data_wait_fraction"] = self._data_wait / self._seconds
+        self._tokens, self._flops, self._seconds, self._data_wait = 0, 0, 0.0, 0.0
+        return rates
+
+
+class MetricsLogger:
+    """Logs a launch's steps. Every host has one, and that of process 0 writes and calls the callbacks."""
+
+    def __init__(
+        self,
+        folder: Path,
+        resumed_step: int,
+        every: int,
+        peak_flops: float | None,
+        check_lock: Callable[[], None],
+        track: Callable[[Record], None],
+        on_log: Callable[[Record], None] | None,
+    ) -> None:
+        """`track` gets every line, and `on_log` those from step 1 on."""
+        self._every, self._track, self._on_log = every, track, on_log
+        self._file: MetricsLog | None = None
+        if hosts.is_process_0():
+            kept = resumed_step or -1  # a run that starts afresh evaluates step 0 again
+            remote = storage.is_remote(folder)
+            self._file = MirroredLog(folder, kept, check_lock) if remote else MetricsLog(folder, kept)
+        self.throughput = Throughput(peak_flops)
+        self.reports_mfu = bool(self._file and peak_flops)
+
+    def log(self, record: Record, always: bool = False) -> None:
+        """Writes the line if it is due, with the throughput since the last one."""
+        step = record["step"]
+        if not (always or step == 1 or (self._every and step % self._every == 0)):
+            return
+        heartbeat(f"logging step {step}")
+        record = _without_nan(record | self.throughput.report())
+        if self._file:
+            self._file.write(record)
+            self._track(record)
+            if self._on_log:
+                self._on_log(record)
+
+    def log_step_0(self, results: dict[str, float]) -> None:
+        """The evaluation of a pretrained model, before any update."""
+        if not results:
+            return
+        shown = [f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items()]
+        log.info("validation at step 0: %s", ", ".join(first_few(shown, 100)))
+        if self._file:
+            record = _without_nan({"step": 0, "tokens": 0, "time": time.time(), **results})
+            self._file.write(record)
+            self._track(record)
+
+    def sync(self) -> None:
+        """Call before a save, so that a checkpoint never outlives the lines that led to it."""
+        if self._file:
+            self._file.sync()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _without_nan(record: Record) -> Record:
+    """JSON has neither NaN nor infinity."""
+    return {key: value if math.isfinite(value) else None for key, value in record.items()}

@@ -1,19 +1,74 @@
-"""The functions that run on the devices: one optimizer step, and one evaluation pass."""
+"""What a checkpoint holds. It is made, updated and restored in shards, never whole on one device.
 
-from typing import NamedTuple
+The functions that run on the devices: one optimizer step, and one evaluation pass.
+"""
+
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from llm import sharding
+from llm.config.training import OptimizerConfig
+from llm.distributed import sharding
 from llm.training import optimizer, zero
-from llm.training.config import OptimizerConfig
-from llm.training.state import TrainState, step_key, trained
-from llm.types import Array, Batch, Losses, Mean, Params, Role, Trainable
+from llm.types import Array, Batch, Losses, Mean, ParamInfo, Params, Trainable
+
+_INIT, _DROPOUT = range(2)
 
 _Sums = tuple[tuple[Array, dict[str, Mean]], Params]  # the loss and the reports, and the gradients
+
+
+class TrainState(NamedTuple):
+    """The step is the checkpoint's name, and random keys derive from the seed and the step."""
+
+    params: Params
+    optimizer: Params
+
+
+def trained(objective: Trainable, params: Params) -> Params:
+    """Those of the weights that are not frozen."""
+    return {name: params[name] for name in objective.param_infos()}
+
+
+def abstract_state(objective: Trainable, config: OptimizerConfig, mesh: Mesh) -> TrainState:
+    """Shapes and shardings. A statistic with a weight's shape is split as the weight is."""
+    everything = zero.stored(objective, mesh)
+    params = trained(objective, everything)
+
+    def replicated(part: Any) -> Any:
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), part)
+
+    def describe(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return replicated(part)
+        return jax.tree.map(lambda weight, x: replicated(x) if isinstance(x, dict) else weight, params, part)
+
+    statistics = jax.eval_shape(functools.partial(optimizer.init, config, objective.param_infos()), params)
+    return TrainState(everything, {name: describe(part) for name, part in statistics.items()})
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
+def fresh_state(objective: Trainable, config: OptimizerConfig, abstract: TrainState, seed: int) -> TrainState:
+    def init(seed: jax.Array) -> TrainState:
+        params = objective.init(jax.random.fold_in(jax.random.key(seed), _INIT))
+        return TrainState(params, optimizer.init(config, objective.param_infos(), trained(objective, params)))
+
+    # It runs once, and fully optimising its random number generators takes a CPU several seconds.
+    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    options = {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else None
+    return jax.jit(init, out_shardings=shardings(abstract), compiler_options=options)(np.uint32(seed))
+
+
+def step_key(seed: jax.Array, step: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _DROPOUT), step)
 
 
 class StepInput(NamedTuple):
@@ -37,12 +92,12 @@ def train_step(
     before = state._replace(params=trained(objective, state.params))
     weights = state.params | zero.gathered(objective, before.params)
     with objective.precision():
-        if sharding.ways("replicas") > 1 and objective.separable:
+        if sharding.shard_count("replicas") > 1 and objective.separable:
             (total, reports), grads = _summed_once(objective, weights, inputs, denominators)
         else:
             (total, reports), grads = _accumulated(objective, weights, inputs, denominators)
         params, statistics, norm = optimizer.update(
-            config, objective.roles(), *before, grads, inputs.learning_rate, zero.described(objective)
+            config, objective.param_infos(), *before, grads, inputs.learning_rate, zero.described(objective)
         )
     finite = jnp.isfinite(total) & jnp.isfinite(norm)
     kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), TrainState(params, statistics), before)
@@ -75,7 +130,7 @@ def _accumulated(objective: Trainable, weights: Params, inputs: StepInput, denom
 
     @jax.jit
     def gradient(weights: Params, index: Array) -> _Sums:
-        params = jax.tree.map(_for_its_gradient, objective.roles(), trained(objective, weights))
+        params = jax.tree.map(_for_its_gradient, objective.param_infos(), trained(objective, weights))
         losses, grads = jax.value_and_grad(loss, has_aux=True)(params, weights, index)
         return losses, zero.as_stored(objective, optax.tree.cast(grads, jnp.float32))
 
@@ -94,7 +149,7 @@ def _accumulated(objective: Trainable, weights: Params, inputs: StepInput, denom
     return jax.lax.fori_loop(0, count, add, zeros)
 
 
-def _for_its_gradient(role: Role, weight: jax.Array) -> jax.Array:
+def _for_its_gradient(role: ParamInfo, weight: jax.Array) -> jax.Array:
     """A gradient has its weight's type. That of a table or of a shared layer is a sum of several uses."""
     is_used_once = role.stacked and len(weight) > 1
     return weight.astype(sharding.sum_dtype(weight.dtype) if is_used_once else jnp.float32)

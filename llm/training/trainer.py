@@ -1,234 +1,184 @@
-"""Joins an objective, a stream and a mesh into a compiled step and the inputs that it takes."""
+"""The trainer: the compiled training step, and the training loop. It knows no model."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
-import itertools
-import math
+import logging
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from llm import sharding
-from llm.data.loader import DataLoader
-from llm.data.rows import Rows
-from llm.hosts import memory
-from llm.hosts.watchdog import doing
-from llm.training.config import OptimizerConfig, ScheduleConfig, TrainConfig
-from llm.training.flags import Options
-from llm.training.schedule import Timeline, rate_factor
-from llm.training.state import TrainState, abstract_state, shardings
-from llm.training.step import StepInput, eval_step, train_step
-from llm.types import Batch, Params, Trainable
+from llm.config.recipe import Recipe
+from llm.distributed import malloc
+from llm.distributed.sharding import on_one_cpu
+from llm.distributed.watchdog import heartbeat
+from llm.errors import Preempted
+from llm.training.checkpoints import Checkpointer
+from llm.training.device_loader import DeviceBatch, DeviceLoader
+from llm.training.divergence import DivergenceMonitor
+from llm.training.metrics import MetricsLogger, Record
+from llm.training.profiler import Trace
+from llm.training.step import StepInput, TrainState, abstract_state, fresh_state, shardings, train_step
+from llm.training.xla_flags import Options
+from llm.types import Params, Trainable
 
-_PREFETCH = 2
-_ANNOUNCED = 32  # steps
-_POLL_SECONDS = 0.001
+log = logging.getLogger(__name__)
 
-
-class Fed(NamedTuple):
-    """A step's input, on the devices, and what the host knows about it."""
-
-    step: int
-    inputs: StepInput
-    learning_rate: float
-    flops: int
-    data_wait: float = 0.0
-    """Seconds for which the devices were idle until it came."""
+Evaluator = Callable[[Params], dict[str, float]]
+"""From the weights to metrics, by the names under which they are logged."""
 
 
 @dataclasses.dataclass
 class Trainer:
-    """Its methods must run inside `jax.set_mesh(mesh)`."""
+    """Call its methods inside `jax.set_mesh(mesh)`, on every host."""
 
     objective: Trainable
-    rows: Callable[[Sequence[int]], Any]
-    """From positions in the run to what the objective makes its batch of."""
-    timeline: Timeline
+    recipe: Recipe
+    """With nothing left `auto` in its `train` section."""
     mesh: Mesh
-    train: TrainConfig
-    optimizer: OptimizerConfig
-    schedule: ScheduleConfig
-    announce: Callable[[Sequence[int]], None] | None = None
-    """Hears of the rows that `rows` will soon be asked for."""
+    loader: DeviceLoader
     compiler_options: Options = dataclasses.field(default_factory=dict)
     compiled: jax.stages.Compiled | None = None
     """The step, if it has been compiled already."""
-    loader: DataLoader | None = None
-    """Makes the same batches as `rows` and the objective, with worker processes."""
-    counts_flops: bool = True
-    """Otherwise each step's `flops` is 0."""
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        return abstract_state(self.objective, self.optimizer, self.mesh)
+        return abstract_state(self.objective, self.recipe.optimizer, self.mesh)
 
-    def lower(self, inputs: Any) -> jax.stages.Lowered:
-        """The step, ready to compile. It donates the state, and returns it split as it came."""
-        step = functools.partial(train_step, self.objective, self.optimizer)
-        outputs = shardings(self.abstract_state), NamedSharding(self.mesh, PartitionSpec())
-        jitted = jax.jit(
-            step, donate_argnums=0, out_shardings=outputs, compiler_options=self.compiler_options
+    def init_state(self) -> TrainState:
+        return fresh_state(self.objective, self.recipe.optimizer, self.abstract_state, self.recipe.train.seed)
+
+    def lower(self, inputs: StepInput) -> jax.stages.Lowered:
+        """The step, ready to compile. It donates the state, and returns it with the same shardings."""
+        step = jax.jit(
+            functools.partial(train_step, self.objective, self.recipe.optimizer),
+            donate_argnums=0,
+            out_shardings=(shardings(self.abstract_state), NamedSharding(self.mesh, PartitionSpec())),
+            compiler_options=self.compiler_options,
         )
-        return jitted.lower(self.abstract_state, inputs)
+        return step.lower(self.abstract_state, inputs)
 
     def compile(self, step: int) -> jax.stages.Compiled:
+        """Every step's batch has the same shapes, so any `step` gives the same program."""
         if self.compiled:
             return self.compiled
-        doing(f"reading the rows of step {step}")
-        if self.announce:
-            self.announce(self._positions(step))
-        inputs = self.feed(step).inputs
-        doing("compiling the step")
+        heartbeat(f"reading the samples of step {step}")
+        inputs = self.loader.first(step).inputs
+        heartbeat("compiling the step")
         compiled = self.lower(inputs).compile()
-        memory.release_freed()
+        malloc.release_freed()
         return compiled
 
-    def learning_rate(self, step: int) -> float:
-        return self.optimizer.learning_rate * rate_factor(self.schedule, self.timeline, step)
+    def train(
+        self,
+        state: TrainState,
+        steps: range,
+        *,
+        evaluators: Sequence[Evaluator],
+        logger: MetricsLogger,
+        monitor: DivergenceMonitor,
+        checkpointer: Checkpointer,
+        trace: Trace,
+        interrupted: Callable[[], bool],
+    ) -> None:
+        """The training loop. It saves its last step, and raises `Preempted` after a signal."""
+        self.loader.counts_flops = logger.reports_mfu
+        compiled_step = self.compile(steps[0])
+        heartbeat("waiting for the other hosts to compile")
+        if interrupted():
+            raise Preempted(f"Stopped before step {steps[0]}. Run the same command to go on.")
 
-    @functools.cached_property
-    def _own(self) -> np.ndarray:
-        """The rows of a microbatch that this host's devices hold."""
-        rows = np.arange(self.train.microbatch)
-        parts = sharding.named(self.mesh, ("batch",), rows.shape).addressable_devices_indices_map(rows.shape)
-        return np.unique(np.concatenate([rows[part] for part in parts.values()]))
+        # A step's results are read only after the next step has started, so the devices never wait for the
+        # host. On one CPU device there is nothing to overlap: a step is done when its call returns.
+        pending: tuple[DeviceBatch, dict[str, Any]] | None = None
+        synchronous = on_one_cpu()
 
-    def _positions(self, step: int) -> list[int]:
-        """Of this host's rows. A step that ends inside a microbatch may leave it none."""
-        rows, own = self.timeline.rows(step), self._own.tolist()
-        positions = (first + row for first in rows[:: self.train.microbatch] for row in own)
-        return [position for position in positions if position < rows.stop]
+        def devices_busy() -> bool:
+            return pending is not None and not pending[1]["loss"].is_ready()
 
-    def feed(self, step: int) -> Fed:
-        rows, positions = self.timeline.rows(step), self._positions(step)
-        # A host with no rows still needs a batch's shapes and an estimate of its FLOPs.
-        loaded = positions or [rows.start]
-        batch = self.loader.load(loaded) if self.loader else self.objective.batch(self.rows(loaded))
-        flops = self.objective.flops(batch) * len(rows) // len(loaded) if self.counts_flops else 0
-        if not positions:
-            batch = jax.tree.map(lambda x: x[:0], batch)
-        rate = self.learning_rate(step)
-        used = math.ceil(len(rows) / self.train.microbatch)
-        scalars = np.int32(used), np.float32(rate), np.uint32(step), np.uint32(self.train.seed)
-        # `device_put` would compare the hosts' values, with a collective, from the prefetching thread.
-        whole = NamedSharding(self.mesh, PartitionSpec())
-        inputs = StepInput(
-            self._place(batch, self.train.batch_size // self.train.microbatch),
-            *(jax.make_array_from_process_local_data(whole, np.asarray(x), ()) for x in scalars),
-        )
-        if not self.train.batch_grows:
-            inputs = inputs._replace(microbatches=None)
-        return Fed(step, inputs, rate, flops)
-
-    def prefetch(
-        self, steps: range, devices_busy: Callable[[], bool] = lambda: False
-    ) -> Generator[Fed, None, None]:
-        """Feeds on another thread. No position is kept: what was fetched and not used is just dropped."""
-        unannounced = iter(steps)
-
-        def feed(step: int, data_wait: float) -> Fed:
-            for later in itertools.islice(unannounced, _ANNOUNCED if step == steps[0] else 1):
-                self._look_ahead(later)
-            if self.loader:
-                self.loader.report_wait(data_wait)
-            return self.feed(step)
-
-        with contextlib.ExitStack() as stack:
-            if self.loader:
-                stack.callback(self.loader.close)
-            pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
-            stack.callback(pool.shutdown, cancel_futures=True)
-            ahead = collections.deque(pool.submit(feed, step, 0.0) for step in steps[:_PREFETCH])
-            data_wait = 0.0
+        logger.throughput.resume()
+        with (
+            contextlib.closing(self.loader.prefetch(steps, devices_busy)) as batches,
+            contextlib.closing(trace),
+            malloc.keeping_freed(synchronous) as trim_heap,
+        ):
             for step in steps:
-                if step + _PREFETCH in steps:
-                    ahead.append(pool.submit(feed, step + _PREFETCH, data_wait))
-                fed = _awaited(ahead.popleft(), devices_busy)
-                data_wait = fed.data_wait if step > steps[0] else 0.0  # any loader makes the first step wait
-                yield fed
+                heartbeat(f"reading the samples of step {step}")
+                batch = next(batches)
+                logger.throughput.count_wait(batch.data_wait)
 
-    def _look_ahead(self, step: int) -> None:
-        if (self.announce or self.loader) and (positions := self._positions(step)):
-            if self.announce:
-                self.announce(positions)
-            if self.loader:
-                self.loader.prefetch(positions)
+                heartbeat(f"computing step {step}")
+                trace.before(step, state)
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    state, results = compiled_step(state, batch.inputs)
+                if pending:
+                    record, is_bad = self._read_results(*pending, logger, monitor)
+                    logger.log(record, always=is_bad)
+                pending = batch, results
+                checkpointer.check()
+                trim_heap()
 
-    def _place(self, batch: Batch, microbatches: int) -> Batch:
-        """From this host's rows. Rows of zeros, which have no weight, fill the rest of the microbatches."""
-        rows = microbatches * len(self._own)
+                heartbeat(f"finishing step {step}")
+                stop = step == steps[-1] or interrupted()
+                must_save = stop or _is_due(step, self.recipe.checkpoint.keep_every)
+                save = must_save or _is_due(step, self.recipe.checkpoint.every)
+                evaluate = self._evaluates_at(step)
+                if not (save or evaluate or synchronous):
+                    continue
 
-        def place(x: np.ndarray) -> jax.Array:
-            if len(x) < rows:
-                x = np.concatenate([x, np.zeros((rows - len(x), *x.shape[1:]), x.dtype)])
-            like = jax.ShapeDtypeStruct((microbatches, self.train.microbatch, *x.shape[1:]), x.dtype)
-            own = np.asarray(x).reshape(microbatches, -1, *x.shape[1:])
-            split = sharding.microbatch_shardings(self.mesh, like)
-            return jax.make_array_from_process_local_data(split, own, like.shape)
+                # Evaluate, log, then save: whatever step a run resumes from, its line in the log is complete.
+                record, is_bad = self._read_results(batch, results, logger, monitor)
+                pending = None
+                if evaluate:
+                    record |= evaluate_all(evaluators, state.params)
+                    if not monitor.suspects_divergence and checkpointer.is_new_best(step, record):
+                        save = True
+                logger.log(record, always=is_bad or stop or evaluate)
+                if must_save or (save and not monitor.suspects_divergence):
+                    heartbeat(f"writing the log before saving step {step}")
+                    logger.sync()
+                    checkpointer.save(step, state)
+                if stop:
+                    break
+                if save or evaluate:
+                    logger.throughput.resume()
 
-        return jax.tree.map(place, batch)
+        monitor.stop(step)
+        if step < steps[-1]:
+            raise Preempted(f"Stopped and saved at step {step}. Run the same command to go on.")
 
-    @functools.cached_property
-    def _eval_step(self) -> Any:
-        return jax.jit(functools.partial(eval_step, self.objective), compiler_options=self.compiler_options)
+    def _evaluates_at(self, step: int) -> bool:
+        every = self.recipe.eval.every
+        return every > 0 and (step % every == 0 or step == self.loader.batch_schedule.steps)
 
-    def _held_out_batch(self, rows: Rows, first: int) -> Batch:
-        """The microbatch that starts at `first`, on the devices."""
-        batch = self.objective.batch(rows.take(slice(first, first + self.train.microbatch)))
-        return self._place(jax.tree.map(lambda x: x[self._own[self._own < len(x)]], batch), 1)
-
-    def with_microbatch_near(self, samples: float) -> "Trainer":
-        """For evaluation: the least microbatch that the mesh can split and that holds them, if it is less."""
-        ways = sharding.ways("batch", self.mesh)
-        size = min(self.train.microbatch, ways * math.ceil(samples / ways))
-        train = self.train.replace(batch_size=size, microbatch_size=size, ramp=None, stages=None)
-        return dataclasses.replace(self, train=train, compiled=None)
-
-    def compile_evaluation(self, rows: Rows) -> None:
-        """A failure at the first evaluation would lose the steps before it, on every attempt."""
-        doing("compiling the evaluation step")
-        batch = self._held_out_batch(rows, 0)
-        self._eval_step = self._eval_step.lower(self.abstract_state.params, batch).compile()
-
-    def evaluate(self, params: Params, held_out: Mapping[str, tuple[Rows, float | None]]) -> dict[str, float]:
-        """For each corpus: the loss in nats per predicted token, and the objective's reports.
-
-        `held_out` has each corpus's samples, and their bytes of text if bits per byte are wanted.
-        """
-        size = self.train.microbatch
-        results: dict[str, float] = {}
-        for name, (rows, text_bytes) in held_out.items():
-            doing(f"evaluating on '{name}'")
-            parts = []
-            for first in range(0, len(rows.ids), size):
-                parts.append(self._eval_step(params, self._held_out_batch(rows, first)))
-            terms, reports = jax.tree.map(lambda *values: math.fsum(values), *jax.device_get(parts))
-            values = {key: mean.total / mean.weight for key, mean in reports.items() if mean.weight}
-            whole = sum(term.total / term.weight for term in terms.values() if term.weight)
-            if "token_loss" in values:
-                values |= {"loss": values.pop("token_loss"), "objective": whole}
-            values.setdefault("loss", whole)
-            if text_bytes:
-                values["bits_per_byte"] = (
-                    sum(term.total for term in terms.values()) / math.log(2) / text_bytes
-                )
-            results |= {f"eval/{name}/{key}": value for key, value in values.items()}
-        return results
+    def _read_results(
+        self, batch: DeviceBatch, results: dict[str, Any], logger: MetricsLogger, monitor: DivergenceMonitor
+    ) -> tuple[Record, bool]:
+        """Waits for a step. Returns its line for the log, and whether it was bad. May raise `Diverged`."""
+        values = {name: float(value) for name, value in jax.device_get(results).items()}
+        schedule = self.loader.batch_schedule
+        batch_size = len(schedule.rows(batch.step))
+        logger.throughput.count(batch_size * schedule.seq_len, batch.flops)
+        is_good = monitor.update(batch.step, values["loss"], values["grad_norm"], batch_size)
+        record = {
+            "step": batch.step,
+            "loss": values.pop("loss"),
+            "tokens": schedule.tokens(batch.step),
+            "time": time.time(),
+            "batch_size": batch_size,
+            "learning_rate": batch.learning_rate,
+            **values,
+            "skipped_steps": monitor.health.skipped_steps,
+        }
+        return record, not is_good
 
 
-def _awaited(future: Future[Fed], devices_busy: Callable[[], bool]) -> Fed:
-    """A wait costs nothing while the devices still work on the step before, so that part does not count."""
-    while not future.done() and devices_busy():
-        wait([future], _POLL_SECONDS)
-    if future.done():
-        return future.result()
-    started = time.perf_counter()
-    fed = future.result()
-    return fed._replace(data_wait=time.perf_counter() - started)
+def evaluate_all(evaluators: Sequence[Evaluator], params: Params) -> dict[str, float]:
+    return {name: value for evaluator in evaluators for name, value in evaluator(params).items()}
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return step % every == 0 if every else False

@@ -10,34 +10,34 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from llm import sharding
-from llm.types import Params, Role, Trainable
+from llm.distributed import sharding
+from llm.types import ParamInfo, Params, Trainable
 
 
 def stored(objective: Trainable, mesh: Mesh | AbstractMesh) -> Params:
     """The shapes and shardings of all weights between steps."""
-    shapes, roles = objective.shapes(mesh), objective.roles()
+    shapes, param_infos = objective.shapes(mesh), objective.param_infos()
 
-    def describe(role: Role, weight: Any) -> Any:
+    def describe(role: ParamInfo, weight: Any) -> Any:
         return weight.update(sharding=NamedSharding(mesh, _stored_spec(role, weight)))
 
-    return shapes | jax.tree.map(describe, roles, {name: shapes[name] for name in roles})
+    return shapes | jax.tree.map(describe, param_infos, {name: shapes[name] for name in param_infos})
 
 
 def described(objective: Trainable) -> Params | None:
     """The weights that train: their stored split on the current mesh, and the type that the model reads."""
     mesh = jax.sharding.get_abstract_mesh()
 
-    def describe(role: Role, like: Any) -> Any:
+    def describe(role: ParamInfo, like: Any) -> Any:
         return like.update(sharding=NamedSharding(mesh, _stored_spec(role, like)))
 
-    return None if mesh.empty else jax.tree.map(describe, objective.roles(), _copy(objective))
+    return None if mesh.empty else jax.tree.map(describe, objective.param_infos(), _copy(objective))
 
 
 def gathered(objective: Trainable, params: Params) -> Params:
     """A replica's copy of the weights that train, each in the type in which the model reads it."""
 
-    def gather(role: Role, like: Any, weight: jax.Array) -> jax.Array:
+    def gather(role: ParamInfo, like: Any, weight: jax.Array) -> jax.Array:
         axis = _data_axis(role, like)
         if axis is None:
             return weight
@@ -47,9 +47,9 @@ def gathered(objective: Trainable, params: Params) -> Params:
 
         return sharding.per_device(on_device, _stored_spec(role, like), like.sharding.spec)(weight)
 
-    if sharding.ways("replicas") == 1:
+    if sharding.shard_count("replicas") == 1:
         return params
-    return jax.tree.map(gather, objective.roles(), _copy(objective), params)
+    return jax.tree.map(gather, objective.param_infos(), _copy(objective), params)
 
 
 def as_in_a_replica(objective: Trainable, tree: Params) -> Params:
@@ -60,18 +60,18 @@ def as_in_a_replica(objective: Trainable, tree: Params) -> Params:
 def as_stored(objective: Trainable, tree: Params) -> Params:
     """Holds gradients to the split of the stored weights; inside a replica, to that of its copy."""
 
-    def split(role: Role, like: Any, x: jax.Array) -> jax.Array:
+    def split(role: ParamInfo, like: Any, x: jax.Array) -> jax.Array:
         return sharding.split_as(x, _stored_spec(role, like))
 
     if jax.sharding.get_abstract_mesh().shape.get("data", 1) == 1:
         return tree
-    return jax.tree.map(split, objective.roles(), _copy(objective), tree)
+    return jax.tree.map(split, objective.param_infos(), _copy(objective), tree)
 
 
 def summed(objective: Trainable, grads: Params) -> Params:
     """Sums gradients over their first axis, the replicas, into the split of the stored weights."""
 
-    def add(role: Role, like: Any, parts: jax.Array) -> jax.Array:
+    def add(role: ParamInfo, like: Any, parts: jax.Array) -> jax.Array:
         axis = _data_axis(role, like)
 
         def on_device(own: jax.Array) -> jax.Array:
@@ -83,7 +83,7 @@ def summed(objective: Trainable, grads: Params) -> Params:
         specs = PartitionSpec("data", *like.sharding.spec), _stored_spec(role, like)
         return sharding.per_device(on_device, *specs)(parts).astype(jnp.float32)
 
-    return jax.tree.map(add, objective.roles(), _copy(objective), grads)
+    return jax.tree.map(add, objective.param_infos(), _copy(objective), grads)
 
 
 def _copy(objective: Trainable) -> Params:
@@ -91,20 +91,20 @@ def _copy(objective: Trainable) -> Params:
     shapes, dtypes = objective.shapes(jax.sharding.get_abstract_mesh()), objective.dtypes()
     return {
         name: jax.tree.map(lambda x, dtype: x.update(dtype=dtype), shapes[name], dtypes[name])
-        for name in objective.roles()
+        for name in objective.param_infos()
     }
 
 
-def _data_axis(role: Role, weight: Any) -> int | None:
+def _data_axis(role: ParamInfo, weight: Any) -> int | None:
     """The first axis of a layer's matrix that the replicas can share out evenly."""
-    replicas = sharding.ways("replicas", weight.sharding.mesh)
+    replicas = sharding.shard_count("replicas", weight.sharding.mesh)
     if replicas == 1 or not role.inputs:
         return None
     own = weight.sharding.shard_shape(weight.shape)
     return next((axis for axis in range(role.stacked, weight.ndim) if own[axis] % replicas == 0), None)
 
 
-def _stored_spec(role: Role, weight: Any) -> PartitionSpec:
+def _stored_spec(role: ParamInfo, weight: Any) -> PartitionSpec:
     """`data` comes last on its axis, so that gathering over it gives a device its own part of the copy."""
     parts, axis = list(weight.sharding.spec), _data_axis(role, weight)
     if axis is not None:

@@ -6,21 +6,25 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llm import UserError, load_recipe, schema
-from llm.autotune import space
-from llm.autotune.output import Output
-from llm.autotune.tune import fixed_keys
-from llm.experiment.recipe import timeline
-from llm.experiment.run import Run
+from llm import UserError, load_recipe
+from llm.autotune import search
+from llm.autotune.tune import Output, fixed_keys
+from llm.config import loader
+from llm.data.schedule import batch_schedule
+from llm.training.run_dir import Run
 
-BEST = {space.MICROBATCH: 2, space.REMAT: "none", space.XLA: ["xla_gpu_enable_command_buffer=FUSION,CUDNN"]}
+BEST = {
+    search.MICROBATCH: 2,
+    search.REMAT: "none",
+    search.XLA: ["xla_gpu_enable_command_buffer=FUSION,CUDNN"],
+}
 STORED = Path(__file__).parents[1] / "stored"
 
 
 def written(source, overrides, out):
     recipe = load_recipe(source, overrides)
     Output(str(out), str(source), overrides, recipe).write(BEST, "On\nextends: nothing")
-    return schema.amend(recipe, space.as_overrides(BEST))
+    return loader.amend(recipe, search.as_overrides(BEST))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ def test_an_older_run_keeps_its_ramp_and_its_dropout_generator(tmp_path):
     written(run, [], tmp_path / "fast.yaml")
     tuned, before = load_recipe(tmp_path / "fast.yaml"), Run(run).recipe
     assert tuned.train.microbatch != before.train.microbatch
-    assert timeline(tuned).phases == timeline(before).phases
+    assert batch_schedule(tuned).phases == batch_schedule(before).phases
     assert tuned.train.dropout_generator == "threefry"
 
 
@@ -77,4 +81,4 @@ def test_no_file_is_overwritten(cli, tmp_path):
 
 def test_what_the_command_line_sets_is_not_raced():
     overrides = ["execution={remat: full, layers: scan}", "execution.layers=auto", "train.microbatch_size=4"]
-    assert fixed_keys([*overrides, "train.seed=1"]) == {space.REMAT, space.MICROBATCH}
+    assert fixed_keys([*overrides, "train.seed=1"]) == {search.REMAT, search.MICROBATCH}

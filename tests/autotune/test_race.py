@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.autotune import race, space
-from llm.autotune.race import Failed, Race, Timing
-from llm.autotune.space import ATTENTION, LAYERS, LOSS_CHUNK, MICROBATCH, REMAT, XLA
+from llm.autotune import search
+from llm.autotune.search import ATTENTION, LAYERS, LOSS_CHUNK, MICROBATCH, REMAT, XLA, Failed, Race, Timing
 
 BASELINE = {
     MICROBATCH: 8,
@@ -20,7 +19,7 @@ BASELINE = {
     LOSS_CHUNK: 4096,
     XLA: ["own=1"],
 }
-SURVEY = space.Survey(
+SURVEY = search.Survey(
     "1 x chip", False, BASELINE, [1, 2, 4, 8, 16, 32, 64], ["cudnn", "triton"], [["a=1"], ["b=1"]], 1024, 0.1
 )
 FIRST = {"loss": [9.0, 8.0], "grad_norm": [2.0, 1.0]}
@@ -113,7 +112,7 @@ def test_noise_and_drift_seldom_pick_a_winner_and_a_real_gain_is_found():
     assert share_changed(gain=1.25, drift=0) > 0.95
 
 
-@given(st.integers(10, 600), st.randoms(), st.sets(st.sampled_from(space.KEYS)))
+@given(st.integers(10, 600), st.randoms(), st.sets(st.sampled_from(search.KEYS)))
 def test_the_limit_holds_and_fixed_keys_stay_whatever_candidates_do(seconds, generator, fixed):
     def speed(settings, now):
         outcomes = [generator.uniform(50, 200), "timed_out", "crashed", "out_of_memory"]
@@ -122,9 +121,9 @@ def test_the_limit_holds_and_fixed_keys_stay_whatever_candidates_do(seconds, gen
     devices = Devices(speed, seconds, fixed)
     assert devices.now <= seconds
     assert devices.best.status == "ok"
-    rows = space.timed_rows(SURVEY, 64, fixed)
+    rows = search.timed_rows(SURVEY, 64, fixed)
     for settings in devices.asked:
-        assert settings.keys() <= set(space.KEYS)
+        assert settings.keys() <= set(search.KEYS)
         assert all(settings.get(key, BASELINE[key]) == BASELINE[key] for key in fixed)
         assert rows % settings[MICROBATCH] == 0
 
@@ -134,9 +133,9 @@ def test_the_timed_batch_accumulates_wherever_the_real_one_does(batch, row_secon
     sizes = [size for size in range(1, batch + 1) if batch % size == 0]
     baseline = BASELINE | {MICROBATCH: data.draw(st.sampled_from(sizes))}
     survey = SURVEY._replace(baseline=baseline, microbatches=sizes, row_seconds=row_seconds)
-    rows = space.timed_rows(survey, batch)
+    rows = search.timed_rows(survey, batch)
     assert rows == batch or (rows < batch and rows * row_seconds >= 1.999)
-    for rung in [{}, *(rung for ladder in space.ladders(survey) for rung in ladder)]:
+    for rung in [{}, *(rung for ladder in search.ladders(survey) for rung in ladder)]:
         size = (baseline | rung)[MICROBATCH]
         assert (rows % size, rows > size) == (0, batch > size)
 
@@ -145,4 +144,4 @@ def test_the_timed_batch_accumulates_wherever_the_real_one_does(batch, row_secon
 def test_the_t_test_is_scipy_s():
     from scipy import stats
 
-    assert pytest.approx({n: stats.t.ppf(0.975, n - 1) for n in race._T}, abs=0.01) == race._T
+    assert pytest.approx({n: stats.t.ppf(0.975, n - 1) for n in search._T}, abs=0.01) == search._T

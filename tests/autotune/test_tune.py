@@ -6,13 +6,15 @@ import os
 import numpy as np
 import pytest
 
-from llm import load_recipe, schema
-from llm.autotune import process, race, samples, space, survey, trial, worker
-from llm.autotune.race import Failed, Timing
-from llm.experiment.inputs import open_inputs
-from llm.model.config import Execution
-from llm.planning.target import parse_target
-from llm.training import flags, xla_options
+from llm import load_recipe
+from llm.autotune import search, tune, worker
+from llm.autotune.search import Failed, Timing
+from llm.config import loader
+from llm.config.model import Execution
+from llm.launchers import supervisor
+from llm.planning.targets import parse_target
+from llm.training import xla_flags
+from llm.training.inputs import open_inputs
 from tests.helpers import mesh, thorough
 
 RAMP = ["train.batch_size=16", "train.ramp={start: 4, tokens: 2000}"]
@@ -43,8 +45,8 @@ def in_this_process(monkeypatch):
             raise Failed(*answer["failure"])
         return answer
 
-    monkeypatch.setattr(process, "run", run)
-    monkeypatch.setattr(trial, "SPAN_SECONDS", 0)
+    monkeypatch.setattr(tune, "run_worker", run)
+    monkeypatch.setattr(worker, "SPAN_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -57,33 +59,35 @@ def in_this_process(monkeypatch):
     ],
 )
 def test_a_worker_s_death_is_only_a_failure(monkeypatch, program, status, reason):
-    monkeypatch.setattr(process, "PROGRAM", program)
+    monkeypatch.setattr(tune, "PROGRAM", program)
     with pytest.raises(Failed, match=reason) as failure:
-        process.run({}, 300)
+        tune.run_worker({}, 300)
     assert failure.value.status == status
 
 
 def test_a_worker_that_hangs_is_ended(monkeypatch):
-    started, start = [], process.Group.start
-    monkeypatch.setattr(process.Group, "start", lambda *a, **k: started.append(start(*a, **k)) or started[0])
-    monkeypatch.setattr(process, "PROGRAM", "import time; time.sleep(3600)")
+    started, start = [], supervisor.Group.start
+    monkeypatch.setattr(
+        supervisor.Group, "start", lambda *a, **k: started.append(start(*a, **k)) or started[0]
+    )
+    monkeypatch.setattr(tune, "PROGRAM", "import time; time.sleep(3600)")
     with pytest.raises(Failed, match="not finished"):
-        process.run({}, 0.3)
+        tune.run_worker({}, 0.3)
     with pytest.raises(ProcessLookupError):
         os.kill(started[0].pid, 0)
 
 
 def test_the_written_recipe_takes_the_same_samples(cli, recipe, tmp_path, monkeypatch, in_this_process):
     """Only the clock is planted, to favour the smaller microbatch."""
-    measure, known = trial.measure, {}
+    measure, known = worker.measure, {}
 
     def favouring_small(recipe, candidate, rows, noise):
-        size = candidate[space.MICROBATCH]
+        size = candidate[search.MICROBATCH]
         known[size] = known.get(size) or measure(recipe, candidate, rows, noise)
         return known[size]._replace(tokens_per_second=1000 / size)
 
-    monkeypatch.setattr(trial, "measure", favouring_small)
-    monkeypatch.setattr(space, "_RUNGS", 1)
+    monkeypatch.setattr(worker, "measure", favouring_small)
+    monkeypatch.setattr(search, "_RUNGS", 1)
     fixed = [
         "execution={remat: none, layers: scan, loss_chunk: 64, xla_options: []}",
         "model.decoder.layers=1",
@@ -95,11 +99,11 @@ def test_the_written_recipe_takes_the_same_samples(cli, recipe, tmp_path, monkey
     assert known[8].first != known[16].first  # the masks differ, and that is allowed for
 
     given = load_recipe(recipe, overrides)
-    assert load_recipe(out) == schema.amend(given, found["best"]["overrides"])
+    assert load_recipe(out) == loader.amend(given, found["best"]["overrides"])
     before, after = open_inputs(given), open_inputs(load_recipe(out))
-    assert len(before.course.timeline.phases) > 2
+    assert len(before.data_schedule.batches.phases) > 2
     for step in range(1, given.train.steps + 1):
-        ours, theirs = (each.stream.rows(each.course.timeline.rows(step)) for each in (after, before))
+        ours, theirs = (each.dataset.rows(each.data_schedule.batches.rows(step)) for each in (after, before))
         np.testing.assert_equal(tuple(ours), tuple(theirs))
 
 
@@ -107,22 +111,22 @@ def test_the_written_recipe_takes_the_same_samples(cli, recipe, tmp_path, monkey
     "name", ["gpt2-124m", "bert-base", "t5-base", thorough("xlnet-base"), thorough("ul2-20b")]
 )
 def test_made_up_text_has_documents_and_suits_the_objective(name):
-    _, feed, rows, made_up = samples.open_samples(load_recipe(name))
+    _, collator, rows, made_up = worker.open_samples(load_recipe(name))
     text = rows(range(64))
     assert made_up
-    assert text.ids.size / np.sum(text.ids == feed.vocabulary.eos) == pytest.approx(600, rel=0.4)
+    assert text.ids.size / np.sum(text.ids == collator.vocabulary.eos) == pytest.approx(600, rel=0.4)
     np.testing.assert_equal(rows([5]).ids[0], text.ids[5])
-    assert all(weights.sum() for weights in feed.batch(text).weights.values())
+    assert all(weights.sum() for weights in collator.batch(text).weights.values())
 
 
 @pytest.mark.parametrize(("platform", "kind"), [("cpu", "cpu"), ("gpu", "NVIDIA H200"), ("tpu", "TPU v5")])
 def test_xla_s_alternatives_are_changes_that_a_recipe_may_hold(platform, kind):
-    current = flags.defaults(platform, kind, 8, 1, Execution(layers="scan"))
-    for change in survey.xla_alternatives(platform, 8, current):
-        texts = [f"{name}={xla_options.written(value)}" for name, value in change.items()]
-        assert xla_options.parse(texts, platform) == change
+    current = xla_flags.defaults(platform, kind, 8, 1, Execution(layers="scan"))
+    for change in worker.xla_alternatives(platform, 8, current):
+        texts = [f"{name}={xla_flags.format_options(value)}" for name, value in change.items()]
+        assert xla_flags.parse_options(texts, platform) == change
         assert current | change != current
-        assert platform == "tpu" or flags.accepted(mesh(), change) == change
+        assert platform == "tpu" or xla_flags.accepted(mesh(), change) == change
 
 
 def test_mistakes(cli, tmp_path, monkeypatch, in_this_process):
@@ -143,22 +147,22 @@ def test_mistakes(cli, tmp_path, monkeypatch, in_this_process):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_sound_candidates_agree_within_rounding(recipe, in_this_process, dtype):
     job = {"recipe": load_recipe(recipe, [f"execution.dtype={dtype}"]).model_dump(mode="json"), "rows": 16}
-    settings = {space.MICROBATCH: 16, space.REMAT: "none"}
-    baseline = Timing(**process.run(job | {"settings": settings, "noise": True}, 1))
-    settings = {space.MICROBATCH: 8, space.REMAT: "full", space.LAYERS: "scan", space.LOSS_CHUNK: 16}
-    other = Timing(**process.run(job | {"settings": settings, "noise": False}, 1))
-    assert baseline.tolerances == trial.ROUNDING[dtype]
-    assert race.disagreement(other, baseline) is None
+    settings = {search.MICROBATCH: 16, search.REMAT: "none"}
+    baseline = Timing(**tune.run_worker(job | {"settings": settings, "noise": True}, 1))
+    settings = {search.MICROBATCH: 8, search.REMAT: "full", search.LAYERS: "scan", search.LOSS_CHUNK: 16}
+    other = Timing(**tune.run_worker(job | {"settings": settings, "noise": False}, 1))
+    assert baseline.tolerances == worker.ROUNDING[dtype]
+    assert search.disagreement(other, baseline) is None
 
 
 @pytest.mark.thorough
 def test_it_survives_planted_candidates_without_corpora(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    monkeypatch.setattr(process, "PROGRAM", PLANTED + process.PROGRAM)
-    monkeypatch.setattr(race.Race, "_retime", lambda self, leaders: None)
-    run = process.run
+    monkeypatch.setattr(tune, "PROGRAM", PLANTED + tune.PROGRAM)
+    monkeypatch.setattr(search.Race, "_retime", lambda self, leaders: None)
+    run = tune.run_worker
     monkeypatch.setattr(
-        process, "run", lambda job, seconds: run(job, 10 if "vector" in str(job) else seconds)
+        tune, "run_worker", lambda job, seconds: run(job, 10 if "vector" in str(job) else seconds)
     )
     small = [
         "model={width: 32, vocab_size: 400}",
@@ -184,5 +188,5 @@ def test_it_survives_planted_candidates_without_corpora(cli, tmp_path, monkeypat
     ],
 )
 def test_every_kernel_that_can_take_the_recipe_is_raced(name, overrides, target, wanted):
-    recipe, feed, *_ = samples.open_samples(load_recipe(name, overrides))
-    assert set(survey.kernels(recipe, feed, parse_target(target))) == wanted
+    recipe, collator, *_ = worker.open_samples(load_recipe(name, overrides))
+    assert set(worker.kernels(recipe, collator, parse_target(target))) == wanted

@@ -7,13 +7,15 @@ from fractions import Fraction
 import jax
 import pytest
 
-from llm import checkpoint, load_recipe, storage
-from llm.checks import invariance, loader
+from llm import load_recipe, storage
+from llm.checkpoint import restoring
+from llm.checks import model, run
 from llm.checks.suite import CHECKS, run_checks
+from llm.data.dataset import Dataset
 from llm.data.mixture import Mixture
-from llm.data.stream import Stream
 from llm.model import kernels
-from llm.training import trainer
+from llm.model.kernels import reference
+from llm.training import step, trainer
 
 SMALL = ["model.decoder.layers=1", "mesh.tensor=2"]
 
@@ -57,7 +59,7 @@ def test_what_does_not_apply_is_skipped_with_its_reason(cli, workspace):
 
 def plant_kernel(monkeypatch, changed=lambda mask: mask, offset=0):
     def faulty(q, k, v, mask, scoring):
-        return kernels.reference(q, k, v, changed(mask), scoring, offset)
+        return reference.reference_attention(q, k, v, changed(mask), scoring, offset)
 
     monkeypatch.setitem(kernels.KERNELS, "blocked", faulty)
 
@@ -80,26 +82,26 @@ def test_a_kernel_that_sees_one_token_ahead_leaks_the_future(check, monkeypatch)
 
 def test_a_sum_that_never_crosses_the_devices_fails_the_mesh(check, monkeypatch):
     monkeypatch.setattr(jax.lax, "psum", lambda x, axis: x)
-    monkeypatch.setattr(invariance, "_PARAMETERS", 20_000)  # so that this model counts as large
+    monkeypatch.setattr(model, "_PARAMETERS", 20_000)  # so that this model counts as large
     outcome = check("mesh")
     assert outcome.status == "failed" and "at width 16" in outcome.detail
 
 
 def test_a_mean_of_means_fails_accumulation(check, monkeypatch):
-    def faulty(objective, config, state, inputs, sound=trainer.train_step):
+    def faulty(objective, config, state, inputs, sound=step.train_step):
         weights = jax.tree.map(lambda x: x / x.sum((1, 2), keepdims=True), inputs.batch.weights)
         return sound(objective, config, state, inputs._replace(batch=inputs.batch._replace(weights=weights)))
 
     monkeypatch.setattr(trainer, "train_step", faulty)
-    assert check("accumulation").measured > max(invariance._LIMITS.values())
+    assert check("accumulation").measured > max(model._LIMITS.values())
 
 
 def test_a_second_resume_that_loses_the_optimizer_fails(check, monkeypatch):
-    def faulty(folder, step, name, like, sound=checkpoint.restore):
+    def faulty(folder, step, name, like, sound=restoring.restore):
         tree = sound(folder, step, name, like)
         return jax.tree.map(lambda x: x * 0, tree) if (step, name) == (4, "optimizer") else tree
 
-    monkeypatch.setattr(checkpoint, "restore", faulty)
+    monkeypatch.setattr(restoring, "restore", faulty)
     assert check("resume").status == "failed"
 
 
@@ -120,14 +122,14 @@ def test_a_corpus_that_gives_no_row_fails_the_command(cli, recipe):
 
 
 def test_a_slow_loader_fails_only_against_the_whole_step(check, monkeypatch):
-    now, late, sound = time.perf_counter, [0], Stream.rows
+    now, late, sound = time.perf_counter, [0], Dataset.rows
 
     def slow(self, positions):
         late[0] += 60
         return sound(self, positions)
 
-    monkeypatch.setattr(Stream, "rows", slow)
-    monkeypatch.setattr(loader, "time", type("Clock", (), {"perf_counter": lambda: now() + late[0]}))
+    monkeypatch.setattr(Dataset, "rows", slow)
+    monkeypatch.setattr(run, "time", type("Clock", (), {"perf_counter": lambda: now() + late[0]}))
     outcome = check("loader", "model.decoder.layers=3", "train.microbatch_size=4", "execution.layers=scan")
     assert outcome.status == "failed" and "against the time of a step:" in outcome.detail
 

@@ -10,7 +10,8 @@ import pytest
 from llm import load_recipe, storage
 from llm.checks.suite import run_checks
 from llm.model import kernels
-from tests.storage import emulators
+from llm.model.kernels import reference
+from testing import emulators
 
 ROUGH = ["execution={dtype: bfloat16, layers: scan}", "train={dropout: 0.1, attention_dropout: 0.1}"]
 
@@ -38,10 +39,10 @@ def test_leaks_are_told_from_rounding_and_dropout(workspace, monkeypatch, name, 
 
     def faulty(q, k, v, mask, scoring):
         """Only in cross-attention and the query stream: no segments, and a key of the query's own rank."""
-        if mask.crossing:
+        if mask.is_cross:
             ranks = None if mask.query_ranks is None else mask.query_ranks + 1
             mask = mask.replace(query_segments=None, query_ranks=ranks)
-        return kernels.reference(q, k, v, mask, scoring)
+        return reference.reference_attention(q, k, v, mask, scoring)
 
     monkeypatch.setitem(kernels.KERNELS, "blocked", faulty)
     assert statuses(workspace, name, only, *overrides) == {"failed"}

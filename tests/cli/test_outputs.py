@@ -6,8 +6,8 @@ import resource
 import numpy as np
 import pytest
 
-from llm import load_recipe, results
-from llm.autotune.output import Output
+from llm import load_recipe, outputs
+from llm.autotune.tune import Output
 from llm.curation.job import Job
 from llm.errors import Fault
 from llm.scaling import parametric
@@ -75,7 +75,7 @@ def test_no_file_of_the_user_s_is_replaced(cli, out, command, name, room):
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_work(cli, out, monkeypatch):
-    monkeypatch.setattr(results.os, "access", lambda path, mode: False)  # which root would never be told
+    monkeypatch.setattr(outputs.os, "access", lambda path, mode: False)  # which root would never be told
     assert "may not write" in cli("predict", "no-model", "--data", "no.csv", "--out", "a.csv", status=2).err
 
 

@@ -6,14 +6,14 @@ import re
 import numpy as np
 import pytest
 
-from llm.objectives.feeds.causal import CausalFeed
+from llm.objectives.collators.causal import CausalCollator
 from llm.tokenizer import load_tokenizer
 from tests.helpers import stories
 
 
 def test_it_prints_what_the_model_is_fed(cli, recipe, tmp_path, monkeypatch):
-    fed, batch = [], CausalFeed.batch
-    monkeypatch.setattr(CausalFeed, "batch", lambda self, rows: fed.append(rows.ids) or batch(self, rows))
+    fed, batch = [], CausalCollator.batch
+    monkeypatch.setattr(CausalCollator, "batch", lambda self, rows: fed.append(rows.ids) or batch(self, rows))
     cli("train", recipe, "eval.every=0", "--out", tmp_path, "--until", 3)
     trained_on = np.concatenate(fed[-2:]).tolist()
     rows = cli("data", "show", tmp_path, "--step", 2, "--count", 2, "--json").json["rows"]

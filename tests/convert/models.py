@@ -7,12 +7,12 @@ import numpy as np
 import safetensors.numpy
 
 from llm import load_recipe
+from llm.config.recipe import model_config
+from llm.convert.job import Options, convert
 from llm.convert.stored import STACKED, Description, StoredModel, Weight, flat, nested
-from llm.experiment.build import build_objective
-from llm.experiment.convert import Options, convert
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import architecture
 from llm.model.transformer import Transformer
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from llm.types import Tokens
 
 
@@ -28,9 +28,9 @@ def stored(folder, name, *overrides):
     generator = np.random.default_rng(0)
     weights = {
         key: weight(key, (generator.normal(size=like.shape) * 0.2 + key.endswith("scale")).astype(np.float32))
-        for key, like in flat(build_objective(recipe, make_feed(recipe, {})).shapes(None)).items()
+        for key, like in flat(build_objective(recipe, make_collator(recipe, {})).shapes(None)).items()
     }
-    description = Description(model=architecture(recipe), objective=recipe.objective, tokenizer="bytes")
+    description = Description(model=model_config(recipe), objective=recipe.objective, tokenizer="bytes")
     return StoredModel(name, folder, description, weights)
 
 

@@ -7,16 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm import UserError, load_recipe
+from llm.config.model import ModelConfig, StackConfig
+from llm.config.recipe import model_config
 from llm.convert import exporting
-from llm.convert.computation import differences
-from llm.convert.rules import Link, Place
-from llm.convert.stored import Description, Slot, StoredModel, Weight, flat
-from llm.experiment.build import build_objective
-from llm.experiment.convert import Options, convert
-from llm.experiment.feeding import make_feed
-from llm.experiment.models import open_model
-from llm.experiment.recipe import architecture
-from llm.model.config import ModelConfig, StackConfig
+from llm.convert.architectures.base import WeightMapping, WeightRule
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
+from llm.convert.rewrites import differences
+from llm.convert.stored import Description, StoredModel, Weight, WeightShape, flat
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from tests.convert.models import arrays, exported, logits, stored, weight
 
 EXPORTED = {
@@ -146,8 +146,8 @@ def test_a_model_with_no_counterpart_is_refused_and_goes_to_safetensors(recipe, 
 )
 def test_a_published_size_has_a_counterpart(name, class_name, tmp_path):
     recipe = load_recipe(name)
-    shapes = flat(build_objective(recipe, make_feed(recipe, {})).shapes(None))
-    description = Description(model=architecture(recipe), objective=recipe.objective)
+    shapes = flat(build_objective(recipe, make_collator(recipe, {})).shapes(None))
+    description = Description(model=model_config(recipe), objective=recipe.objective)
     assert exporting.plan(StoredModel(name, tmp_path, description, shapes)).class_name == class_name
 
 
@@ -190,7 +190,7 @@ def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, 
 @given(
     st.lists(st.integers(1, 4), min_size=3, max_size=3),
     st.builds(
-        Place, st.just("w"), st.booleans(), st.booleans(), st.sampled_from([-3, -2]), st.integers(0, 2)
+        WeightRule, st.just("w"), st.booleans(), st.booleans(), st.sampled_from([-3, -2]), st.integers(0, 2)
     ),
     st.sampled_from([1, 3]),
     st.integers(1, 2),
@@ -198,7 +198,7 @@ def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, 
 def test_a_rule_is_reversible(shape, place, count, inputs):
     names = tuple(f"backbone/decoder/layers/{n}" for n in range(count))
     values = np.arange(count * 2 * np.prod(shape), dtype=np.float32).reshape(count, 2, *shape)
-    link = Link(names, Slot(tuple(shape), 2, inputs), place)
+    link = WeightMapping(names, WeightShape(tuple(shape), 2, inputs), place)
     theirs = list(
         link.to_theirs({name: weight(name, x) for name, x in zip(names, values, strict=True)}).parts()
     )

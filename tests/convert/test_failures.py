@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import llm
-from llm import checkpoint
 from llm.checkpoint import orbax_io
 from llm.convert import files
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
 from llm.convert.stored import STACKED
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
+from testing.io_faults import WRITES
+from tests.checkpoint.test_checkpoint import each_call, faults, run  # noqa: F401
 from tests.convert.models import arrays
-from tests.test_checkpoint import each_call, faults, run  # noqa: F401
-from tools.io_faults import WRITES
 
 # ruff: noqa: F811
 
@@ -79,6 +78,6 @@ def test_a_run_is_exported_by_layer_and_its_last_layer_is_verified(trained, tmp_
     values = kernel.whole()[-1].ravel()[:4].tobytes()
     for path in copy.glob("checkpoints/12/params/ocdbt.*/d/*"):
         path.write_bytes(path.read_bytes().replace(values, bytes(len(values))))
-    with pytest.raises(checkpoint.Unreadable, match="not what was saved"):
+    with pytest.raises(orbax_io.Unreadable, match="not what was saved"):
         converted(copy, tmp_path / "out", to)
     assert not (tmp_path / "out").exists()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from llm import UserError, load_model
-from llm.convert.computation import differences
-from llm.experiment.models import open_model
+from llm.convert.opening import open_model
+from llm.convert.rewrites import differences
 from tests.convert.models import arrays, edit_config, edit_tensors, exported, tensors
 
 

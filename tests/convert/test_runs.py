@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import llm
-from llm import checkpoint, lock
+from llm import lock
+from llm.checkpoint import orbax_io, restoring, saving
 from llm.convert import files
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
 from llm.convert.stored import flat
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
 from llm.model import transformer
 from tests.convert.models import arrays, edit_config, edit_tensors, stored, tensors, weight
 from tests.helpers import mesh
@@ -23,7 +24,7 @@ from tests.helpers import mesh
 def restored(run, step):
     """By Orbax itself."""
     like = {"backbone": transformer.shapes(open_model(run).config, mesh())}
-    return flat(jax.device_get(checkpoint.restore(run / "checkpoints", step, "params", like)))
+    return flat(jax.device_get(restoring.restore(run / "checkpoints", step, "params", like)))
 
 
 @pytest.mark.smoke
@@ -62,16 +63,16 @@ def test_steps_and_their_mean(cli, trained, tmp_path, options, steps):
 
 @pytest.mark.smoke
 def test_an_array_is_read_across_the_chunks_of_any_mesh(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint.orbax_io, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(orbax_io, "CHUNK_BYTES", 1 << 20)
     x = np.random.default_rng(0).random((3, 1024, 1024), np.float32)
     split = jax.NamedSharding(mesh(fsdp=2, tensor=2), jax.P(None, "fsdp", "tensor"))
-    saver = checkpoint.Saver(tmp_path)
+    saver = saving.Saver(tmp_path)
     saver.save(1, {"params": {"a": {"b": jax.device_put(x, split)}, "scalar": jax.numpy.float32(2)}})
     saver.save(2, {"params": {"a": {"b": jax.device_put(3 * x)}, "scalar": jax.numpy.float32(4)}})
     saver.close()
-    np.testing.assert_equal(checkpoint.read_mean(tmp_path, [1], "params", ["a", "b"]), x)
-    np.testing.assert_allclose(checkpoint.read_mean(tmp_path, [1, 2], "params", ["a", "b"]), 2 * x, rtol=1e-6)
-    assert checkpoint.read_mean(tmp_path, [1, 2], "params", ["scalar"]) == 3
+    np.testing.assert_equal(restoring.read_mean(tmp_path, [1], "params", ["a", "b"]), x)
+    np.testing.assert_allclose(restoring.read_mean(tmp_path, [1, 2], "params", ["a", "b"]), 2 * x, rtol=1e-6)
+    assert restoring.read_mean(tmp_path, [1, 2], "params", ["scalar"]) == 3
 
 
 def test_a_damaged_checkpoint_is_named_and_leaves_nothing(cli, trained, tmp_path):

@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.convert.tokenizer_files import SAMPLES
+from llm.convert.tokenizers import SAMPLES
 from llm.tokenizer import load_tokenizer, sentencepiece, training
-from llm.tokenizer.huggingface import HuggingFace
-from llm.tokenizer.translation import specification
+from llm.tokenizer.huggingface import HuggingFace, specification
 from tests.helpers import stories
 
 TEXTS = [*stories(200, 0), *SAMPLES * 20, *(" " * n + "x" + "." * n + "\n" * n for n in range(40))]

@@ -5,7 +5,8 @@ import random
 import string
 from pathlib import Path
 
-from llm.curation import run, settings
+from llm.curation import config
+from llm.curation import curate as curation_curate
 from llm.curation.executors import Executor
 
 NO_FILTERS = ["language=off", "quality=off", "repetition=off"]
@@ -49,9 +50,11 @@ def real_records(name):
 
 
 def curate(source, out, *overrides, recipe="massivetext", executor=None, part_bytes=None, **others):
-    sources = run.Sources([str(source)], **{name: [str(path)] for name, path in others.items()})
-    chosen = settings.load(recipe, overrides)
-    return run.curate(sources, chosen, str(out), executor or Executor(workers=1), part_bytes=part_bytes)
+    sources = curation_curate.Sources([str(source)], **{name: [str(path)] for name, path in others.items()})
+    chosen = config.load(recipe, overrides)
+    return curation_curate.curate(
+        sources, chosen, str(out), executor or Executor(workers=1), part_bytes=part_bytes
+    )
 
 
 def jaccard(a, b):

@@ -12,13 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from llm import lock
-from llm.curation import folder, phases
+from llm.curation import job
 from llm.curation.executors import Executor
-from llm.errors import Fault, Mismatch, UserError
-from llm.extras import install_hint
-from tests.cluster.hosts import until
+from llm.errors import Fault, Mismatch, UserError, install_hint
 from tests.curation.helpers import NO_FILTERS, contents, curate, distinct, near_copy, read, text, write
 from tests.curation.test_rules import CHINESE, GERMAN
+from tests.launchers.hosts import until
 
 ENGLISH = (
     "In the morning the teacher walked down to the river, because she wanted to meet an old friend there. He "
@@ -254,7 +253,7 @@ def test_a_mended_input_starts_afresh(copies, out):
     "stop", ["judge/input-000000-000002.json", "settle.done", "write/input-000000-000001.json"]
 )
 def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkeypatch, stop):
-    saved, save = [], phases.Job.save
+    saved, save = [], job.Job.save
 
     def failing(job, name, value):
         if name == stop and "failed" not in saved:
@@ -264,7 +263,7 @@ def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkey
         save(job, name, value)
 
     curate(copies, tmp_path / "unbroken", *NO_FILTERS, part_bytes=32768)
-    monkeypatch.setattr(phases.Job, "save", failing)
+    monkeypatch.setattr(job.Job, "save", failing)
     with pytest.raises(Fault, match="The disk is gone"):
         curate(copies, out, *NO_FILTERS, part_bytes=32768)
     assert not contents(out)
@@ -277,20 +276,20 @@ def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkey
 
 def test_a_stop_while_the_results_are_moved(page, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(folder, "publish", lambda out: (out / "work/removed").replace(out / "removed"))
+        patch.setattr(job, "publish", lambda out: (out / "work/removed").replace(out / "removed"))
         curate(page, out)
     assert curate(page, out)["kept"] == len(read(out / "kept")) == 1
 
 
 def test_a_lost_document_is_noticed(copies, out, monkeypatch):
-    finish = phases.Job.finish
+    finish = job.Job.finish
 
     def losing(job, phase, place, part, **results):
         if phase == "write":
             results["counts"]["kept"] -= 1
         finish(job, phase, place, part, **results)
 
-    monkeypatch.setattr(phases.Job, "finish", losing)
+    monkeypatch.setattr(job.Job, "finish", losing)
     with pytest.raises(Mismatch, match="90 documents were read, and 89 written"):
         curate(copies, out, *NO_FILTERS)
 

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from llm.curation import classifier, settings
+from llm.curation import config, filters
 from llm.curation.filters import Filters, identify
 from tests.curation.helpers import NO_FILTERS, curate, jaccard, near_copy, read, real, real_records, write
 
@@ -32,7 +32,7 @@ def test_languages_are_identified_and_survive_when_asked_for():
     records = real_records("corpora/multilingual.jsonl.gz")
     assert [identify(each["text"]) for each in records] == [each["lang"] for each in records]
     assert {identify(text) for text in texts("web_c4")} == {"en"}
-    filters = Filters(settings.load("massivetext", ["language.keep=ru,zh,de,ur,sw"]))
+    filters = Filters(config.load("massivetext", ["language.keep=ru,zh,de,ur,sw"]))
     kept = collections.Counter(each["lang"] for each in records if not filters.broken_rule(each["text"]))
     for language, count in collections.Counter(each["lang"] for each in records).items():
         assert kept[language] >= 0.8 * count, language
@@ -93,8 +93,8 @@ def test_planted_lambada_passages_are_all_removed(tmp_path, recipe):
 
 
 def test_the_keep_rate_follows_the_score(tmp_path, monkeypatch):
-    scores, score = [], classifier.score
-    monkeypatch.setattr(classifier, "score", lambda *given: scores.append(score(*given)) or scores[-1])
+    scores, score = [], filters.score
+    monkeypatch.setattr(filters, "score", lambda *given: scores.append(score(*given)) or scores[-1])
     articles = [part for text in texts("wikipedia") for part in text.split("\n") if len(part) > 300][::2]
     pages = [part for text in texts("web_c4") for part in text.split("\n") if len(part) > 300][::2]
     good = write(tmp_path / "good.jsonl", articles[::2])

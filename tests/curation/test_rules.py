@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import coo_array, csgraph
 
-from llm.curation import classifier, contamination, duplicates, settings, words
+from llm.curation import config, dedup, filters
 from llm.curation.filters import Filters, identify
 from llm.errors import UserError
 from tests.curation.helpers import distinct, jaccard, near_copy, text
@@ -60,17 +60,17 @@ for n, percent in zip(range(5, 11), range(15, 9, -1), strict=True):
 
 
 def broken(document, *overrides):
-    return Filters(settings.load("massivetext", overrides)).broken_rule(document)
+    return Filters(config.load("massivetext", overrides)).broken_rule(document)
 
 
-@pytest.mark.parametrize("rule", settings.STAGES["quality"])
+@pytest.mark.parametrize("rule", config.STAGES["quality"])
 def test_quality(rule):
     assert [broken(each, "language=off", "repetition=off") for each in PAIRS[rule]] == [None, rule]
 
 
-@pytest.mark.parametrize("rule", settings.STAGES["repetition"])
+@pytest.mark.parametrize("rule", config.STAGES["repetition"])
 def test_repetition(rule):
-    keys = dict(zip(settings.STAGES["repetition"], settings.Repetition.model_fields, strict=True))
+    keys = dict(zip(config.STAGES["repetition"], config.Repetition.model_fields, strict=True))
     alone = [
         "language=off",
         "quality=off",
@@ -116,13 +116,13 @@ def test_no_character_hides_the_language(noise):
 
 @given(st.text(st.sampled_from("aİΣß 中の๏ก\u0e31'.—€\n\x1c\xa0\u200b")) | st.text())
 def test_spans_are_those_of_the_hashed_words(document):
-    spans, hashed = words.spans(document), words.hashed(document)
-    assert [len(words.hashed(document[start:end])) for start, end in spans] == [1] * len(hashed)
+    spans, hashed = dedup.word_spans(document), dedup.hashed(document)
+    assert [len(dedup.hashed(document[start:end])) for start, end in spans] == [1] * len(hashed)
 
 
 def test_case_punctuation_and_spacing_are_ignored_and_order_is_not():
     def grams(document):
-        return list(words.ngrams(words.hashed(document), 13))
+        return list(dedup.ngrams(dedup.hashed(document), 13))
 
     assert grams("Don’t  GO — there,\n“Ann”!") == grams("dont go there ann") != grams("go dont there ann")
     assert len(grams(text(20))) == 8 and len(grams("中" * 20)) == 8 and grams("?!") == []
@@ -133,13 +133,13 @@ def test_case_punctuation_and_spacing_are_ignored_and_order_is_not():
     [(0.8, 0.9, 0.95, 1), (0.8, 0.8, 0.35, 0.65), (0.8, 0.5, 0, 0.01), (0.5, 0.7, 0.95, 1)],
 )
 def test_the_share_of_pairs_with_a_band_in_common(threshold, similarity, least, most):
-    keys = duplicates.Keys(settings.load("massivetext", [f"near_duplicates.threshold={threshold}"]))
+    keys = dedup.Keys(config.load("massivetext", [f"near_duplicates.threshold={threshold}"]))
     for n in range(200):
         original = distinct(107, n)
         copy = near_copy(original, similarity, n)
         assert jaccard(original, copy) == pytest.approx(similarity, abs=0.01)
         for each in map(" ".join, (original, copy)):
-            keys.add(n, each, words.hashed(each))
+            keys.add(n, each, dedup.hashed(each))
     found = set()
     for _, data in keys.files(0):
         entries = np.frombuffer(data, "<u8, <u4")
@@ -152,7 +152,7 @@ def test_the_share_of_pairs_with_a_band_in_common(threshold, similarity, least, 
 )
 def test_clusters_are_the_components_in_any_order_of_pairs(tmp_path_factory, pairs, others, generator):
     def roots(batches):
-        clusters = duplicates.Clusters(tmp_path_factory.getbasetemp() / "clusters", 30, 0, others)
+        clusters = dedup.Clusters(tmp_path_factory.getbasetemp() / "clusters", 30, 0, others)
         for batch in batches:
             clusters.join(np.array(batch))
         return clusters.roots(np.arange(30)).tolist()
@@ -167,12 +167,10 @@ def test_clusters_are_the_components_in_any_order_of_pairs(tmp_path_factory, pai
 def test_overlap_is_the_share_of_one_passage():
     passage = distinct(112)
     examples = passage, passage[:40] + distinct(200, 1)
-    index = contamination.TestIndex.build(
-        (words.hashed(" ".join(each)) for each in examples), settings.Matching()
-    )
+    index = dedup.TestIndex.build((dedup.hashed(" ".join(each)) for each in examples), config.Matching())
     for shared in (0, 80, 81, 100):
         page = f"{text(500, 2)} {' '.join(passage[: 12 + shared])} {text(500, 3)}"
-        assert index.overlap(words.hashed(page)) == shared / 100
+        assert index.overlap(dedup.hashed(page)) == shared / 100
 
 
 WORDS = st.lists(st.sampled_from("ab"), min_size=1, max_size=9)
@@ -180,9 +178,9 @@ WORDS = st.lists(st.sampled_from("ab"), min_size=1, max_size=9)
 
 @given(st.lists(WORDS, min_size=1), WORDS)
 def test_matches_are_those_of_a_plain_search(examples, page):
-    rules = settings.Matching(ngram=6, min_words=3)
-    index = contamination.TestIndex.build((words.hashed(" ".join(each)) for each in examples), rules)
-    texts, spans = ["".join(each) for each in examples], index.find(words.hashed(" ".join(page)))[0]
+    rules = config.Matching(ngram=6, min_words=3)
+    index = dedup.TestIndex.build((dedup.hashed(" ".join(each)) for each in examples), rules)
+    texts, spans = ["".join(each) for each in examples], index.find(dedup.hashed(" ".join(page)))[0]
 
     def matches(text):
         if len(text) == 6:
@@ -197,7 +195,7 @@ def cut(*gaps):
     """Thirteen words stand between each two runs of so many characters."""
     page = text(13).join(f" {'x' * (gap - 2)} " for gap in gaps)
     matches = np.arange(1, 14 * (len(gaps) - 1), 14)[:, None] + [0, 12]
-    pieces, rule = contamination.cut(page, matches, settings.Decontamination())
+    pieces, rule = dedup.cut(page, matches, config.Decontamination())
     return [len(piece) for piece in pieces], rule
 
 
@@ -213,22 +211,22 @@ def test_cutting():
 @pytest.mark.parametrize(("score", "rate"), [(0, 0.00195), (0.5, 0.0260), (0.9, 0.424), (1, 1)])
 def test_the_keep_rate(score, rate):
     generator, draws = np.random.default_rng(0), 50_000
-    kept = sum(classifier.keeps(score, 9, generator) for _ in range(draws))
+    kept = sum(filters.keeps(score, 9, generator) for _ in range(draws))
     assert abs(kept - rate * draws) <= 4 * (draws * rate * (1 - rate)) ** 0.5
 
 
 def test_the_classifier_learns_a_difference_and_finds_none_that_is_not_there():
     def examples(mark, seeds):
-        return [(classifier.fold(each), each) for each in (f"{text(9, n)} {mark}" for n in seeds)]
+        return [(filters.fold(each), each) for each in (f"{text(9, n)} {mark}" for n in seeds)]
 
     good = examples("Alas", range(200))
-    models, accuracy = classifier.train(good, examples("click", range(200, 250)))
+    models, accuracy = filters.train_classifier(good, examples("click", range(200, 250)))
     assert accuracy == 1
-    assert classifier.score(models, f"{text(9, 999)} ALAS") > 0.9 > 0.1 > classifier.score(models, "click")
-    assert classifier.score(models, "click " * 1000 + "alas " * 9000) > 0.9
-    models, accuracy = classifier.train(good[:100], good[100:])
+    assert filters.score(models, f"{text(9, 999)} ALAS") > 0.9 > 0.1 > filters.score(models, "click")
+    assert filters.score(models, "click " * 1000 + "alas " * 9000) > 0.9
+    models, accuracy = filters.train_classifier(good[:100], good[100:])
     assert 0.35 < accuracy < 0.65
-    assert np.mean([classifier.score(models, each) for _, each in good[100:]]) == pytest.approx(0.5, abs=0.1)
+    assert np.mean([filters.score(models, each) for _, each in good[100:]]) == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -242,4 +240,4 @@ def test_the_classifier_learns_a_difference_and_finds_none_that_is_not_there():
 )
 def test_mistaken_settings_are_refused(override, message):
     with pytest.raises(UserError, match=message):
-        settings.load("massivetext", [override])
+        config.load("massivetext", [override])

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.data import files
+from llm.data import block_cache
 from llm.data.corpus import Corpus
 from llm.tokenizer import load_tokenizer
+from testing.synthetic import prepare_texts
 from tests.helpers import stories
-from tools.synthetic import prepare_texts
 
 BYTES = load_tokenizer("bytes")
 
@@ -141,7 +141,7 @@ def test_the_shard_of_another_corpus_is_refused_even_with_its_checksums(tmp_path
 
 
 def test_checksum_files_change_nothing_and_a_large_corpus_without_them_warns(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(files, "_HASHED_BYTES", 100)
+    monkeypatch.setattr(block_cache, "_HASHED_BYTES", 100)
     corpus = prepare_texts(stories(60, 0), BYTES, tmp_path)
     documents = list(corpus)
     assert not caplog.text

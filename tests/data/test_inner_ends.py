@@ -9,15 +9,14 @@ from hypothesis import strategies as st
 
 from llm import load_recipe
 from llm.data.corpus import Corpus
-from llm.data.loader_worker import arrays
+from llm.data.dataset import Dataset, ValidationSet
+from llm.data.loader import arrays
 from llm.data.rows import INNER_END
-from llm.data.stream import Stream
-from llm.data.validation_set import ValidationSet
-from llm.experiment.inputs import open_inputs
-from llm.objectives.feeds import Feed
-from llm.tokenizer import frames, load_tokenizer
+from llm.objectives.collators.base import Collator
+from llm.tokenizer import base, load_tokenizer
+from llm.training.inputs import open_inputs
+from testing.synthetic import prepare_texts
 from tests.helpers import stories
-from tools.synthetic import prepare_texts
 
 BYTES = load_tokenizer("bytes")
 EOS, STAND_IN = BYTES.eos, BYTES.special_tokens["<unk>"]
@@ -65,7 +64,7 @@ def test_any_span_marks_the_ends_that_are_inside_documents(folder, data):
 )
 def test_every_objective_takes_one_for_any_other_special_token(folder, name, kind):
     inputs = (opened(name, folder / each) for each in (kind, f"{kind}-twin"))
-    ours, twin = (each.feed.batch(each.stream.rows(range(12))) for each in inputs)
+    ours, twin = (each.collator.batch(each.dataset.rows(range(12))) for each in inputs)
 
     def renamed(ids):
         return np.where(ids == STAND_IN, EOS, ids)
@@ -82,9 +81,9 @@ def test_every_objective_takes_one_for_any_other_special_token(folder, name, kin
 
 def test_in_validation_a_turn_s_end_opens_no_segment_and_becomes_no_bos(folder):
     inputs, bos = opened("gpt", folder / "held"), BYTES.special_tokens["<s>"]
-    template = inputs.feed.template.replace(frame=frames.untyped([bos, "A"], [bos, "A", bos, "B"]))
-    rows, _ = ValidationSet(inputs.stream, 1000, True)["c"]
-    batch = dataclasses.replace(inputs.feed, inherited=template).batch(rows)
+    template = inputs.collator.template.replace(frame=base.untyped_frame([bos, "A"], [bos, "A", bos, "B"]))
+    rows, _ = ValidationSet(inputs.dataset, 1000, True)["c"]
+    batch = dataclasses.replace(inputs.collator, inherited=template).batch(rows)
     tokens, real = batch.tokens, batch.weights["next_token"] > 0
     assert np.count_nonzero(batch.targets[real] == EOS) == 3 * len(Corpus(folder / "held").held_out)
     np.testing.assert_array_equal((tokens.positions == 0)[real], (tokens.ids == bos)[real])
@@ -94,10 +93,12 @@ def test_in_validation_a_turn_s_end_opens_no_segment_and_becomes_no_bos(folder):
 
 def test_a_custom_objective_and_the_user_see_the_end_of_text_id(cli, folder):
     inputs = opened("gpt", folder / "held")
-    feed = Feed(
-        inputs.feed.config.model_copy(update={"kind": "custom"}), inputs.feed.data, inputs.feed.vocabulary
+    collator = Collator(
+        inputs.collator.config.model_copy(update={"kind": "custom"}),
+        inputs.collator.data,
+        inputs.collator.vocabulary,
     )
-    stream = Stream(feed.data, inputs.stream.corpora, 0, feed.shape)
+    stream = Dataset(collator.data, inputs.dataset.corpora, 0, collator.shape)
     for rows in (stream.rows(range(4)), ValidationSet(stream, 1000, False)["c"][0]):
         assert (INNER_END in rows.ids, np.count_nonzero(rows.ids[0] == EOS) > 4) == (False, True)
     shown = cli("data", "show", "gpt-tiny", f"data.corpora.c.path={folder / 'held'}", "--step", 1, "--json")

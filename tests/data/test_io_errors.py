@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from llm.errors import Fault, UserError
+from testing.io_faults import Faults
 from tests import io_errors
 from tests.data.test_loader import assert_is_the_batch_of, opened, positions, running
 from tests.helpers import stories, thorough
-from tools.io_faults import Faults
 
 pytestmark = io_errors.needs_shim
 

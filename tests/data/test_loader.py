@@ -16,20 +16,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm import UserError, load_recipe
+from llm.data import loader
+from llm.data import loader as data_loader
 from llm.data import loader as module
-from llm.data.loader import DataLoader
-from llm.data.loader_worker import arrays, map_arrays
+from llm.data.loader import DataLoader, arrays, map_arrays
 from llm.errors import Fault
-from llm.experiment.inputs import open_inputs
+from llm.training.inputs import open_inputs
+from testing import emulators
 from tests.helpers import thorough
-from tests.storage import emulators
 
 ROWS = 11
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(module, "_CHUNK_TOKENS", 200)
+    monkeypatch.setattr(loader, "_CHUNK_TOKENS", 200)
 
 
 def opened(name, *corpora):
@@ -53,7 +54,7 @@ def steps_of(loader, ahead=3):
 @contextlib.contextmanager
 def running(inputs, workers=2):
     """A loader whose workers are all up, and its steps from there on."""
-    with contextlib.closing(DataLoader(inputs.stream, inputs.feed.batch, workers, workers)) as loader:
+    with contextlib.closing(DataLoader(inputs.dataset, inputs.collator.batch, workers, workers)) as loader:
         steps = steps_of(loader)
         while loader.starting:
             next(steps)
@@ -62,7 +63,7 @@ def running(inputs, workers=2):
 
 
 def assert_is_the_batch_of(inputs, at, batch):
-    expected = inputs.feed.batch(inputs.stream.rows(at))
+    expected = inputs.collator.batch(inputs.dataset.rows(at))
     assert map_arrays(lambda x: x.dtype, batch) == map_arrays(lambda x: x.dtype, expected)
     for ours, theirs in zip(arrays(batch), arrays(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
@@ -75,7 +76,7 @@ def assert_is_the_batch_of(inputs, at, batch):
 def test_chunks_change_no_batch(workspace, name):
     pairs = [workspace / "pairs"] if name in ("t5", "mbart", "xlm") else []
     inputs = opened(name, workspace / "big", workspace / "small", *pairs)
-    loader = DataLoader(inputs.stream, pickle.loads(pickle.dumps(inputs.feed)).batch, 0, 0)
+    loader = DataLoader(inputs.dataset, pickle.loads(pickle.dumps(inputs.collator)).batch, 0, 0)
 
     @settings(max_examples=5)
     @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=20))
@@ -92,7 +93,7 @@ def test_workers_make_the_same_batches_without_jax(workspace, monkeypatch, name,
     inputs = opened(name, workspace / "small", workspace / corpus)
     with running(inputs) as (loader, steps):
         with monkeypatch.context() as patch:
-            patch.setattr(type(inputs.stream), "rows", lambda *_: pytest.fail("read in this process"))
+            patch.setattr(type(inputs.dataset), "rows", lambda *_: pytest.fail("read in this process"))
             for pid in (pids := loader.pids):
                 os.kill(pid, signal.SIGTERM)
                 os.kill(pid, signal.SIGINT)
@@ -143,7 +144,7 @@ def test_workers_are_added_only_while_collating_keeps_the_devices_waiting(
 ):
     """Each step takes a second of a made-up clock, and a worker is a stand-in that runs in this process."""
     inputs, now, counts = opened("gpt", workspace / "big"), [0.0], []
-    example = inputs.feed.batch(inputs.stream.rows([0]))
+    example = inputs.collator.batch(inputs.dataset.rows([0]))
 
     def collate(rows):
         now[0] += collating
@@ -159,10 +160,10 @@ def test_workers_are_added_only_while_collating_keeps_the_devices_waiting(
         def wait(self):
             return collate(None)
 
-    monkeypatch.setattr(module, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
-    monkeypatch.setattr(module, "pickle", type("Pickle", (), {"dumps": lambda job: b""}))
-    monkeypatch.setattr(module, "Worker", StandIn)
-    loader = DataLoader(inputs.stream, collate, 0, limit)
+    monkeypatch.setattr(data_loader, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(data_loader, "pickle", type("Pickle", (), {"dumps": lambda job: b""}))
+    monkeypatch.setattr(data_loader, "Worker", StandIn)
+    loader = DataLoader(inputs.dataset, collate, 0, limit)
     for step in range(20):
         loader.prefetch([step])
         loader.load([step])

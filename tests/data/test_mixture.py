@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm.config.data import CorpusConfig, DataConfig
 from llm.data import mixture
-from llm.data.config import CorpusConfig, DataConfig
-from llm.data.mixture import Mixing, Stages
+from llm.data.mixture import MixtureSchedule, Stages
 
 SEQ_LEN = 4
 SIZES = {name: 7 ** (n + 1) for n, name in enumerate("abcdefg")}
@@ -58,7 +58,7 @@ def dealt(shares, rows):
     st.randoms(use_true_random=False),
 )
 def test_every_row_is_that_of_a_dealer_who_goes_one_row_at_a_time(starts, random):
-    mixing, expected, drawn, totals = Mixing(), [], collections.Counter(), collections.Counter()
+    mixture, expected, drawn, totals = MixtureSchedule(), [], collections.Counter(), collections.Counter()
     shares, age, config = None, 0, None
 
     def deal(wanted):
@@ -73,25 +73,25 @@ def test_every_row_is_that_of_a_dealer_who_goes_one_row_at_a_time(starts, random
     for new, unchanged, rows, skipped in starts:
         config = config if config and unchanged else new
         first, end = len(expected), len(expected) + rows
-        mixing = mixing.then(first, config, SIZES)
+        mixture = mixture.then(first, config, SIZES)
         for row in range(first, end):
             expected.append(deal(shares_at(config, row)))
             totals.update(shares)
         if shares_at(config, end) != shares:  # a mixture that was to begin at a restart ends the one before
             shares, age = shares_at(config, end), 0
         if skipped:
-            mixing, kept = mixing.skipping(end, end + skipped), shares
+            mixture, kept = mixture.skipping(end, end + skipped), shares
             for row in range(end, end + skipped):
                 deal(shares_at(config, row))
             shares, age = kept, 0
 
     rows = len(expected)
-    for copy in (pickle.loads(pickle.dumps(mixing)), mixing):
+    for copy in (pickle.loads(pickle.dumps(mixture)), mixture):
         order = random.sample(range(rows), rows)
         assert [copy[row] for row in order] == [expected[row] for row in order]
         assert copy.drawn(rows) == drawn
     exact = {name: float(total / rows) for name, total in totals.items()}
-    assert {name: float(share) for name, share in mixing.shares(rows).items()} == exact
+    assert {name: float(share) for name, share in mixture.shares(rows).items()} == exact
 
 
 @given(CONFIGS, st.sampled_from([0, 1, 1000, 10**9, 10**15, 2**61]))
@@ -138,10 +138,10 @@ def stages_made(monkeypatch):
 
 def test_opening_makes_only_the_first_stage_and_a_restart_none(stages_made):
     config = scheduled(300)
-    mixing = Mixing().then(0, config, {})
-    assert mixing[0][1] == 0 and len(mixing.changes()) == 300
-    assert sum(mixing.shares(4000).values()) == pytest.approx(1)
-    assert mixing.then(1500, scheduled(300), {}) is mixing
+    mixture = MixtureSchedule().then(0, config, {})
+    assert mixture[0][1] == 0 and len(mixture.changes()) == 300
+    assert sum(mixture.shares(4000).values()) == pytest.approx(1)
+    assert mixture.then(1500, scheduled(300), {}) is mixture
     assert stages_made == [0]
 
 
@@ -149,9 +149,9 @@ def test_resuming_counts_each_past_stage_once_and_memory_stays_linear(stages_mad
     sizes = []
     for count in (40, 400):
         stages_made.clear()
-        mixing = Mixing().then(0, scheduled(count), {})
+        mixture = MixtureSchedule().then(0, scheduled(count), {})
         for row in range(5 * count, 10 * count, 10):
-            mixing[row + 300], mixing[row]  # as the data loader does
+            mixture[row + 300], mixture[row]  # as the data loader does
         assert len(stages_made) < 5 * count
-        sizes.append(len(pickle.dumps(mixing)))
+        sizes.append(len(pickle.dumps(mixture)))
     assert sizes[1] < 12 * sizes[0]

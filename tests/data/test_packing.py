@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data.packing import interleave
-from llm.model import cost
+from llm.model import flops
 from llm.types import Tokens
 
 SEEDS = st.integers(0, 2**32)
@@ -31,4 +31,4 @@ def test_keys_seen_across_two_stacks(seed, query_segments, key_segments):
     queries = Tokens(ours, ours, ours if query_segments else None)
     keys = Tokens(theirs, theirs, theirs if key_segments else None)
     expected = ((ours[:, :, None] == theirs[:, None]) & (theirs[:, None] > 0)).sum(-1)
-    np.testing.assert_array_equal(cost._seen(queries, keys), expected)
+    np.testing.assert_array_equal(flops._seen(queries, keys), expected)

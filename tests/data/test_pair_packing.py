@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from llm import load_recipe
 from llm.data import corpus as storage
-from llm.data.pairs import packing
-from llm.data.stream import Stream, row_count
-from llm.experiment.feeding import make_feed
+from llm.data.dataset import Dataset, row_count
+from llm.data.packing import pair_packing
 from llm.tokenizer import load_tokenizer
-from tools.synthetic import prepare_texts
+from llm.training.inputs import make_collator
+from testing.synthetic import prepare_texts
 
 BYTES = load_tokenizer("bytes")
 SIDE = st.text("abcdefgh", min_size=1, max_size=4) | st.text("abcdefgh", min_size=5, max_size=30)
@@ -62,17 +62,20 @@ def test_an_epoch_holds_each_pair_once(name, framing, pairs, lengths, chunk):
         corpus = prepare_texts(sides, BYTES, Path(folder), paired=True, validation=0.3, part_bytes=60)
         overrides = [f"data.seq_len={T}", f"data.corpora.it.path={folder}"]
         recipe = load_recipe(f"{name}-tiny", overrides + [f"data.target_len={rooms[1]}"] * (name != "xlm"))
-        feed = make_feed(recipe, {"it": corpus}, BYTES)
-        stream, count = Stream(feed.data, {"it": corpus}, 0, feed.shape), row_count(corpus, feed.shape)
+        collator = make_collator(recipe, {"it": corpus}, BYTES)
+        stream, count = (
+            Dataset(collator.data, {"it": corpus}, 0, collator.shape),
+            row_count(corpus, collator.shape),
+        )
         held = BYTES.decode([i if i < 256 else 32 for i in corpus.read_validation(1 << 30)[0]]).split()
         held = list(zip(held[::2], held[1::2], strict=True))
         training = [pair for pair in pairs if pair not in held]
         for epoch in range(2):
-            rows = pairs_in(feed.batch(stream.rows(range(epoch * count, (epoch + 1) * count))))
+            rows = pairs_in(collator.batch(stream.rows(range(epoch * count, (epoch + 1) * count))))
             assert sorted(pair for row in rows for pair in row) == sorted(cut(*pair) for pair in training)
-        assert packing(corpus, feed.shape.pairs).cut == sum(cut(*pair) != pair for pair in training)
+        assert pair_packing(corpus, collator.shape.pairs).cut == sum(cut(*pair) != pair for pair in training)
 
-        rows = pairs_in(feed.batch(stream.validation("it", 1 << 30)[0]))
+        rows = pairs_in(collator.batch(stream.validation("it", 1 << 30)[0]))
         assert [pair for row in rows for pair in row] == [cut(*pair) for pair in held]
         # A row ends only when the next pair does not fit.
         for row, following in itertools.pairwise(rows):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from llm import UserError
 from llm.data import corpus as storage
 from llm.data.corpus import Corpus
-from llm.data.prepare import prepare
+from llm.prepare.job import prepare
 from llm.tokenizer import base, load_tokenizer
+from testing.synthetic import Strings, prepare_texts
 from tests.helpers import stories
-from tools.synthetic import Strings, prepare_texts
 
 BYTES = load_tokenizer("bytes")
 STORED = Path(__file__).parents[1] / "stored/corpus"

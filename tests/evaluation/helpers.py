@@ -1,9 +1,8 @@
 import json
 import types
 
-from llm.evaluation.context import Fitter
 from llm.evaluation.examples import read_examples
-from llm.evaluation.scoring import evaluate
+from llm.evaluation.scoring import Fitter, evaluate
 from llm.evaluation.task import load_task
 from llm.inference.engine import Engine
 from llm.inference.sampling import Completion, Score

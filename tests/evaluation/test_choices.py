@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.evaluation.choices import Question, label_format
+from llm.config.finetune import FinetuneConfig
 from llm.evaluation.examples import read_examples as read_task
-from llm.finetuning.config import FinetuneConfig
-from llm.finetuning.examples import read_examples
-from llm.finetuning.settling import settled
+from llm.evaluation.task import Question, label_format
+from llm.finetune.examples import read_examples
+from llm.finetune.heads import infer_labels
 from tests.evaluation.helpers import jsonl, own_task
 
 TASK = 'kind: choice\nprompt: "{question}"\nchoices: ["{choices}"]\nanswer: "{label}"\n'
@@ -74,7 +74,7 @@ def test_a_limit_changes_no_label_and_demonstrations_count_as_the_data_does(tmp_
 
 def test_later_files_are_read_as_the_training_file_was(tmp_path):
     config = FinetuneConfig(task="choice")
-    like = settled(config, read_examples(jsonl(tmp_path / "train.jsonl", *records("xy", "12")), config))
+    like = infer_labels(config, read_examples(jsonl(tmp_path / "train.jsonl", *records("xy", "12")), config))
 
     def later(labels):
         files = jsonl(tmp_path / "test.jsonl", *records("xy", labels))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import llm
-from llm.evaluation.context import Fitter
+from llm.evaluation.during_training import open_tasks
+from llm.evaluation.scoring import Fitter
 from llm.evaluation.task import load_task
-from llm.experiment.tasks import open_tasks
 from llm.inference.engine import Engine
 from llm.model.transformer import Transformer
 from llm.types import Tokens

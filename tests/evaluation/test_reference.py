@@ -10,11 +10,10 @@ from unittest import mock
 import pytest
 import yaml
 
-from llm.evaluation.context import Fitter
 from llm.evaluation.examples import read_examples
-from llm.evaluation.scoring import evaluate
+from llm.evaluation.scoring import Fitter, evaluate
 from llm.evaluation.task import load_task
-from llm.experiment.serving import load_engine
+from llm.inference.loading import load_engine
 from tests.evaluation.helpers import Scripted, jsonl
 from tests.helpers import stories
 

@@ -9,11 +9,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.inference import decode, programs
-from llm.inference.batches import batches, rounded
-from llm.inference.hypotheses import Hypothesis, Step
+from llm.inference import decode, steps
+from llm.inference.batching import batches, rounded
+from llm.inference.decode import Hypothesis, Step
 from llm.inference.sampling import Sampling
-from llm.model.context import Cache
+from llm.model.kv_cache import KVCache
 from tests.helpers import mesh
 
 PIECES = ["", "a", "b", "ab", "ba", "c"]  # 0 ends the text
@@ -35,7 +35,7 @@ def hypothesis(sampling):
 
 def chain(table, rows, length):
     def advance(state, ids):
-        return programs.State(table[ids], Cache((), np.zeros((rows, length)), 0), None, None)
+        return steps.DecodeState(table[ids], KVCache((), np.zeros((rows, length)), 0), None, None)
 
     return advance, advance(None, np.ones(rows, int))
 
@@ -63,7 +63,7 @@ def test_the_shares_of_samples(options, shares):
     assert found[0].log_probability == pytest.approx(np.log(min(5, found[0].steps[0].id + 1) / 20))
 
 
-_nucleus = jax.jit(programs.nucleus)
+_nucleus = jax.jit(steps.nucleus)
 
 
 @given(st.integers(0, 10**6), st.floats(0, 0.999))
@@ -89,7 +89,7 @@ def test_penalties_count_what_was_drawn(seed, frequency, presence):
 @given(st.integers(0, 10**6), st.sampled_from([1, 256, 700]))
 def test_the_likeliest_is_the_first_of_its_equals(seed, size):
     logits = np.random.default_rng(seed).integers(-300, 0, (3, size)).astype(np.float32)
-    assert programs.likeliest(logits, 1).top_ids[:, 0].tolist() == logits.argmax(1).tolist()
+    assert steps.likeliest(logits, 1).top_ids[:, 0].tolist() == logits.argmax(1).tolist()
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.6, 2.0]))

@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 
 import llm
+from llm.config import recipe as config_recipe
+from llm.config.recipe import with_vocabulary
 from llm.convert.stored import Description, StoredModel
-from llm.convert.templates import template_in
+from llm.convert.tokenizers import template_in
 from llm.data.rows import Rows
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import architecture, with_vocabulary
 from llm.inference.engine import Engine
 from llm.inference.language_model import LanguageModel
 from llm.model.transformer import PLAIN, Transformer
 from llm.tokenizer import load_tokenizer
 from llm.tokenizer.template import decoder_frame
+from llm.training.inputs import make_collator
 from llm.types import Tokens
 from tests.helpers import mesh, model_config, random_params, template_for, thorough
 
@@ -114,12 +115,15 @@ def trained_as(name, *overrides):
     """A tiny recipe's feed, and its model with random weights as `load_model` would frame it."""
     recipe = llm.load_recipe(name, ["model.width=32", "data.seq_len=40", *overrides])
     recipe = with_vocabulary(recipe, BYTES.vocab_size)
-    feed, config = dataclasses.replace(make_feed(recipe, {}), paired=True), architecture(recipe)
-    known = {"objective": recipe.objective, "languages": feed.data.languages or (), "tokenizer": "bytes"}
+    collator, config = (
+        dataclasses.replace(make_collator(recipe, {}), paired=True),
+        config_recipe.model_config(recipe),
+    )
+    known = {"objective": recipe.objective, "languages": collator.data.languages or (), "tokenizer": "bytes"}
     stored = StoredModel(name, None, Description(model=config, **known), {})
     template = template_in(stored, ("de", "en") if recipe.objective.marks_languages else (None, None))
     options = PLAIN.replace(layers="unroll") if name == "t5-tiny" else PLAIN
-    return feed, Engine(Transformer(config, options), random_params(config), BYTES, mesh(), template)
+    return collator, Engine(Transformer(config, options), random_params(config), BYTES, mesh(), template)
 
 
 @pytest.mark.parametrize(
@@ -131,13 +135,13 @@ def trained_as(name, *overrides):
 )
 def test_an_encoder_decoder_is_given_what_it_was_trained_on(name):
     marks = llm.load_recipe(name).objective.marks_languages
-    feed, engine = trained_as(name, "data.target_len=64", *["data.languages=[en, de]"] * marks)
+    collator, engine = trained_as(name, "data.target_len=64", *["data.languages=[en, de]"] * marks)
     forward = jax.jit(engine.model.apply)
 
     def log_probability(source, target):
         ids = [*source.encode(), BYTES.eos, *target, BYTES.eos]
-        rows = Rows.of(np.array([ids + [-1] * (feed.shape.width - len(ids))]), paired=True)
-        batch = feed.batch(rows._replace(languages=np.array([[1, 0]])))
+        rows = Rows.of(np.array([ids + [-1] * (collator.shape.width - len(ids))]), paired=True)
+        batch = collator.batch(rows._replace(languages=np.array([[1, 0]])))
         logs = jax.nn.log_softmax(forward({"params": engine.params}, batch.tokens, batch.source))[0]
         return sum(float(logs[n, i]) for n, i in enumerate(target, len(engine.template.target_opening)))
 

@@ -7,14 +7,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llm.inference.hypotheses import Hypothesis, Step
+from llm.inference.decode import Hypothesis, Step
 from llm.inference.sampling import Sampling
 from llm.inference.tokenizing import Detokenizer, PromptEncoder
 from llm.tokenizer import classes
-from llm.tokenizer.huggingface import HuggingFace
-from llm.tokenizer.translation import added_tokens
+from llm.tokenizer.huggingface import HuggingFace, added_tokens
 from tests.helpers import GPT, model_config
-from tests.test_tokenizer import with_its_export
+from tests.tokenizer.test_tokenizer import with_its_export
 
 pytestmark = pytest.mark.smoke
 KINDS = ["bytes", "bytes exported", "bpe", "bpe exported", "prefixed", "prefixed exported", "byte-level"]

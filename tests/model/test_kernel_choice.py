@@ -9,14 +9,17 @@ import jax
 import pytest
 
 import llm
-from llm import UserError, hosts, load_recipe, schema
-from llm.experiment.build import attention_needs, tuned
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import architecture
+from llm import UserError, load_recipe
+from llm.config import loader
+from llm.config.model import Execution
+from llm.config.recipe import model_config
+from llm.distributed import hosts
 from llm.model import execution, kernels
-from llm.model.config import Execution
-from llm.model.kernels import check, flash, startup
-from tests.helpers import metrics, model_config
+from llm.model.kernels import check, flash, reference
+from llm.training.build import attention_needs, execution_for
+from llm.training.inputs import make_collator
+from tests import helpers
+from tests.helpers import metrics
 
 CPU, TPU = SimpleNamespace(platform="cpu"), SimpleNamespace(platform="tpu")
 V100, H100, B200 = (SimpleNamespace(platform="gpu", compute_capability=n) for n in ("7.0", "9.0", "10.0"))
@@ -38,14 +41,14 @@ def with_the_jax_that_gpus_get(monkeypatch):
 
 def test_each_published_recipe_gets_its_kernel():
     names = [
-        name for name in schema.bundled_recipes() if not re.search("tiny|bench|quickstart|continue", name)
+        name for name in loader.bundled_recipes() if not re.search("tiny|bench|quickstart|continue", name)
     ]
     assert len(names) >= 58
     found = {}
     for name in names:
         recipe = load_recipe(name)
-        feed, model = make_feed(recipe, {}), architecture(recipe)
-        needs = attention_needs(recipe, feed.batch(feed.example()), feed.lengths)
+        collator, model = make_collator(recipe, {}), model_config(recipe)
+        needs = attention_needs(recipe, collator.batch(collator.example()), collator.lengths)
         found[name] = tuple(
             execution.candidates(recipe.execution, model, needs, d)[0] for d in (H100, B200, TPU)
         )
@@ -82,7 +85,7 @@ def test_the_log_says_which_kernel_runs_and_why(caplog, device, recipe, logged):
     name, *overrides = recipe.split()
     recipe = load_recipe(name, overrides)
     with caplog.at_level(logging.INFO, "llm"):
-        tuned(recipe, make_feed(recipe, {}), device)
+        execution_for(recipe, make_collator(recipe, {}), device)
     assert re.search(logged, " ".join(caplog.messages))
 
 
@@ -90,31 +93,33 @@ def test_the_log_says_which_kernel_runs_and_why(caplog, device, recipe, logged):
 def test_a_jax_without_triton_falls_back_and_names_the_fix(monkeypatch, caplog, name, kernel):
     monkeypatch.setattr(flash, "HAS_BACKEND", False)
     recipe = load_recipe(name)
-    assert tuned(recipe, make_feed(recipe, {}), H100).attention == kernel
+    assert execution_for(recipe, make_collator(recipe, {}), H100).attention == kernel
     assert f"slower {kernel} kernel: triton needs a jax before 0.12" in caplog.text
 
 
 def test_a_kernel_that_was_asked_for_is_never_swapped():
     with pytest.raises(UserError, match="needs an NVIDIA GPU"):
-        execution.resolve(Execution(attention="cudnn"), model_config("gpt"), execution.Needs((128,)), CPU)
+        execution.resolve(
+            Execution(attention="cudnn"), helpers.model_config("gpt"), execution.Needs((128,)), CPU
+        )
 
 
 @pytest.fixture
 def plant(monkeypatch, tmp_path):
     """Treats the CPU as an accelerator whose best kernel, called `triton`, is the one that is planted."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(startup, "applies", lambda device: True)
+    monkeypatch.setattr(check, "applies", lambda device: True)
     monkeypatch.setitem(execution.FUSED, "cpu", ("triton",))
     return lambda kernel: monkeypatch.setitem(kernels.KERNELS, "triton", kernel)
 
 
 def chosen(name, *overrides):
     recipe = load_recipe(name, ["data.seq_len=32", *overrides])
-    return tuned(recipe, make_feed(recipe, {}), jax.devices()[0]).attention
+    return execution_for(recipe, make_collator(recipe, {}), jax.devices()[0]).attention
 
 
 def changing(mask=lambda mask: mask, scoring=lambda scoring: scoring):
-    return lambda q, k, v, own_mask, own: kernels.reference(q, k, v, mask(own_mask), scoring(own))
+    return lambda q, k, v, own_mask, own: reference.reference_attention(q, k, v, mask(own_mask), scoring(own))
 
 
 def raising(*_):
@@ -122,8 +127,8 @@ def raising(*_):
 
 
 def with_another_mask_backward(q, k, v, mask, scoring):
-    other = kernels.reference(q, k, v, mask, scoring.replace(key_seeds_S=scoring.key_seeds_S + 1))
-    return other + jax.lax.stop_gradient(kernels.reference(q, k, v, mask, scoring) - other)
+    other = reference.reference_attention(q, k, v, mask, scoring.replace(key_seeds_S=scoring.key_seeds_S + 1))
+    return other + jax.lax.stop_gradient(reference.reference_attention(q, k, v, mask, scoring) - other)
 
 
 def with_one_mask_for_all_layers(scoring):
@@ -157,7 +162,7 @@ def test_a_faulty_kernel_gives_way_to_the_next_best(plant, caplog, fault):
 
 
 def test_a_verdict_is_cached_for_the_device_and_the_libraries(plant, monkeypatch, tmp_path):
-    plant(kernels.reference)
+    plant(reference.reference_attention)
     assert chosen("gpt-tiny") == "triton"
     plant(raising)
     assert chosen("gpt-tiny") == "triton"
@@ -166,22 +171,22 @@ def test_a_verdict_is_cached_for_the_device_and_the_libraries(plant, monkeypatch
     for path in (tmp_path / "cache").rglob("*.json"):
         path.write_text("{")
     assert chosen("gpt-tiny") == "blocked"
-    plant(kernels.reference)
-    upgraded = startup._environment() | {"libraries": {"jax": "99"}}
-    assert startup._environment()["libraries"]["jaxlib"]
-    monkeypatch.setattr(startup, "_environment", lambda: upgraded)
+    plant(reference.reference_attention)
+    upgraded = check._environment() | {"libraries": {"jax": "99"}}
+    assert check._environment()["libraries"]["jaxlib"]
+    monkeypatch.setattr(check, "_environment", lambda: upgraded)
     assert chosen("gpt-tiny") == "triton"
 
 
 def test_a_failure_on_one_host_moves_all_of_them(plant, monkeypatch, caplog):
-    plant(kernels.reference)
+    plant(reference.reference_attention)
     others = iter(["it raised", None])
     monkeypatch.setattr(hosts, "gather", lambda own: [own, next(others)])
     assert chosen("gpt-tiny") == "blocked" and "on host 1: it raised" in caplog.text
 
 
 def test_a_long_sequence_is_checked_at_a_length_that_takes_the_same_path():
-    case = startup._small(check.every_kind(131_074, (64, 8, 128))["causal"])
+    case = check._small(check.every_kind(131_074, (64, 8, 128))["causal"])
     assert (case.heads, case.queries, case.keys) == ((16, 2, 128), 5122, 5122)
 
 

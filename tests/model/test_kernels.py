@@ -8,16 +8,18 @@ import pytest
 from hypothesis import strategies as st
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+from llm.config.model import Execution
 from llm.model import dropout, kernels
-from llm.model.config import Execution
-from llm.model.kernels import Scoring, check, flash, gpu, plain
+from llm.model.kernels import check, flash, reference
+from llm.model.kernels import cudnn as kernels_cudnn
+from llm.model.kernels.params import AttentionParams
 from llm.model.mask import Mask
 from tests.helpers import assert_trees_close, mesh, thorough
 
 
 def error(kernel, case, dtype="float32", **settings):
     settings = {"layers": "scan"} | settings
-    return check.error(Execution(attention=kernel, dtype=dtype, **settings), case)
+    return check.relative_error(Execution(attention=kernel, dtype=dtype, **settings), case)
 
 
 def inputs(length, heads, groups, width, documents, window):
@@ -62,14 +64,16 @@ def test_the_reference_is_plain_attention(name):
         weights = np.exp(0.3 * k[b, seen, h // 2] @ q[b, t, h] + bias[0, h, t, seen])
         if seen:
             expected[b, t, h] = (weights * kept[b, h, t, seen] / 0.75) @ v[b, seen, h // 2] / weights.sum()
-    assert_trees_close(kernels.reference(q, k, v, mask, Scoring(0.3, bias, kept, 0.25)), expected, 1e-5)
+    assert_trees_close(
+        reference.reference_attention(q, k, v, mask, AttentionParams(0.3, bias, kept, 0.25)), expected, 1e-5
+    )
 
 
 @pytest.mark.parametrize(("first", "count", "first_key"), [(0, 9, 0), (3, 4, 0), (6, 3, 2)])
 def test_a_block_s_relative_bias_is_that_of_each_pair_s_distance(first, count, first_key):
     generator = np.random.default_rng(0)
     q, table = generator.normal(size=(2, 9, 3, 4)), generator.normal(size=(17, 3, 4))
-    whole = Scoring(0.5, distance_queries_BTHK=q, distance_keys_RHK=table, farthest_=np.int32(8))
+    whole = AttentionParams(0.5, distance_queries_BTHK=q, distance_keys_RHK=table, farthest_=np.int32(8))
     queries, keys = slice(first, first + count), slice(first_key, 9)
     distances = np.arange(9)[:, None] - np.arange(9)
     expected = 0.5 * np.einsum("bthk,tshk->bhts", q, table[8 - distances])[:, :, queries, keys]
@@ -96,7 +100,7 @@ def test_the_blocked_kernel_equals_the_reference(name):
 def small_tiles(monkeypatch):
     monkeypatch.setattr(flash, "TILINGS", {1024: flash.Tiling(32, 16, 16, 4, 1)})
     for constant in ("TURN", "_BLOCK"):
-        monkeypatch.setattr(plain, constant, 32)
+        monkeypatch.setattr(reference, constant, 32)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,7 @@ def test_the_triton_kernel_takes_relative_positions_and_dropout_under_remat_in_b
 def test_a_sequence_of_padding_has_finite_gradients(kernel):
     """Zeros fill a short step's last microbatch. In cross-attention a query may also see nothing."""
     x, zeros = np.zeros((2, 20, 1, 16), np.float32), np.zeros((2, 20), np.int32)
-    mask = Mask(zeros, zeros + np.array([[0], [1]], np.int32), causal=False, crossing=True)
+    mask = Mask(zeros, zeros + np.array([[0], [1]], np.int32), causal=False, is_cross=True)
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(with_gradients(kernel, [x, x, x], mask)))
 
 
@@ -200,22 +204,22 @@ def documented_cudnn(q, k, v, *, q_seqlen, q_offsets, scale, mask_type, sliding_
 def test_packed_rows_mean_the_reference_to_cudnn_s_documentation(monkeypatch, name, most):
     case = check.every_kind(128, (4, 2, 8))[name]
     monkeypatch.setattr(cudnn, "dot_product_attention", documented_cudnn)
-    monkeypatch.setattr(gpu, "most_documents", lambda length: most)
+    monkeypatch.setattr(kernels_cudnn, "most_documents", lambda length: most)
     assert error("cudnn_packed", case) < 1e-5
-    assert gpu._documents(check.random_mask(case, 2).key_segments)[2] == (most == 16)
+    assert kernels_cudnn._documents(check.random_mask(case, 2).key_segments)[2] == (most == 16)
 
 
 def test_a_document_in_two_pieces_is_not_given_to_cudnn():
-    assert gpu._documents(jnp.array([[1, 1, 2, 3, 0, 0]]))[2]
-    assert not gpu._documents(jnp.array([[1, 1, 2, 1, 0, 0]]))[2]
+    assert kernels_cudnn._documents(jnp.array([[1, 1, 2, 3, 0, 0]]))[2]
+    assert not kernels_cudnn._documents(jnp.array([[1, 1, 2, 1, 0, 0]]))[2]
 
 
 @pytest.mark.parametrize("name", some(CASES, ["documents, wide window", "relative, dropout", "permuted"]))
 def test_long_rows_are_taken_in_turns(monkeypatch, name):
     def in_turns(*arguments):
-        return plain.causal_blocks(*arguments, plain.in_turns, 16)
+        return reference.causal_blocks(*arguments, reference.query_chunked, 16)
 
-    monkeypatch.setattr(plain, "TURN", 5)
+    monkeypatch.setattr(reference, "TURN", 5)
     monkeypatch.setitem(kernels.KERNELS, "blocked", in_turns)
     assert error("blocked", CASES[name]) < 1e-5
 
@@ -238,12 +242,14 @@ def test_the_reference_s_gradients_are_those_of_jax_s_own_attention():
     assert_trees_close(with_gradients("reference", arrays, mask), (output, backward(arrays[0])))
 
 
-@pytest.mark.parametrize("most_pairs", [0, plain.MOST_PAIRS])
+@pytest.mark.parametrize("most_pairs", [0, reference.MOST_PAIRS])
 def test_the_blocked_kernel_drops_what_the_reference_does(monkeypatch, most_pairs):
-    monkeypatch.setattr(plain, "MOST_PAIRS", most_pairs)
+    monkeypatch.setattr(reference, "MOST_PAIRS", most_pairs)
     (q, k, v), mask = inputs(150, 4, 2, 8, True, 100)
-    scoring = Scoring(0.3, None, np.random.default_rng(0).random((2, 4, 150, 150)) < 0.75, 0.25)
-    both = (functools.partial(f) for f in (kernels.blocked, kernels.reference))  # so that each case is traced
+    scoring = AttentionParams(0.3, None, np.random.default_rng(0).random((2, 4, 150, 150)) < 0.75, 0.25)
+    both = (
+        functools.partial(f) for f in (reference.blocked_attention, reference.reference_attention)
+    )  # so that each case is traced
     assert_trees_close(*(jax.jit(f)(q, k, v, mask, scoring) for f in both))
 
 

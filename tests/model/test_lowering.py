@@ -11,15 +11,14 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from llm import load_recipe
-from llm.experiment.build import build_objective, tuned
-from llm.experiment.feeding import make_feed
 from llm.model import kernels
 from llm.model.kernels import flash
 from llm.model.mask import Mask
-from llm.planning.compiler import step_input
-from llm.planning.target import parse_target
-from llm.training.state import abstract_state
-from llm.training.step import train_step
+from llm.planning.plan import step_input
+from llm.planning.targets import parse_target
+from llm.training.build import build_objective, execution_for
+from llm.training.inputs import make_collator
+from llm.training.step import abstract_state, train_step
 from tests.helpers import mesh, thorough
 
 needs_triton = pytest.mark.skipif(not flash.HAS_BACKEND, reason="this jax cannot lower Pallas to Triton")
@@ -40,13 +39,13 @@ def one(target):
 def gradient(name, target, *overrides):
     """The program for the gradient of a recipe's loss, with one scanned layer in each stack."""
     recipe, target = load_recipe(name, ["execution.layers=scan", *overrides]), parse_target(target)
-    feed = make_feed(recipe, {})
-    objective = build_objective(recipe, feed, tuned(recipe, feed, target))
+    collator = make_collator(recipe, {})
+    objective = build_objective(recipe, collator, execution_for(recipe, collator, target))
 
     def loss(params, batch, key):
         return sum(term.total for term in objective.loss(params, batch, key).terms.values())
 
-    arguments = objective.shapes(None), objective.batch(feed.example(3)), np.zeros(2, np.uint32)
+    arguments = objective.shapes(None), objective.batch(collator.example(3)), np.zeros(2, np.uint32)
     # cuDNN lowers only for a mesh of real devices, and those of a CPU will do.
     with jax.set_mesh(mesh()) if "cudnn" in objective._model.execution.attention else one(target):
         traced = jax.jit(jax.grad(loss)).trace(*arguments)
@@ -144,8 +143,8 @@ def test_splash_s_memory_is_linear_in_length(target):
 def test_float32_means_every_matmul_of_the_step(dtype):
     settings = [f"execution={{dtype: {dtype}, attention: blocked, remat: none}}", "optimizer.kind=muon"]
     recipe, target = load_recipe("bert-tiny", settings), parse_target("v5e-1")
-    feed = make_feed(recipe, {})
-    objective = build_objective(recipe, feed, tuned(recipe, feed, target))
+    collator = make_collator(recipe, {})
+    objective = build_objective(recipe, collator, execution_for(recipe, collator, target))
     with one(target):
         mesh = jax.sharding.get_abstract_mesh()
         arguments = abstract_state(objective, recipe.optimizer, mesh), step_input(recipe, mesh)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import llm
+from llm.config.model import Execution
+from llm.config.recipe import model_config
 from llm.convert.stored import flat
-from llm.experiment.build import build_objective
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import architecture
 from llm.model import transformer
-from llm.model.config import Execution
-from llm.scaling.shapes import resized
+from llm.scaling.design import resized
 from llm.training import optimizer
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from tests.helpers import assert_trees_close, thorough
 
 NARROW, WIDE = 64, 512
@@ -27,18 +27,18 @@ def objective_of(name, width, *overrides, more_heads=True):
     recipe = llm.load_recipe(name, [*SMALL, *overrides])
     model = resized(recipe.model, width, 0, 1) if more_heads else recipe.model.replace(width=width)
     recipe = recipe.replace(model=model)
-    feed = make_feed(recipe, {})
+    collator = make_collator(recipe, {})
     options = Execution(dtype="float32", attention="reference", layers="scan", loss_chunk=64)
-    rows = feed.example(2)
+    rows = collator.example(2)
     text = np.random.default_rng(0).integers(97, 123, rows.ids.shape)
     rows = rows._replace(ids=np.where(rows.ids == rows.ids[0, 0], text, rows.ids).astype(rows.ids.dtype))
-    return recipe, build_objective(recipe, feed, options), feed.batch(rows)
+    return recipe, build_objective(recipe, collator, options), collator.batch(rows)
 
 
 def changes(name, width, *overrides, **options):
     """After three steps: how far the states and targets' logits moved, and what each weight gained."""
     recipe, objective, batch = objective_of(name, width, *overrides, **options)
-    config, roles = recipe.optimizer, objective.roles()
+    config, param_infos = recipe.optimizer, objective.param_infos()
 
     def loss(params):
         terms = objective.loss(params, batch, None).terms.values()
@@ -51,11 +51,11 @@ def changes(name, width, *overrides, **options):
     @jax.jit
     def step(params, state):
         grads, outputs = jax.grad(loss, has_aux=True)(params)
-        new, state, _ = optimizer.update(config, roles, params, state, grads, 1e-5)
+        new, state, _ = optimizer.update(config, param_infos, params, state, grads, 1e-5)
         return new, state, outputs, jax.tree.map(lambda g, a, b: (g * (a - b)).sum(), grads, params, new)
 
     params = jax.jit(objective.init)(jax.random.key(0))
-    state, history = jax.jit(functools.partial(optimizer.init, config, roles))(params), []
+    state, history = jax.jit(functools.partial(optimizer.init, config, param_infos))(params), []
     for _ in range(4):
         params, state, outputs, gains = step(params, state)
         history.append(outputs)
@@ -104,5 +104,5 @@ def test_wider_heads_do_not_make_the_scores_move_faster():
 @pytest.mark.parametrize("name", ["gpt-tiny", "t5-tiny", "electra-tiny"])
 def test_at_the_base_width_mup_changes_nothing(name):
     (recipe, ours, _), (_, plain, _) = objective_of(name, NARROW, MUP), objective_of(name, NARROW)
-    assert architecture(recipe).logit_factor == 1 and ours.roles() == plain.roles()
+    assert model_config(recipe).logit_factor == 1 and ours.param_infos() == plain.param_infos()
     assert_trees_close(*(jax.jit(each.init)(jax.random.key(0)) for each in (ours, plain)), 0)

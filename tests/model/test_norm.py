@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from llm.model.config import StackConfig
+from llm.config.model import StackConfig
 from llm.model.layers import Norm
 from tests.helpers import mesh
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from llm import load_recipe
+from llm.config.recipe import model_config
 from llm.data.rows import PADDING, Rows
-from llm.experiment.build import build_objective
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import architecture
 from llm.model.transformer import PLAIN, Transformer
 from llm.tokenizer import load_tokenizer
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from tests.helpers import random_params
 from tests.model import plain
 
@@ -47,10 +47,10 @@ def test_logits_loss_and_gradients(name):
         load_recipe(f"{name}-tiny", f"{SMALL} {MODELS[name]}".split()),
         np.random.default_rng(0),
     )
-    feed = dataclasses.replace(make_feed(recipe, {}, BYTES), paired=name == "meena")
-    objective, config = build_objective(recipe, feed, PLAIN.replace(loss_chunk=16)), architecture(recipe)
+    collator = dataclasses.replace(make_collator(recipe, {}, BYTES), paired=name == "meena")
+    objective, config = build_objective(recipe, collator, PLAIN.replace(loss_chunk=16)), model_config(recipe)
     (rows, alone), params = examples(name, generator), random_params(config)
-    batch = feed.batch(rows)
+    batch = collator.batch(rows)
 
     def ours(params):
         (term,) = objective.loss({"backbone": params}, batch, jax.random.key(0)).terms.values()

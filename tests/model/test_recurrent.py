@@ -3,7 +3,7 @@
 import pytest
 
 import llm
-from llm.experiment.plan import count
+from llm.planning.counts import count
 
 
 def test_choosing_a_cell_drops_the_inherited_keys_of_attention():

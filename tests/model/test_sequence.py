@@ -8,8 +8,8 @@ import pytest
 
 from llm import UserError, load_recipe
 from llm.data.rows import Rows
-from llm.experiment.build import build_trainer
-from llm.experiment.feeding import make_feed
+from llm.training.build import build_trainer
+from llm.training.inputs import make_collator
 from tests.helpers import assert_trees_close, mesh
 
 SMALL = ["model.vocab_size=401", "model.width=32", "data.seq_len=32", "train.batch_size=4"]
@@ -19,15 +19,15 @@ slower = functools.partial(pytest.param, marks=pytest.mark.families)
 def trainer_for(recipe, devices):
     name, *overrides = recipe.split()
     recipe = load_recipe(name, [*SMALL, *overrides])
-    feed = make_feed(recipe, {})
+    collator = make_collator(recipe, {})
 
     def rows(positions):
-        example = feed.example(len(positions))
+        example = collator.example(len(positions))
         draws = Rows.of(example.ids).uniform("text", example.ids.shape[1])
-        text = np.where(draws < 0.06, feed.vocabulary.eos, feed.vocabulary.random(draws))
+        text = np.where(draws < 0.06, collator.vocabulary.eos, collator.vocabulary.random(draws))
         return example._replace(ids=text.astype(np.int32))
 
-    return build_trainer(recipe, feed, rows, devices)
+    return build_trainer(recipe, collator, rows, devices)
 
 
 def loss_and_gradients(recipe, devices):
@@ -42,7 +42,7 @@ def loss_and_gradients(recipe, devices):
         adam = "optimizer.kind=adamw optimizer.beta1=0 optimizer.clip_norm=null"
         trainer = trainer_for(f"{recipe} {adam}", devices)
         state = jax.tree.map_with_path(draw, trainer.abstract_state)
-        state, results = trainer.compile(1)(state, trainer.feed(1).inputs)
+        state, results = trainer.compile(1)(state, trainer.loader.load(1).inputs)
         return jax.device_get((results, state.optimizer))
 
 

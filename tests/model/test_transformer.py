@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 
 from llm import load_recipe
+from llm.config import recipe
+from llm.config.model import Execution
 from llm.data.packing import pack
-from llm.experiment.recipe import architecture
-from llm.model import cost, transformer, weights
-from llm.model.config import Execution
-from llm.model.context import Cache
+from llm.model import flops, params, transformer
 from llm.model.dropout import Dropout
+from llm.model.kv_cache import KVCache
 from llm.model.transformer import PLAIN, Transformer
 from llm.types import Tokens
 from tests.helpers import STACKS, assert_trees_close, model_config, random_params
@@ -94,7 +94,11 @@ def test_packed_equals_unpacked(stack):
     + [(name, PLAIN) for name in ("gpt1-tiny", "gopher-tiny", "palm-tiny", "lamda-tiny", "rnn-tiny")],
 )
 def test_cached_decoding_equals_the_full_pass(stack, options):
-    config = model_config(stack) if stack in STACKS else architecture(load_recipe(stack, ["model.width=32"]))
+    config = (
+        model_config(stack)
+        if stack in STACKS
+        else recipe.model_config(load_recipe(stack, ["model.width=32"]))
+    )
     model, variables = Transformer(config, options), {"params": random_params(config)}
 
     @jax.jit
@@ -102,7 +106,7 @@ def test_cached_decoding_equals_the_full_pass(stack, options):
         hidden, cache = model.bind(variables).decode(tokens, cache)
         return model.bind(variables).unembed(hidden), cache
 
-    tokens, cache, parts = pack(IDS, 0, False), Cache.empty(2, 30), []
+    tokens, cache, parts = pack(IDS, 0, False), KVCache.empty(2, 30), []
     for start, end in [(0, 9), *((n, n + 1) for n in range(9, 24))]:
         part, cache = step(Tokens(tokens.ids[:, start:end], tokens.positions[:, start:end]), cache)
         parts.append(part)
@@ -142,12 +146,12 @@ def test_no_gradient_is_summed_over_tokens_in_bfloat16():
 
 
 def fresh(config):
-    return jax.jit(lambda: weights.values(transformer.named_weights(config, jax.random.key(0))))()
+    return jax.jit(lambda: params.unboxed(transformer.named_weights(config, jax.random.key(0))))()
 
 
 def test_fresh_weights_follow_t5():
     settings = ["model.encoder.head_width=32", f"model.init_std={load_recipe('t5-base').model.init_std}"]
-    params = fresh(architecture(load_recipe("t5-tiny", settings)))
+    params = fresh(recipe.model_config(load_recipe("t5-tiny", settings)))
     attention, mlp = (params["encoder"]["layers"][name] for name in ("attention", "mlp"))
     found = [params["embedding"]["embedding"], *(attention[n]["kernel"] for n in ("query", "key", "out"))]
     deviations = [np.std(x) for x in [*found, mlp["down"]["kernel"]]]
@@ -169,4 +173,4 @@ def test_flops_count_only_the_keys_that_are_seen():
     matrices = 4 * 12 * 32 * 32
     dense, banded = 1 + 2 + 3 + 4 + 5 + 6 + 7 + 1, 1 + 2 + 3 + 4 + 5 + 5 + 5 + 1
     expected = 3 * (2 * matrices * 8 + 2 * (dense + banded) * 2 * 2 * 32)
-    assert cost.hidden_flops(config, pack(np.array([[1, 1, 1, 1, 1, 1, 1, 0]]), 0, True)) == expected
+    assert flops.hidden_flops(config, pack(np.array([[1, 1, 1, 1, 1, 1, 1, 0]]), 0, True)) == expected

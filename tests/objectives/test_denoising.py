@@ -29,8 +29,8 @@ LONG = "data.seq_len=512 "
 
 def examples(name, options, count, **kinds):
     """Each row's text, source and target, without padding."""
-    feed = feed_of(name, options)
-    batch = feed.batch(rows := texts.text(feed, count, **kinds))
+    collator = feed_of(name, options)
+    batch = collator.batch(rows := texts.text(collator, count, **kinds))
     for row, source, target, weights in zip(
         rows.ids, batch.source.ids, batch.targets, batch.weights["target_token"], strict=True
     ):
@@ -46,8 +46,8 @@ def infilled(row, source, units=None):
 
 
 def test_t5_makes_512_and_114_from_568():
-    feed = feed_of("t5", LONG)
-    assert (feed.shape.stride, feed.lengths) == (568, (512, 114))
+    collator = feed_of("t5", LONG)
+    assert (collator.shape.stride, collator.lengths) == (568, (512, 114))
     _, sources, targets = map(np.array, zip(*examples("t5", LONG, 1000), strict=True))
     assert (sources.shape, targets.shape) == ((1000, 512), (1000, 114))
     for side in (sources, targets):
@@ -143,8 +143,8 @@ def test_mass_hides_one_half():
 
 
 def test_mbart_tags_both_sides_with_their_languages():
-    feed = feed_of("mbart", "data.seq_len=8 data.languages=[en,de,fr]", paired=True)
-    batch = texts.sound_batch(feed, texts.pairs(feed, 2, 1, 1, 3))
+    collator = feed_of("mbart", "data.seq_len=8 data.languages=[en,de,fr]", paired=True)
+    batch = texts.sound_batch(collator, texts.pairs(collator, 2, 1, 1, 3))
     french, german = SENTINELS[97], SPECIAL["de"]  # the tokenizer has a tag only for German
     assert batch.source.ids.tolist() == [[0, 3, EOS, french, 15, EOS, french, PAD]]
     assert batch.tokens.ids.tolist() == [[german, 9, german, 21, 24, 27, PAD, PAD]]
@@ -197,10 +197,10 @@ def test_both_sides_of_awkward_rows_rebuild_the_text(kind, rate, framing, tagged
         options |= dict.fromkeys(["whole_words", "shuffle_sentences", "rotate"], st.booleans())
     noise = denoiser(kind, **data.draw(st.fixed_dictionaries(options)))
     noise += "model.decoder.positions=rotary"  # for targets that are longer than their sources
-    feed, rows = data.draw(
+    collator, rows = data.draw(
         texts.awkward("bart", f"{noise} objective.framing={framing} data.mask_documents={documents}")
     )
-    batch, bos = texts.sound_batch(feed, rows), [BOS] * (framing == "bos")
+    batch, bos = texts.sound_batch(collator, rows), [BOS] * (framing == "bos")
     opening, closing = bos + [SPECIAL["de"]] * tagged, [EOS] + SENTINELS[99:] * (framing == "language")
     start, end = {"plain": PAD, "bos": EOS, "language": SENTINELS[99]}[framing], [EOS] * (kind != "fragment")
     sources = batch.source.ids != PAD if batch.source.segments is None else batch.source.segments
@@ -227,12 +227,15 @@ def test_both_sides_of_awkward_rows_rebuild_the_text(kind, rate, framing, tagged
             frame = len(opening + closing)
             whole = len(found) + sources[n].max() * (frame - 1)
             used = np.count_nonzero(sources[n]) if kind in ("spans", "prefix") else whole
-            assert min(feed.lengths[0] - used, feed.lengths[1] - np.count_nonzero(targets[n])) <= frame + 1
+            assert (
+                min(collator.lengths[0] - used, collator.lengths[1] - np.count_nonzero(targets[n]))
+                <= frame + 1
+            )
 
 
 @pytest.mark.parametrize("name", ["ul2", "mass", "xlm"])
 def test_pairs_and_text_share_a_batch(name):
-    feed = feed_of(name, "data.seq_len=21", paired=True)
-    parts = texts.text(feed, 8, ends=0.1), texts.pairs(feed, 2, 3, 4, 1)
+    collator = feed_of(name, "data.seq_len=21", paired=True)
+    parts = texts.text(collator, 8, ends=0.1), texts.pairs(collator, 2, 3, 4, 1)
     rows = Rows(*(np.concatenate(both) for both in zip(*(part[:4] for part in parts), strict=True)))
-    assert (texts.sound_batch(feed, rows).targets[-1] == feed.batch(parts[1]).targets).all()
+    assert (texts.sound_batch(collator, rows).targets[-1] == collator.batch(parts[1]).targets).all()

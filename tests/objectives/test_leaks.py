@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from llm.experiment.build import build_objective
 from llm.objectives.base import Objective
+from llm.training.build import build_objective
 from llm.types import Losses
 from tests.objectives import texts
 from tests.objectives.texts import ELSEWHERE, EOS, TEXT, denoiser
@@ -54,17 +54,17 @@ def influences(case):
     """For each of a few rows: its ids, its batch, the columns of its text targets, and [place, target]."""
     name, options = CASES[case]
     options = f"model.width=16 data.seq_len=32 {options}"
-    feed = texts.feed_of(name, options, paired=case in PAIRED)
+    collator = texts.feed_of(name, options, paired=case in PAIRED)
     rows = (
-        texts.pairs(feed, 3, 4, 5, 2, 4, 5).take([0] * 6)
+        texts.pairs(collator, 3, 4, 5, 2, 4, 5).take([0] * 6)
         if case in PAIRED
-        else texts.text(feed, 6, ends=0.08)
+        else texts.text(collator, 6, ends=0.08)
     )
-    rows, width = rows._replace(keys=np.arange(6, dtype=np.uint64)), feed.shape.width
+    rows, width = rows._replace(keys=np.arange(6, dtype=np.uint64)), collator.shape.width
     # The first copy stays. A new token is of the same kind, so words, sentences and the noise stay too.
     changes = np.eye(width + 1, width, -1, np.int32)[:, None] * (rows.ids // TEXT == 0)
-    batches = [feed.batch(rows._replace(ids=rows.ids + 3 * (ELSEWHERE // 2) * x)) for x in changes]
-    objective, result = build_objective(texts.recipe_of(name, options), feed), []
+    batches = [collator.batch(rows._replace(ids=rows.ids + 3 * (ELSEWHERE // 2) * x)) for x in changes]
+    objective, result = build_objective(texts.recipe_of(name, options), collator), []
     for n, states in enumerate(hidden_states(objective, batches)):
         batch = jax.tree.map(operator.itemgetter(n), batches[0])
         (weights,) = (x for term, x in batch.weights.items() if term.endswith("_token"))

@@ -4,8 +4,8 @@ import numpy as np
 import optax
 import pytest
 
-from llm.objectives import losses
-from llm.objectives.losses import Options, cross_entropy
+from llm.objectives import cross_entropy
+from llm.objectives.cross_entropy import Options
 from tests.helpers import assert_trees_close, mesh
 
 
@@ -22,7 +22,7 @@ from tests.helpers import assert_trees_close, mesh
 )
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_value_and_gradients_equal_optax(monkeypatch, vocab, options, biased, sizes, as_on_a_gpu):
-    monkeypatch.setattr(losses, "_reads_logits_once", lambda: as_on_a_gpu)
+    monkeypatch.setattr(cross_entropy, "_reads_logits_once", lambda: as_on_a_gpu)
     generator = np.random.default_rng(0)
     layer = [generator.standard_normal(shape, np.float32) for shape in [(4, 13, 16), (vocab, 16), vocab]]
     layer = (*layer[:2], layer[2] if biased else None)
@@ -31,7 +31,7 @@ def test_value_and_gradients_equal_optax(monkeypatch, vocab, options, biased, si
     weights = generator.integers(3, size=(4, 13)).astype(np.float32) / 2
 
     def ours(layer):
-        total, *by_token = cross_entropy(layer, targets, weights, options)
+        total, *by_token = cross_entropy.cross_entropy(layer, targets, weights, options)
         return total / 7, by_token
 
     def plain(layer):
@@ -51,7 +51,9 @@ def test_the_logits_never_all_exist():
     shapes = [((8, tokens // 8, 16), "float32"), ((vocab, 16), "float32"), ((8, tokens // 8), "int32")]
 
     def loss(hidden, table, targets):
-        return cross_entropy((hidden, table, None), targets, jnp.ones(targets.shape), Options(128)).total
+        return cross_entropy.cross_entropy(
+            (hidden, table, None), targets, jnp.ones(targets.shape), Options(128)
+        ).total
 
     compiled = (
         jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from llm.data.noise import Vocabulary
 from llm.data.rows import PADDING
-from llm.data.vocabulary import Vocabulary
 from llm.tokenizer import load_tokenizer
 from tests.objectives import texts
 from tests.objectives.texts import CLS, ELSEWHERE, EOS, MASK, MORE, PAD, SEP, STOP, TEXT, feed_of, picks, text
@@ -19,8 +19,8 @@ ONE_PART = " objective.parts=1 objective.memory=0"
     + [("electra", (0.85, 0, 0.15))],
 )
 def test_rates_are_the_papers(name, fates):
-    feed = feed_of(name, "data.seq_len=512")
-    batch = feed.batch(text(feed, 400, ends=0.01))
+    collator = feed_of(name, "data.seq_len=512")
+    batch = collator.batch(text(collator, 400, ends=0.01))
     picked, ids = picks(batch)
     shown, hidden = batch.tokens.ids[picked], ids[picked]
     assert picked.sum() / (ids < TEXT).sum() == approx(0.15, abs=0.002)
@@ -36,8 +36,8 @@ def test_rates_are_the_papers(name, fates):
 @pytest.mark.parametrize(("name", "longest"), [("albert", 3), ("xlnet", 5)])
 def test_a_span_of_n_words_has_a_chance_in_proportion_to_1_over_n(name, longest):
     # At so low a rate, spans seldom touch.
-    feed = feed_of(name, "data.seq_len=1024 objective.mask_rate=0.02" + ONE_PART * (name == "xlnet"))
-    picked, ids = picks(feed.batch(text(feed, 1500)))
+    collator = feed_of(name, "data.seq_len=1024 objective.mask_rate=0.02" + ONE_PART * (name == "xlnet"))
+    picked, ids = picks(collator.batch(text(collator, 1500)))
     words = texts.runs(row[word] for row, word in zip(picked, ids % 3 != MORE, strict=True))
     chances = 1 / np.arange(1, longest + 1)
     assert texts.shares(words, 1, longest) == approx(chances / chances.sum(), abs=0.02)
@@ -46,9 +46,9 @@ def test_a_span_of_n_words_has_a_chance_in_proportion_to_1_over_n(name, longest)
 @pytest.mark.parametrize("name", ["albert", "xlnet"])
 @pytest.mark.parametrize(("length", "more"), [(32, 0.7), (128, 0.3)])
 def test_words_are_picked_whole(name, length, more):
-    feed = feed_of(name, f"data.seq_len={length}")
-    rows = text(feed, 300, more=more)
-    picked, ids = picks(feed.batch(rows))
+    collator = feed_of(name, f"data.seq_len={length}")
+    rows = text(collator, 300, more=more)
+    picked, ids = picks(collator.batch(rows))
     # XLNet reads some rows backwards.
     left, right = np.sort([ids[:, :-1], ids[:, 1:]], axis=0)
     joined = (right < TEXT) & (right // 3 == left // 3 + 1) & (right % 3 == MORE) & (left % 3 != STOP)
@@ -59,8 +59,8 @@ def test_words_are_picked_whole(name, length, more):
 
 @pytest.mark.parametrize("name", ["bert", "albert"])
 def test_sentence_labels_are_even_and_true(name):
-    feed = feed_of(name, "data.seq_len=256")
-    batch = feed.batch(rows := text(feed, 2000))
+    collator = feed_of(name, "data.seq_len=256")
+    batch = collator.batch(rows := text(collator, 2000))
     labels = batch.extras["sentence"]
     assert labels.mean() == approx(0.5, abs=0.03)
     for ids, types, label, row in zip(picks(batch)[1], batch.tokens.types, labels, rows.ids, strict=True):
@@ -79,8 +79,8 @@ def test_sentence_labels_are_even_and_true(name):
 
 
 def test_translation_pairs_restart_positions_and_mark_languages():
-    feed = feed_of("xlm", "data.seq_len=20 objective.mask_rate=0.9", paired=True)
-    batch = texts.sound_batch(feed, texts.pairs(feed, 2, 3, 1, 2))
+    collator = feed_of("xlm", "data.seq_len=20 objective.mask_rate=0.9", paired=True)
+    batch = texts.sound_batch(collator, texts.pairs(collator, 2, 3, 1, 2))
     tokens, (picked, ids) = batch.tokens, picks(batch)
     sides = [[0, 3], [9, 12, 15], [21], [27, 30]]
     assert ids[0].tolist() == [i for side in sides for i in (CLS, *side, SEP)] + [PAD] * 4
@@ -102,8 +102,8 @@ def test_translation_pairs_restart_positions_and_mark_languages():
 def test_awkward_rows(name, rate, words, span, documents, data):
     single = name in ("roberta", "electra")
     options = f"objective.mask_rate={rate} objective.whole_words={words} objective.longest_span={span}"
-    feed, rows = data.draw(texts.awkward(name, f"{options} data.mask_documents={documents and single}"))
-    batch = texts.sound_batch(feed, rows)
+    collator, rows = data.draw(texts.awkward(name, f"{options} data.mask_documents={documents and single}"))
+    batch = texts.sound_batch(collator, rows)
     picked, ids = picks(batch)
     assert (ids[picked] < TEXT).all()
     assert ((batch.tokens.ids < TEXT) | (batch.tokens.ids == MASK))[picked].all()

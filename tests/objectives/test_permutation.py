@@ -11,8 +11,8 @@ from tests.objectives.texts import CLS, ELSEWHERE, EOS, PAD, SEP, TEXT, feed_of,
 
 
 def test_xlnet_predicts_a_sixth_in_a_random_order_both_ways():
-    feed = feed_of("xlnet", "data.seq_len=1024")
-    batch = feed.batch(text(feed, 1000))
+    collator = feed_of("xlnet", "data.seq_len=1024")
+    batch = collator.batch(text(collator, 1000))
     picked, ids, ranks = (x.reshape(-1, 512) for x in (*picks(batch), batch.tokens.ranks))
     assert picked.sum(1).mean() == approx(85, abs=1.5)
     assert np.mean(ids[:, 1] < ids[:, 0]) == approx(0.5, abs=0.04)
@@ -25,36 +25,36 @@ def test_xlnet_predicts_a_sixth_in_a_random_order_both_ways():
 def test_awkward_rows_for_xlnet(parts, rate, words, data):
     options = f"objective.parts={parts} objective.memory={parts * 7 - 7} objective.mask_rate={rate}"
     lengths = st.integers(10, 35).map(lambda part: part * parts)
-    feed, rows = data.draw(texts.awkward("xlnet", f"{options} objective.whole_words={words}", lengths))
-    batch = texts.sound_batch(feed, rows)
-    (picked, ids), tokens, half = picks(batch), batch.tokens, feed.part // 2
+    collator, rows = data.draw(texts.awkward("xlnet", f"{options} objective.whole_words={words}", lengths))
+    batch = texts.sound_batch(collator, rows)
+    (picked, ids), tokens, half = picks(batch), batch.tokens, collator.part // 2
     assert (ids == tokens.ids).all() and (ids[picked] < TEXT).all()
     assert (tokens.segments == (ids != PAD)).all()
     for n, part in np.ndindex(len(ids), parts):
-        at = n, slice(part * feed.part, (part + 1) * feed.part)
+        at = n, slice(part * collator.part, (part + 1) * collator.part)
         (first, second, last), ranks = texts.split(ids[at], SEP), tokens.ranks[at]
         step = tokens.positions[n, 1]
         row = np.where(rows.ids[n] == PADDING, PAD, rows.ids[n])[::step][part * half :].tolist()
         assert first == row[: len(first)] and len(first) > half and last == [CLS]
         assert second == row[len(first) :][: len(second)] or set(second) <= set(rows.others[n].tolist())
         assert second and tokens.types[at].tolist() == [0] * (len(first) + 1) + [1] * (len(second) + 1) + [2]
-        assert (tokens.positions[at] == step * (part * half + np.arange(feed.part))).all()
+        assert (tokens.positions[at] == step * (part * half + np.arange(collator.part))).all()
         assert picked[at].any() == (ids[at] < TEXT).any()
         assert len(set(ranks[picked[at]])) == picked[at].sum()
         assert ranks[:half].max() < ranks[half:].min()
 
 
 def test_a_prefix_ends_anywhere():
-    feed = feed_of("gpt", "objective.kind=prefix")
-    predicted = feed.batch(text(feed, 4000)).weights["next_token"].mean(1)
+    collator = feed_of("gpt", "objective.kind=prefix")
+    predicted = collator.batch(text(collator, 4000)).weights["next_token"].mean(1)
     assert np.quantile(predicted, [0.1, 0.5, 0.9]) == approx([0.1, 0.5, 0.9], abs=0.03)
 
 
 @given(documents=st.booleans(), data=st.data())
 def test_awkward_rows_for_a_prefix(documents, data):
     options = f"objective.kind=prefix data.mask_documents={documents}"
-    feed, rows = data.draw(texts.awkward("gpt", options, st.integers(1, 40)))
-    batch = texts.sound_batch(feed, rows)
+    collator, rows = data.draw(texts.awkward("gpt", options, st.integers(1, 40)))
+    batch = texts.sound_batch(collator, rows)
     predicted, following = batch.weights["next_token"] > 0, rows.ids[:, 1:]
     assert (batch.targets == following)[predicted].all()
     # A token is either in a prefix or predicted. The one that opens a document is the last one's target.

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llm
-from llm.convert.vectors import spellings
-from llm.data import frequencies
+from llm.config.model import Execution
+from llm.convert.job import spellings
+from llm.data import dataset
 from llm.data.corpus import Corpus
-from llm.experiment.build import build_objective
-from llm.experiment.inputs import open_inputs
-from llm.model.config import Execution
-from llm.tokenizer import words
+from llm.tokenizer import training
 from llm.tokenizer.huggingface import HuggingFace
-from tests.finetuning.helpers import jsonl
+from llm.training.build import build_objective
+from llm.training.inputs import open_inputs
+from tests.finetune.helpers import jsonl
 from tests.helpers import random_params, stories
 
 OPTIONS = Execution(dtype="float32", loss_chunk=50)
@@ -44,8 +44,8 @@ def test_the_loss_is_the_paper_s(workspace, kind, negatives):
     inputs = opened(
         workspace, f"{kind}-tiny", f"objective={{negatives: {negatives}, window: 3, subsample: 0.02}}"
     )
-    objective = build_objective(inputs.recipe, inputs.feed, OPTIONS)
-    batch, params = objective.batch(inputs.stream.rows(range(3))), random_params(objective._model.config)
+    objective = build_objective(inputs.recipe, inputs.collator, OPTIONS)
+    batch, params = objective.batch(inputs.dataset.rows(range(3))), random_params(objective._model.config)
 
     def expected(params):
         vectors, outputs = (params[name]["embedding"].astype(float) for name in ("embedding", "unembedding"))
@@ -80,8 +80,8 @@ def test_the_loss_is_the_paper_s(workspace, kind, negatives):
 @pytest.mark.parametrize("apart", [True, False])
 def test_a_window_is_even_has_a_uniform_reach_and_stays_in_its_document(workspace, apart):
     inputs = opened(workspace, "skipgram-tiny", "objective.subsample=null", f"data.mask_documents={apart}")
-    rows, eos = inputs.stream.rows(range(150)), inputs.tokenizer.eos
-    batch, reaches, crossings = inputs.feed.batch(rows), collections.Counter(), 0
+    rows, eos = inputs.dataset.rows(range(150)), inputs.tokenizer.eos
+    batch, reaches, crossings = inputs.collator.batch(rows), collections.Counter(), 0
     for row, place, near in pairs(batch, 5):
         text, documents = (
             rows.ids[row][rows.ids[row] != eos],
@@ -102,9 +102,9 @@ def test_a_window_is_even_has_a_uniform_reach_and_stays_in_its_document(workspac
 def test_subsampling_and_noise_follow_the_mixture_s_frequencies(workspace):
     small = f"data.corpora.small={{path: {workspace / 'small'}, weight: 3}}"
     inputs = opened(workspace, "cbow-tiny", "objective.subsample=0.01", small)
-    rows, size = inputs.stream.rows(range(4000)), inputs.tokenizer.vocab_size
+    rows, size = inputs.dataset.rows(range(4000)), inputs.tokenizer.vocab_size
     batch, seen = (
-        inputs.feed.batch(rows),
+        inputs.collator.batch(rows),
         np.bincount(rows.ids[rows.ids != inputs.tokenizer.eos], minlength=size),
     )
     shares, often = seen / seen.sum(), seen > 2000
@@ -118,13 +118,13 @@ def test_subsampling_and_noise_follow_the_mixture_s_frequencies(workspace):
 
 
 def test_a_large_corpus_is_counted_from_all_over(workspace, monkeypatch):
-    monkeypatch.setattr(frequencies, "BLOCK_TOKENS", 10)
+    monkeypatch.setattr(dataset, "BLOCK_TOKENS", 10)
     corpus = Corpus(workspace / "big")
     ids = corpus.read_train(0, corpus.train_tokens)
     step = -(-len(ids) // 256)
     assert step > 20
     counts = np.bincount(ids[np.arange(len(ids)) % step < 10], minlength=corpus.manifest.vocab_size)
-    assert frequencies.of_corpus(corpus) == pytest.approx(counts / counts.sum())
+    assert dataset.corpus_frequencies(corpus) == pytest.approx(counts / counts.sum())
 
 
 @given(
@@ -132,9 +132,9 @@ def test_a_large_corpus_is_counted_from_all_over(workspace, monkeypatch):
 )
 def test_a_word_vocabulary_knows_every_word_of_its_own_text(text):
     text = f"a {text} ΟΔΟΣ İx Don't 你好 हिन्दी"
-    with pytest.raises(words.VocabularyTooLarge) as error:
-        words.train([text], 10**6, 10**6)
-    tokenizer = HuggingFace(words.train([text], error.value.most, 10**6).decode(), None, "")
+    with pytest.raises(training.VocabularyTooLarge) as error:
+        training.train_words([text], 10**6, 10**6)
+    tokenizer = HuggingFace(training.train_words([text], error.value.most, 10**6).decode(), None, "")
     ids = tokenizer.encode(text).tolist()
     assert set(ids) == set(range(110, tokenizer.vocab_size))
     assert tokenizer.decode(ids).endswith(" don ' t 你 好 हिन्दी")

@@ -11,9 +11,10 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from llm import UserError, load_recipe
+from llm.data import noise
 from llm.data.rows import PADDING, Rows
-from llm.experiment import feeding
 from llm.tokenizer.base import CONTROL, Bytes
+from llm.training import inputs
 
 WORD, MORE, STOP = range(3)  # an id is 3 * place + one of these
 ELSEWHERE = 1200  # the first place of the text that is not the row's
@@ -42,7 +43,7 @@ PAD, UNK, BOS, EOS, MASK, CLS, SEP = (
 )
 SENTINELS = [SPECIAL[f"<extra_id_{n}>"] for n in range(100)]
 LENGTHS, RATES = st.integers(8, 70), st.sampled_from([0.15, 0.001, 0.5, 0.95])
-_vocabulary = functools.cache(feeding.Vocabulary)  # its tables are slow to fill
+_vocabulary = functools.cache(noise.Vocabulary)  # its tables are slow to fill
 
 
 def recipe_of(name, settings=""):
@@ -50,8 +51,10 @@ def recipe_of(name, settings=""):
 
 
 def feed_of(name, settings="", paired=False):
-    with mock.patch.object(feeding, "Vocabulary", _vocabulary):
-        return dataclasses.replace(feeding.make_feed(recipe_of(name, settings), {}, TOKENIZER), paired=paired)
+    with mock.patch.object(inputs, "Vocabulary", _vocabulary):
+        return dataclasses.replace(
+            inputs.make_collator(recipe_of(name, settings), {}, TOKENIZER), paired=paired
+        )
 
 
 def denoiser(kind, **settings):
@@ -60,21 +63,21 @@ def denoiser(kind, **settings):
     return "objective.denoisers.infill=null " + "".join(f"objective.denoisers.it.{k}={v} " for k, v in pairs)
 
 
-def text(feed, count, seed=0, ends=0.0, unknown=0.0, more=0.3, length=None):
+def text(collator, count, seed=0, ends=0.0, unknown=0.0, more=0.3, length=None):
     """Rows in which these shares of the tokens end a document, are <unk>, and go on with a word."""
-    generator, width = np.random.default_rng(seed), feed.shape.width
+    generator, width = np.random.default_rng(seed), collator.shape.width
     draws = generator.random((2, count, 3 * width))
     kinds = np.select([draws[0] < more, draws[0] > 0.93], [MORE, STOP], WORD)
     kinds[:, 1:][kinds[:, :-1] == STOP] = WORD
     ids = 3 * np.r_[:width, ELSEWHERE : ELSEWHERE + 2 * width] + kinds
     ids = np.select([draws[1] < ends, draws[1] > 1 - unknown], [EOS, UNK], ids).astype(np.int32)
-    ids[:, min(length or width, feed.shape.text) : width] = PADDING
+    ids[:, min(length or width, collator.shape.text) : width] = PADDING
     return Rows.of(ids[:, :width], seed)._replace(others=ids[:, width:])
 
 
-def pairs(feed, *lengths):
+def pairs(collator, *lengths):
     """One row, given the length of each side in turn."""
-    ids = np.full((1, feed.shape.width), PADDING, np.int32)
+    ids = np.full((1, collator.shape.width), PADDING, np.int32)
     ends = np.cumsum(np.add(lengths, 1))
     ids[0, : ends[-1]] = 3 * np.arange(ends[-1])
     ids[0, ends - 1] = EOS
@@ -86,26 +89,26 @@ def awkward(draw, name, settings, lengths=LENGTHS):
     """A feed with a tiny or odd length, and rows that may be short, or mostly or only special tokens."""
     length = draw(lengths)
     try:
-        feed = feed_of(name, f"data.seq_len={length} {settings}")
+        collator = feed_of(name, f"data.seq_len={length} {settings}")
     except UserError:
         reject()
     shares = st.sampled_from([0, 0.05, 0.5, 1])
     options = {"ends": shares, "unknown": shares, "more": st.sampled_from([0.3, 0.9])}
     options |= {"seed": st.integers(0, 99), "length": st.none() | st.integers(1, 70)}
-    return feed, text(feed, 6, **draw(st.fixed_dictionaries(options)))
+    return collator, text(collator, 6, **draw(st.fixed_dictionaries(options)))
 
 
-def sound_batch(feed, rows):
+def sound_batch(collator, rows):
     """The batch, after the checks that hold for every objective."""
-    batch = feed.batch(rows)
+    batch = collator.batch(rows)
     for tokens in filter(None, (batch.tokens, batch.source)):
         assert {x.dtype for x in jax.tree.leaves(tokens)} == {np.dtype(np.int32)}
         assert 0 <= tokens.ids.min() <= tokens.ids.max() < TOKENIZER.vocab_size
-        assert abs(tokens.positions).max() < max(feed.data.seq_len, batch.tokens.ids.shape[1])
+        assert abs(tokens.positions).max() < max(collator.data.seq_len, batch.tokens.ids.shape[1])
     assert 0 <= batch.targets.min() <= batch.targets.max() < TOKENIZER.vocab_size
     for index in (np.arange(len(rows.ids))[::-2], np.array([0])):
         among_others = jax.tree.map(lambda x, index=index: x[index], batch)
-        jax.tree.map(np.testing.assert_array_equal, feed.batch(rows.take(index)), among_others)
+        jax.tree.map(np.testing.assert_array_equal, collator.batch(rows.take(index)), among_others)
     return batch
 
 

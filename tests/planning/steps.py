@@ -8,7 +8,8 @@ from unittest import mock
 
 import jax
 
-from llm import load_recipe, sharding
+from llm import load_recipe
+from llm.distributed import sharding
 
 # No size is a share of another, so an array's shape tells what it is.
 LAYERS, WIDTH, MLP, VOCAB, PADDED_VOCAB = 5, 384, 1792, 5630, 5632

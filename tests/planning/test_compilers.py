@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from llm.planning import compiler
-from llm.planning.target import parse_target
+from llm.planning import plan
+from llm.planning.targets import parse_target
 from tests.planning.steps import FAMILIES, LONG_LLAMA, never_splitting, replicated, small
 
 ATTENTION = {"tpu": "tpu_custom_call", "gpu": r"__cudnn\$fmha|xla\.gpu\.triton"}
@@ -20,7 +20,7 @@ def on(gpus, tpus):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_large_array_is_replicated(capfd, name, family):
     target = parse_target(name)
-    compiled = compiler.compile_for(small(family), target)
+    compiled = plan.compile_for(small(family), target)
     assert re.search(ATTENTION[target.platform], compiled.as_text())
     assert replicated(compiled) == set()
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
@@ -29,7 +29,7 @@ def test_no_large_array_is_replicated(capfd, name, family):
 @on("b200-16", "v5p-16x2")
 def test_planted_replication_is_found(name):
     with never_splitting("width", "mlp", "kv_heads", "vocab", "batch", "replicas"):
-        compiled = compiler.compile_for(small("decoder"), parse_target(name))
+        compiled = plan.compile_for(small("decoder"), parse_target(name))
     assert replicated(compiled) == {
         "an MLP matrix",
         "an attention matrix",
@@ -62,6 +62,6 @@ def test_gradient_accumulation_holds_one_microbatch_s_activations():
     def peak(batch):
         rows = f"train={{batch_size: {batch}, microbatch_size: 512}}"
         recipe = small("decoder", rows, "mesh={data: 1, fsdp: 8, tensor: 1}", "execution.remat=none")
-        return compiler.compiled_figures(recipe, parse_target("h100-8"))[0]
+        return plan.compiled_figures(recipe, parse_target("h100-8"))[0]
 
     assert peak(1024) < 1.1 * peak(512)

@@ -12,15 +12,15 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from llm import load_recipe, sharding
-from llm.experiment.build import build_objective
-from llm.experiment.estimate import search
-from llm.experiment.estimate.workload import Workload
-from llm.experiment.feeding import make_feed
-from llm.planning import compiler
-from llm.planning.target import parse_target
-from llm.training.state import abstract_state, shardings
-from llm.training.step import train_step
+from llm import load_recipe
+from llm.distributed import mesh as distributed_mesh
+from llm.planning import plan
+from llm.planning.targets import parse_target
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
+from llm.training.layout import search
+from llm.training.layout.workload import Workload
+from llm.training.step import abstract_state, shardings, train_step
 
 SLOW = pytest.mark.cuda  # these need no plugin, but run with the other tests that compile for a pod
 PODS = [
@@ -50,16 +50,16 @@ def test_the_planned_step_lowers_for_a_pod(name, pod, overrides, kernel):
     work = Workload(load_recipe(name, overrides), target)
     layout = search.choose(work, {})
     recipe, sizes = layout.applied_to(work.recipe), tuple(layout.mesh.values())
-    assert sharding.arrange(layout.mesh, chips(target)).shape == sizes
+    assert distributed_mesh.arrange(layout.mesh, chips(target)).shape == sizes
 
     device = AbstractDevice(target.chip.kinds[0], 2 if len(target.shape) == 3 else 1, "tpu")
     mesh = AbstractMesh(sizes, tuple(layout.mesh), (AxisType.Auto,) * 4, abstract_device=device)
-    objective = build_objective(recipe, make_feed(recipe, {}), work.execution.replace(remat=layout.remat))
+    objective = build_objective(recipe, make_collator(recipe, {}), work.execution.replace(remat=layout.remat))
     with jax.sharding.use_abstract_mesh(mesh):
         state = abstract_state(objective, recipe.optimizer, mesh)
         step = functools.partial(train_step, objective, recipe.optimizer)
         traced = jax.jit(step, out_shardings=(shardings(state), None)).trace(
-            state, compiler.step_input(recipe, mesh)
+            state, plan.step_input(recipe, mesh)
         )
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert f"num_partitions = {target.devices} " in program
@@ -106,7 +106,7 @@ def test_a_refusal_of_the_compiler_gives_the_memory_needed(cli, monkeypatch, mes
     def refuse(*_):
         raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
 
-    monkeypatch.setattr(compiler, "compile_for", refuse)
+    monkeypatch.setattr(plan, "compile_for", refuse)
     command = ("plan", "gpt-tiny", "--target", "v4-8", "--compile", "--json")
     if gib is None:
         assert "memory space vmem" in cli(*command, status=2).err

@@ -3,14 +3,14 @@ import math
 import jax
 import pytest
 
-from llm import load_recipe, sharding
-from llm.experiment.build import build_trainer
-from llm.experiment.estimate import memory, traffic
-from llm.experiment.estimate.layout import Layout
-from llm.experiment.estimate.workload import Workload
-from llm.experiment.feeding import make_feed
-from llm.planning import topology
-from llm.planning.target import parse_target
+from llm import load_recipe
+from llm.distributed import mesh as distributed_mesh
+from llm.planning import targets
+from llm.planning.targets import parse_target
+from llm.training.build import build_trainer
+from llm.training.inputs import make_collator
+from llm.training.layout import estimate
+from llm.training.layout.workload import Layout, Workload
 from tests.planning.steps import LONG_LLAMA
 
 
@@ -31,7 +31,7 @@ def plan(cli):
 )
 def test_tpu_names_count_cores_up_to_v5p_and_else_chips(name, devices, topology_name):
     target = parse_target(name)
-    assert (target.devices, topology.tpu_topology(target)["topology_name"]) == (devices, topology_name)
+    assert (target.devices, targets.tpu_topology(target)["topology_name"]) == (devices, topology_name)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_mistakes_are_explained(cli, arguments, advice):
 
 @pytest.mark.parametrize(("target", "package"), [("v5e-4", "jax[tpu]"), ("a100-4", "jax[cuda13-local]")])
 def test_a_missing_compiler_is_named(cli, monkeypatch, target, package):
-    monkeypatch.setattr(topology, "find_spec", lambda name: None)
+    monkeypatch.setattr(targets, "find_spec", lambda name: None)
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
     assert package in cli("plan", "gpt-tiny", "--target", target, "--compile", status=2).err
 
@@ -128,27 +128,27 @@ def test_the_printed_overrides_make_the_planned_recipe(cli, plan):
 def test_weights_and_optimizer_state_are_exact(settings):
     layout = Layout(2, 1, 1, 2, 4, "none") if "t5-tiny" in settings else Layout(1, 2, 1, 2, 4, "none")
     recipe = layout.applied_to(load_recipe(settings[0], ["model.vocab_size=301", *settings[1:]]))
-    mesh = sharding.make_mesh(layout.mesh)
+    mesh = distributed_mesh.make_mesh(layout.mesh)
     with jax.set_mesh(mesh):
-        state = build_trainer(recipe, make_feed(recipe, {}), None, mesh).abstract_state
+        state = build_trainer(recipe, make_collator(recipe, {}), None, mesh).abstract_state
     held = [
         sum(4 * math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(part) if x.shape)
         for part in state
     ]
-    kinds = memory.estimate(Workload(recipe, parse_target("h100-4")), layout)
+    kinds = estimate.memory_bytes(Workload(recipe, parse_target("h100-4")), layout)
     assert [kinds["weights"], kinds["optimizer"]] == held
 
 
 def test_traffic_is_that_of_the_usual_formulas():
     work = Workload(load_recipe("gpt3-175b"), parse_target("h100-1024"))
     layout = Layout(2, 64, 1, 8, 768, "dots")
-    sent, weights = traffic.sent_bytes(work, layout), 2 * 174.6e9 / 8
+    sent, weights = estimate.sent_bytes(work, layout), 2 * 174.6e9 / 8
     stream = 2 * 6 * 2048 * 12288
     # So many devices sum gradients in float32. A layer has four sums, and gathers two norms' outputs again.
     microbatch = {"fsdp": 4 * weights * 63 / 64, "tensor": 96 * (4 * 2 + 2) * stream * 7 / 8}
     vectors = 2 * 96 * 6 * 12288  # the norms' and two biases, which no axis splits
     once = {"data": 3 * (weights / 64 + vectors) / 2, "sequence": 0}
     assert sent == pytest.approx(once | {axis: 2 * n for axis, n in microbatch.items()}, rel=0.02)
-    seconds = traffic.seconds(work, layout)
+    seconds = estimate.traffic_seconds(work, layout)
     assert seconds["tensor"] == pytest.approx(sent["tensor"] / 450e9)  # NVLink
     assert seconds["fsdp"] == pytest.approx(sent["fsdp"] / 50e9)  # one network card

@@ -6,15 +6,14 @@ import math
 import pytest
 
 from llm import load_recipe
-from llm.experiment.estimate import traffic
-from llm.experiment.estimate.workload import Workload
-from llm.planning import compiler
-from llm.planning.target import parse_target
-from llm.planning.topology import absent_devices
+from llm.planning import plan
+from llm.planning.targets import absent_devices, parse_target
+from llm.training.layout import estimate as layout_estimate
+from llm.training.layout.workload import Workload
+from testing.collectives import collectives
 from tests.helpers import thorough
 from tests.planning.steps import small
 from tools import pods
-from tools.collectives import collectives
 
 FSDP = 1, 8, 1, 1
 on_both = pytest.mark.parametrize(
@@ -38,7 +37,7 @@ on_both = pytest.mark.parametrize(
 def test_a_step_sends_little_more_than_it_must(capfd, chip, mesh, rows):
     step = pods.step(chip, mesh, *rows)
     assert 1 <= step.sent / step.least <= pods.ALLOWED
-    estimate = traffic.sent_bytes(Workload(step.recipe, step.target), step.layout)
+    estimate = layout_estimate.sent_bytes(Workload(step.recipe, step.target), step.layout)
     assert sum(estimate.values()) == pytest.approx(step.sent, rel=0.1)
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
@@ -101,7 +100,7 @@ def test_the_program_does_not_grow_with_depth(chip):
 @pytest.mark.cuda
 def test_fp8_reaches_cublas_for_every_projection():
     recipe = small("decoder", "execution={fp8: true, remat: none}", "mesh={data: 1, fsdp: 1, tensor: 1}")
-    text = compiler.compile_for(recipe, parse_target("h100-1")).as_text()
+    text = plan.compile_for(recipe, parse_target("h100-1")).as_text()
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') == 6 * 3
 
 

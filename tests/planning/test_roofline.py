@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from llm import load_recipe, sharding
-from llm.experiment.plan import count
+from llm import load_recipe
+from llm.distributed import mesh as distributed_mesh
+from llm.distributed.chips import CHIPS
 from llm.model import kernels
 from llm.model.kernels import check, flash
-from llm.planning import compiler, roofline, topology
-from llm.planning.target import parse_target
-from llm.training.hardware import CHIPS
+from llm.planning import plan, roofline, targets
+from llm.planning.counts import count
+from llm.planning.targets import parse_target
 from tests.helpers import thorough
 
 PROGRAM = """
@@ -65,7 +66,7 @@ def test_a_compiled_step_has_the_planner_s_flops_and_few_other_bytes(kernel, mat
         f"execution={{remat: none, attention: {kernel}}}",
     ]
     recipe = load_recipe("gpt2-124m", [*settings, "model.decoder.layers=1"])
-    found = roofline.kernels(compiler.compile_for(recipe, parse_target("h100-1")).as_text())
+    found = roofline.kernels(plan.compile_for(recipe, parse_target("h100-1")).as_text())
     flops = {kind: sum(k.flops * k.launches for k in found if k.kind == kind) for kind in roofline.KINDS}
     assert flops["attention"] == matmuls * 32 * 1024**2 * 768
     useful = flops["matmul"] + flops["attention"] * 6 / matmuls
@@ -85,7 +86,7 @@ def test_each_tiling_of_the_triton_kernel_compiles(target, size):
     """Triton refuses a kernel that needs more shared memory than the GPU has."""
     dtype = jnp.dtype("float32" if size > 512 else "bfloat16")
     case = check.every_kind(512, (2, 1, size // dtype.itemsize))["shared bias, documents, dropout"]
-    mesh = sharding.make_mesh({"fsdp": 1}, topology.absent_devices(parse_target(target)))
+    mesh = distributed_mesh.make_mesh({"fsdp": 1}, targets.absent_devices(parse_target(target)))
 
     def gradients(mask, key):
         numbers, fixed = jax.tree.map(lambda x: x[0], check._draw(case, 2, key, dtype))

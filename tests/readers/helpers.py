@@ -1,6 +1,7 @@
 import pickle
 
-from llm.readers import Options, Texts, open_inputs
+from llm.readers.base import Options
+from llm.readers.inputs import Texts, open_inputs
 
 
 def opened(folder, name, content, **options):

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers import Options, Texts, open_inputs
+from llm.readers.base import Options
+from llm.readers.inputs import Texts, open_inputs
 
 LINE = st.text("aé \t\r\x0b\x0c\x1c\x85\u2028", max_size=5).map(lambda text: text.rstrip("\r"))
 

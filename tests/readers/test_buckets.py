@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from llm import UserError
-from llm.readers import Texts, open_inputs
-from tests.storage import emulators
-from tests.storage.emulators import TRAFFIC
+from llm.readers.inputs import Texts, open_inputs
+from testing import emulators
+from testing.emulators import TRAFFIC
 
 pytestmark = pytest.mark.storage
 

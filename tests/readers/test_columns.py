@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from llm import UserError
-from llm.readers import Texts, columns
+from llm.readers import parquet
+from llm.readers.inputs import Texts
 from tests.readers.helpers import opened, read, salvage
 
 ROWS = [{"id": n, "Text": f"é {n}\r\n", "t": {"en": "a", "de": str(n)}, "tags": ["x"]} for n in range(7)]
@@ -27,7 +28,7 @@ def saved(name, table=TABLE):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_documents_have_the_whole_row(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(columns, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(parquet, "_BATCH_ROWS", 2)
     documents = [record.load() for record in opened(tmp_path, name, saved(name), all_fields=True).records()]
     assert [document.text for document in documents] == [row["Text"] for row in ROWS]
     assert [pickle.loads(pickle.dumps(document.fields)) for document in documents[::-1]] == ROWS[::-1]

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers import csvs
-from llm.readers.records import read_records
+from llm.readers import csvs, text
+from llm.readers.inputs import read_records
 from tests.readers.helpers import named, opened, read, salvage
 
 TEXTS = ["One, two; three", 'She said "no".\n\nThen\tleft.', "é 三"]
@@ -103,7 +103,7 @@ def test_a_quoted_cell_may_outlast_the_sample(tmp_path, monkeypatch):
 
 def test_quotes_that_never_close_take_linear_time(tmp_path):
     """Each line closes the quote of the one above, and opens another."""
-    with mock.patch.object(csvs, "with_lf", side_effect=csvs.with_lf) as parsed:
+    with mock.patch.object(csvs, "with_lf", side_effect=text.with_lf) as parsed:
         assert salvage(tmp_path, "a.csv", "id,text\n" + 'x","y\n' * 500) == ([], 500)
     assert parsed.call_count < 20 * 500
 

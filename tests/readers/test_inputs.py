@@ -7,7 +7,8 @@ import fsspec
 import pytest
 
 from llm import UserError
-from llm.readers import Options, Texts, open_inputs
+from llm.readers.base import Options
+from llm.readers.inputs import Texts, open_inputs
 
 
 @pytest.fixture(params=["local", "memory"])

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers import Texts, jsons, lines
+from llm.readers import jsons, text
+from llm.readers.inputs import Texts
 from tests.readers.helpers import named, opened, read, salvage
 
 TEXTS = ["First, é.", '  two\r\n"lines\u2028\x85 ]}\\', "三"]
@@ -78,7 +79,7 @@ def test_other_encodings(tmp_path, encoding, form):
 def test_any_layout_gives_what_was_dumped(tmp_path_factory, extras, indent, array, block):
     records = [{"extra": extra, "text": repr(extra)} for extra in extras]
     content = "\n".join(json.dumps(value, indent=indent) for value in ([records] if array else records))
-    with mock.patch.object(lines, "BLOCK", block):
+    with mock.patch.object(text, "BLOCK", block):
         file = opened(tmp_path_factory.getbasetemp(), "a.json", content)
         found = [(content[record.offset], record.load().fields) for record in file.records()]
     assert found == [("{", record) for record in records]
@@ -119,7 +120,7 @@ def test_a_member_of_an_array_with_a_bad_byte_is_named_or_skipped(tmp_path):
 
 
 def test_a_long_member_is_parsed_in_linear_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK", 100)
+    monkeypatch.setattr(text, "BLOCK", 100)
     with mock.patch.object(
         json.JSONDecoder, "raw_decode", autospec=True, side_effect=json.JSONDecoder.raw_decode
     ) as parsed:

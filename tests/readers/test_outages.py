@@ -12,7 +12,8 @@ import pytest
 
 from llm import UserError
 from llm.errors import Fault
-from llm.readers import Options, Texts, open_inputs
+from llm.readers.base import Options
+from llm.readers.inputs import Texts, open_inputs
 from llm.readers.parts import Plan
 from tests.helpers import stories
 from tests.loopback import in_background
@@ -105,7 +106,7 @@ def test_a_file_that_is_replaced_during_a_retry_is_not_joined_to_the_old(web):
 
 def test_no_signature_is_printed_or_stored(web, cli, tmp_path, monkeypatch):
     web.files["/a.jsonl"] += b"not JSON\n"
-    monkeypatch.setattr("llm.data.destination.Destination.clear", lambda *_, **__: None)  # keeps the receipts
+    monkeypatch.setattr("llm.prepare.output.OutputFolder.clear", lambda *_, **__: None)  # keeps the receipts
     command = ["data", "prepare", f"{web.url}/a.jsonl{QUERY}", "--tokenizer", "bytes", "--skip-bad"]
     shown = cli(*command, "--out", tmp_path / "corpus").err
     written = b"".join(path.read_bytes() for path in (tmp_path / "corpus").iterdir()).decode("latin-1")

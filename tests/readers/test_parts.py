@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.readers.parts import Plan
-from tools.synthetic import Strings
+from testing.synthetic import Strings
 
 
 @st.composite

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.readers import columns, lines
+from llm.readers import parquet as readers_parquet
+from llm.readers import text
 from llm.readers.base import BadRecord
 from llm.readers.parts import Plan
 from tests.readers.helpers import named, opened
@@ -45,7 +46,7 @@ def check_tails(file, starts):
 )
 def test_text_from_any_offset_is_the_tail(tmp_path_factory, pieces, split, block, data):
     file = opened(tmp_path_factory.getbasetemp(), "a.txt", b" " + b"".join(pieces), split=split)
-    with mock.patch.object(lines, "BLOCK", block):
+    with mock.patch.object(text, "BLOCK", block):
         check_tails(file, data.draw(st.permutations(range(file.size + 2))))
 
 
@@ -68,7 +69,7 @@ def test_parquet_from_any_offset_is_the_tail(tmp_path_factory, sizes, data):
     groups = [[f"{group} {row}" for row in range(size)] for group, size in enumerate(sizes)]
     file = opened(tmp_path_factory.getbasetemp(), "a.parquet", parquet(groups))
     near = [offset + step for offset, _ in outcomes(file) for step in (0, 1)]
-    with mock.patch.object(columns, "_BATCH_ROWS", 2):
+    with mock.patch.object(readers_parquet, "_BATCH_ROWS", 2):
         check_tails(file, data.draw(st.lists(st.sampled_from([*near, file.size]), max_size=4)))
 
 
@@ -87,7 +88,7 @@ def test_a_worker_decodes_a_large_row_group_once(tmp_path):
 
 def test_a_worker_counts_lines_once_however_many_are_bad(tmp_path):
     file = opened(tmp_path, "a.txt", b"a\xe9\n" * 100, split="line")
-    with mock.patch.object(lines, "line_ends", side_effect=lines.line_ends) as counted:
+    with mock.patch.object(text, "line_ends", side_effect=text.line_ends) as counted:
         for part in Plan([file], 30).parts(1, 2):
             for number, record in enumerate(part, 10 * part.stretch + 1):
                 with pytest.raises(BadRecord, match=f"a.txt:{number}: not utf-8"):

@@ -23,8 +23,9 @@ from hypothesis import strategies as st
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from llm import UserError
-from llm.readers import Options, Texts, open_inputs, splits
-from llm.readers.records import read_records
+from llm.readers import selection
+from llm.readers.base import Options
+from llm.readers.inputs import Texts, open_inputs, read_records
 from llm.readers.selection import select
 from llm.readers.sources import Source
 
@@ -148,7 +149,7 @@ def test_a_test_set_is_never_the_training_split_by_default(folder):
 )
 def test_names_that_differ_only_in_the_split_are_splits(before, after, others):
     paths = [before + word + after.format(n=n) for n, word in enumerate(["train", *sorted(others)])]
-    found = splits.by_path({path: Source(fsspec.filesystem("memory"), path) for path in paths})
+    found = selection.by_path({path: Source(fsspec.filesystem("memory"), path) for path in paths})
     assert [path for path in paths if found[path] in ("train", None)] == paths[:1]
 
 

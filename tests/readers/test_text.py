@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers import files, lines
+from llm.readers import base, text
+from llm.readers import text as readers_text
 from tests.readers.helpers import named, read, salvage
 
 
@@ -41,7 +42,7 @@ def test_lines_are_those_of_python(tmp_path_factory, text, encoding, block):
         "line": [line.removesuffix("\n") for line in expected if line.strip()],
         "paragraph": ["".join(group).removesuffix("\n") for filled, group in groups if filled],
     }
-    with mock.patch.object(lines, "BLOCK", block):
+    with mock.patch.object(readers_text, "BLOCK", block):
         for split in documents:
             options = {"split": split, "encoding": encoding}
             found = read(tmp_path_factory.getbasetemp(), "a.txt", text.encode(encoding), **options)
@@ -90,8 +91,8 @@ def test_an_unknown_encoding(tmp_path, encoding):
     ids=named,
 )
 def test_the_limit_is_on_characters(tmp_path, monkeypatch, name, form, piece, split):
-    monkeypatch.setattr(files, "MAX_DOCUMENT", 100)
-    monkeypatch.setattr(lines, "BLOCK", 7)
+    monkeypatch.setattr(base, "MAX_DOCUMENT", 100)
+    monkeypatch.setattr(text, "BLOCK", 7)
     fits, too_long = ((piece * 100)[:size] + "." for size in (80, 100))
     assert read(tmp_path, name, form.replace("{}", fits), split=split) == [fits]
     with pytest.raises(UserError, match=rf"{name}:\d: .*passes 100 characters"):

@@ -23,12 +23,14 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorflow_datasets.core import file_adapters, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
+from llm.config.finetune import FinetuneConfig
 from llm.errors import UserError
 from llm.evaluation.examples import read_examples
 from llm.evaluation.task import load_task
-from llm.finetuning import examples
-from llm.finetuning.config import FinetuneConfig
-from llm.readers import Options, Tally, Texts, open_inputs, tfds
+from llm.finetune import examples
+from llm.readers import tfds
+from llm.readers.base import Options, ReadStats
+from llm.readers.inputs import Texts, open_inputs
 from tests.loopback import in_background
 
 FORMS = ("array_record", "parquet", "tfrecord")
@@ -137,7 +139,7 @@ def copy(built, form, to):
 
 def read(name, tally=None, **options):
     inputs = pickle.loads(pickle.dumps(open_inputs([str(name)], Options(**options))))
-    loaded = [(tally or Tally()).load(record) for each in inputs for record in each.records()]
+    loaded = [(tally or ReadStats()).load(record) for each in inputs for record in each.records()]
     return [document for document in loaded if document]
 
 
@@ -206,7 +208,7 @@ def test_nested_translation_and_optional_features_can_be_the_text(built):
     assert sorted(pair[:2] for pair in pairs) == [(f"cat {n}", f"Katze {n}") for n in range(9)]
     assert sorted(texts(name, text_field="page.about.title")) == [f"Title {n}" for n in range(9)]
     assert sorted(texts(name, text_field="raw", encoding="latin-1")) == [f"ÿ{n}" for n in range(9)]
-    tally = Tally()
+    tally = ReadStats()
     assert (len(read(name, tally, text_field="note")), tally.empty) == (5, 4)
 
 
@@ -374,7 +376,7 @@ def test_a_missing_short_or_foreign_shard_is_named(built, tmp_path, form):
     for content in (many[: len(many) // 2], many[:-1], many[:5], b"", few):
         train.write_bytes(content)
         with pytest.raises(UserError, match=f"{train.name}.*cut short"):
-            read(path, Tally(skip_bad=True))
+            read(path, ReadStats(skip_bad=True))
     test.write_bytes(many)
     with pytest.raises(UserError, match=f"{test.name} has 109 examples.*lists 3"):
         read(f"{path}@test")
@@ -400,8 +402,8 @@ def test_a_changed_byte_anywhere_in_a_tfrecord_is_noticed(built, tmp_path):
     for at in [*range(16), *range(16, length, 9), *range(length, length + 16)]:
         shard.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with pytest.raises(UserError, match=f"{shard.name}, example 1: .*checksum"):
-            Tally().load(next(source.records()))
-    tally = Tally(skip_bad=True)
+            ReadStats().load(next(source.records()))
+    tally = ReadStats(skip_bad=True)
     assert (len(read(f"{path}@test", tally)), tally.skipped) == (8, 1)
 
 

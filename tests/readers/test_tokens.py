@@ -16,7 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.errors import UserError
-from llm.readers import Tally, open_inputs, tokens, tokens_file, tokens_megatron
+from llm.readers import tokens
+from llm.readers.base import ReadStats
+from llm.readers.inputs import open_inputs
 from llm.readers.parts import Plan
 from llm.tokenizer import load_tokenizer
 from llm.tokenizer.base import Bytes
@@ -205,7 +207,7 @@ def test_an_index_cut_anywhere_or_with_a_changed_length_or_pointer_is_refused(tm
 def test_an_id_out_of_range_stops_at_its_place_even_with_skip_bad(tmp_path):
     (source,) = opened(flat(tmp_path / "train.bin", [*[1] * 300_000, EOS, 366]))
     with pytest.raises(UserError, match=r"train\.bin: token 300,001 has the id 366.*0 to 365.*--tokenizer"):
-        [Tally(skip_bad=True).load(record) for record in source.records()]
+        [ReadStats(skip_bad=True).load(record) for record in source.records()]
 
 
 def test_a_wrong_tokenizer_whose_range_fits_is_refused(tmp_path, workspace, caplog):
@@ -264,7 +266,7 @@ def test_documents_lie_between_separators_from_any_start(tmp_path_factory, docum
     def found(records):
         return [(record.offset, record.load().ids.tolist()) for record in records]
 
-    with mock.patch.object(tokens_file, "_BLOCK", block), mock.patch.object(tokens_megatron, "_BLOCK", block):
+    with mock.patch.object(tokens, "_BLOCK", block), mock.patch.object(tokens, "_BLOCK", block):
         (source,) = opened(path, tokenizer=LLAMA3, token_type="uint32")
         whole = found(source.records())
         assert [ids for _, ids in whole if ids] == runs
@@ -296,8 +298,8 @@ def test_the_stamp_follows_the_index_and_the_type(tmp_path):
 
 
 def test_a_document_has_a_limit_and_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokens_file, "_BLOCK", 1000)
-    monkeypatch.setattr(tokens_file, "MAX_TOKENS", 5500)
+    monkeypatch.setattr(tokens, "_BLOCK", 1000)
+    monkeypatch.setattr(tokens, "MAX_TOKENS", 5500)
     path = tmp_path / "x.bin"
     for before, after in itertools.product([[], [EOS]], repeat=2):
         assert read(flat(path, joined(before, after, [[1] * 5500]))) == [[1] * 5500]
@@ -314,7 +316,7 @@ def test_a_document_has_a_limit_and_memory_does_not_grow_with_the_file(tmp_path,
 
 
 def test_a_long_document_is_decoded_in_pieces_without_a_change(tmp_path, workspace, monkeypatch):
-    monkeypatch.setattr(tokens_file, "_PIECE", 41)
+    monkeypatch.setattr(tokens, "_PIECE", 41)
     text = " ".join(f"{story} 你好🙂" * 2 for story in stories(30, 4)) + "世界" * 99
     ours = load_tokenizer(str(workspace / "tokenizer.model"))
     for tokenizer in (BYTES, ours):

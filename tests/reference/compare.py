@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from llm import load_recipe
+from llm.config.model import Execution
 from llm.data.rows import PADDING, Rows
-from llm.experiment.build import build_objective
-from llm.experiment.feeding import make_feed
 from llm.model import transformer
-from llm.model.config import Execution
 from llm.model.heads import Classifier
 from llm.tokenizer import load_tokenizer
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from tests.helpers import assert_trees_close, stories
 from tests.reference.weights import convert
 
@@ -28,15 +28,15 @@ def ours(workspace, name, *overrides, rows=4, paired=False):
     """A bundled recipe's objective, and its batch of several documents, or several pairs, to a row."""
     recipe = load_recipe(name, [f"model.vocab_size={VOCABULARY}", *overrides])
     tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
-    feed = make_feed(recipe, {}, tokenizer)
-    objective, width = build_objective(recipe, feed, TUNED), feed.shape.width
+    collator = make_collator(recipe, {}, tokenizer)
+    objective, width = build_objective(recipe, collator, TUNED), collator.shape.width
     documents = ([*tokenizer.encode(story), EOS] for story in stories(1000, 3))
     ids = np.full((rows, width), PADDING, np.int32)
     for row in ids:
         if paired:
             text = [i for side in itertools.islice(documents, 6) for i in [*side[:-1][:14], EOS]]
         else:
-            text = list(itertools.islice(itertools.chain.from_iterable(documents), feed.shape.text))
+            text = list(itertools.islice(itertools.chain.from_iterable(documents), collator.shape.text))
         row[: len(text)] = text
     languages = np.tile(np.array([1, 0] if paired else [0, 0], np.int32), (rows, 1))
     return objective, objective.batch(Rows.of(ids, paired=paired)._replace(languages=languages))

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import llm
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
-from llm.experiment.replay import inputs_by_step
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
+from llm.replay import inputs_by_step
 from llm.tokenizer import load_tokenizer
+from testing.synthetic import prepare_texts
 from tests.helpers import metrics, stories, thorough
 from tests.reference.test_imports import saved
 from tests.reference.tokenizer_folders import SENTENCES, texts, write_folder
-from tools.synthetic import prepare_texts
 
 pytestmark = pytest.mark.reference
 
@@ -120,7 +120,7 @@ def test_the_training_loss_is_transformers_with_bos_before_each_document(tmp_pat
     model, run = transformers.AutoModelForCausalLM.from_pretrained(folder), one_step(folder, tmp_path)
     ((_, inputs),) = inputs_by_step(str(run), (), range(1, 2))
     total = 0.0
-    for targets in inputs.stream.rows(range(4)).ids[:, 1:]:
+    for targets in inputs.dataset.rows(range(4)).ids[:, 1:]:
         for document in filter(len, np.split(targets, np.flatnonzero(targets == tokenizer.eos_token_id) + 1)):
             ids = torch.tensor([[tokenizer.bos_token_id, *document.tolist()]])
             total += model(ids, labels=ids).loss.item() * len(document)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import llm
-from llm.convert.tokenizer_files import SAMPLES
-from llm.experiment.convert import Options, convert
-from llm.experiment.inputs import open_inputs
+from llm.convert.job import Options, convert
+from llm.convert.tokenizers import SAMPLES
 from llm.tokenizer import load_tokenizer
+from llm.training.inputs import open_inputs
 from tests.convert.models import stored
 from tests.helpers import metrics
 from tests.reference.compare import BOS, EOS, IGNORED, inputs, labels, unpacked
@@ -89,7 +89,7 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
         out /= "generator"
         both_versions(out)
     opened = open_inputs(recipe)
-    batch = opened.feed.batch(opened.stream.validation("a", recipe.eval.tokens)[0])
+    batch = opened.collator.batch(opened.dataset.validation("a", recipe.eval.tokens)[0])
     theirs = their_loss(getattr(transformers, f"AutoModel{auto}").from_pretrained(out), batch)
     difference = abs(theirs - metrics(tmp_path / "run")[-1]["eval/a/loss"])
     print(f"{class_name} Loss difference: {difference:.1e}")  # for docs/conversion.md

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from llm.experiment.convert import Options, convert
+from llm.convert.job import Options, convert
 from llm.tokenizer import load_tokenizer
-from llm.tokenizer.translation import specification
+from llm.tokenizer.huggingface import specification
 from tests.convert.models import stored
-from tests.finetuning.helpers import jsonl, records
+from tests.finetune.helpers import jsonl, records
 from tests.helpers import metrics
 
 pytestmark = pytest.mark.reference

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llm
-from llm import sharding
+from llm.distributed import mesh
 from tests.helpers import thorough
 from tools.bench_generate import Reference, prompts
 
@@ -17,9 +17,7 @@ pytestmark = pytest.mark.reference
 @pytest.fixture(autouse=True)
 def one_device(monkeypatch):
     """Splitting these would take minutes to compile. Small models show that the mesh changes nothing."""
-    monkeypatch.setattr(
-        sharding, "make_mesh", functools.partial(sharding.make_mesh, devices=jax.devices()[:1])
-    )
+    monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, devices=jax.devices()[:1]))
 
 
 @pytest.mark.parametrize(

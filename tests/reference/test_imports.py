@@ -7,9 +7,9 @@ import logging
 import pytest
 
 from llm.convert import importing, verify
-from llm.convert.catalogue import ARCHITECTURES
-from llm.experiment.convert import Options, convert
-from llm.experiment.models import open_model
+from llm.convert.architectures import ARCHITECTURES
+from llm.convert.job import Options, convert
+from llm.convert.opening import open_model
 
 pytestmark = pytest.mark.reference
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from llm.config.training import OptimizerConfig
 from llm.model import transformer
-from llm.model.weights import roles
+from llm.model.params import param_infos
 from llm.training import optimizer
-from llm.training.config import OptimizerConfig
 from tests.helpers import assert_trees_close, random_params
 from tests.reference import weights
 from tests.reference.compare import ours, theirs
@@ -47,8 +47,8 @@ def test_adafactor(workspace, factored, beta1):
     settings = {"factored": factored, "beta1": beta1, "weight_decay": 0, "clip_norm": None}
     config = OptimizerConfig(kind="adafactor", learning_rate=RATE, **settings)
     params = start = convert(tensors)
-    state = optimizer.init(config, objective.roles(), params)
-    update = jax.jit(functools.partial(optimizer.update, config, objective.roles()))
+    state = optimizer.init(config, objective.param_infos(), params)
+    update = jax.jit(functools.partial(optimizer.update, config, objective.param_infos()))
     for _ in range(6):
         for name, x in tensors.items():
             x.grad = torch.tensor(draw(named[name].shape)).reshape(x.shape)
@@ -67,7 +67,7 @@ def test_muon():
     import torch
 
     config = OptimizerConfig(kind="muon", learning_rate=RATE, clip_norm=None)
-    params, parts = random_params(CONFIG), roles(transformer.named_shapes(CONFIG))
+    params, parts = random_params(CONFIG), param_infos(transformer.named_shapes(CONFIG))
     start = {name: x for name, x in unstacked(params).items() if "/layers/" in name and x.ndim == 2}
     tensors = {name: torch.tensor(x) for name, x in start.items()}
     muon = torch.optim.Muon(list(tensors.values()), RATE, adjust_lr_fn="match_rms_adamw")

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from llm.experiment.models import open_model
+from llm.convert.opening import open_model
 from tests.helpers import assert_trees_close, random_params
 from tests.reference.compare import ours, step, unpacked
 

@@ -3,9 +3,9 @@
 import pytest
 
 from llm import load_model, load_recipe
-from llm.convert.computation import differences
-from llm.experiment.models import open_model
-from llm.experiment.recipe import architecture
+from llm.config.recipe import model_config
+from llm.convert.opening import open_model
+from llm.convert.rewrites import differences
 from tests.helpers import thorough
 
 pytestmark = pytest.mark.reference
@@ -53,7 +53,7 @@ def test_logits_and_round_trip(name, tmp_path):
 )
 def test_a_full_size_recipe_is_the_released_model(recipe, name):
     """No count of parameters can check its heads, norms and activations."""
-    assert differences(architecture(load_recipe(recipe)), open_model(f"hf:{name}").config) == {}
+    assert differences(model_config(load_recipe(recipe)), open_model(f"hf:{name}").config) == {}
 
 
 @pytest.mark.thorough

@@ -7,9 +7,9 @@ import re
 
 import numpy as np
 
-from llm.convert import decoders, encoder_decoders, encoders
-from llm.convert.rules import attention, links, table
-from llm.convert.stored import Slot, Weight, flat, nested
+from llm.convert.architectures import decoders, encoder_decoders, encoders
+from llm.convert.architectures.base import attention, links, table
+from llm.convert.stored import Weight, WeightShape, flat, nested
 
 
 def of(architecture, **more):
@@ -49,9 +49,9 @@ def XLM(config):
 
 def convert(rules, objective, theirs, unused=None):
     """Our tree from their named arrays, all of which it must take, except those that match `unused`."""
-    (rules, prefix), roles = rules(objective._model.config), flat(objective.roles())
+    (rules, prefix), roles = rules(objective._model.config), flat(objective.param_infos())
     slots = {
-        name: Slot(
+        name: WeightShape(
             x.shape[roles[name].stacked :], x.shape[0] if roles[name].stacked else None, roles[name].inputs
         )
         for name, x in flat(objective.shapes(None)).items()

@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm import schema
+from llm.config import loader
 from llm.data.corpus import Corpus
-from llm.reporting import charts, measures, runs
+from llm.reporting import page as reporting_page
+from llm.reporting import runs
 from llm.reporting.page import page
 from llm.tokenizer import load_tokenizer
+from testing.synthetic import prepare_texts
 from tests.helpers import metrics, stories
 from tests.test_stored import STORED
-from tools.synthetic import prepare_texts
 
 AWKWARD = "<script>alert(1)&amp; $x^{$ é"
 
@@ -64,7 +65,7 @@ def test_the_page_compares_runs_holds_all_it_needs_and_keeps_text_text(cli, trai
 def like(summary, *overrides, fingerprint=None, **digests):
     """The same log, from a run with other settings or inputs."""
     run, start = copy.copy(summary.run), summary.run.record.starts[-1]
-    recipe = schema.amend(start.recipe, overrides)
+    recipe = loader.amend(start.recipe, overrides)
     start = start.model_copy(update={"recipe": recipe, "corpora": start.corpora | digests})
     changes = {"starts": [start], "fingerprint": fingerprint or run.record.fingerprint}
     run.recipe, run.record = recipe, run.record.model_copy(update=changes)
@@ -72,7 +73,7 @@ def like(summary, *overrides, fingerprint=None, **digests):
 
 
 def groups(*summaries):
-    found = measures.training_loss(summaries), *measures.evaluations(summaries)
+    found = runs.training_loss(summaries), *runs.evaluations(summaries)
     return {each.key: [group.runs for group in each.groups] for each in found}
 
 
@@ -124,9 +125,9 @@ def test_the_axis_of_flops_ends_at_the_run_s_cost(cli, trained):
 def test_a_long_run_draws_small_and_keeps_its_spike(steps, where, logarithmic):
     values = np.ones(steps)
     values[int(where * (steps - 1))] = 50
-    at, mean, least, greatest = charts.binned(np.arange(1.0, steps + 1), values, logarithmic)
+    at, mean, least, greatest = reporting_page.binned(np.arange(1.0, steps + 1), values, logarithmic)
     assert (
-        len(charts.smoothed(mean)) == len(at) <= 250
+        len(reporting_page.smoothed(mean)) == len(at) <= 250
         and greatest.max() == 50
         and (np.diff(at) > 0).all()
         and (least <= mean).all()
@@ -141,7 +142,7 @@ def test_the_evaluation_before_the_first_step_is_drawn(trained, evaluations):
         {"step": n, "tokens": 9 * n, "loss": 4.0, "eval/big/loss": 4 + 1 / n} for n in range(1, evaluations)
     ]
     summary = dataclasses.replace(summary, records=[{"step": 0, "tokens": 0, "eval/big/loss": 9.0}, *later])
-    svg = charts.chart([summary], "tokens", "eval/big/loss")
+    svg = reporting_page.chart([summary], "tokens", "eval/big/loss")
     ticks = set(re.findall(r">([^<]+)</text>", svg))
     assert "0" in ticks and (evaluations != 30 or "9" in ticks)  # a long run's points are averaged
     assert f"{len(later):,} of 12" in page([summary])

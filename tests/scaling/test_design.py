@@ -8,18 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llm
-from llm import schema
-from llm.experiment.build import build_objective
-from llm.experiment.feeding import make_feed
-from llm.experiment.recipe import timeline
-from llm.model.config import Execution
-from llm.scaling import branches, design, rules, shapes
+from llm.config import loader
+from llm.config.model import Execution
+from llm.data.schedule import batch_schedule
+from llm.scaling import design
 from llm.scaling.config import load_sweep
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from llm.training.schedule import rate_factor
 
 MODELS = [
     llm.load_recipe(name).model
-    for name in schema.bundled_recipes()
+    for name in loader.bundled_recipes()
     if name.endswith("-tiny") or name in ("gpt3-125m", "palm-8b", "t5-11b", "albert-base")
 ]
 
@@ -34,16 +34,16 @@ def trials(base, **sweep):
 )
 def test_flops_agree_with_the_compiler_s(name):
     recipe = llm.load_recipe(name, ["data.seq_len=256"])
-    recipe = recipe.replace(model=shapes.resized(recipe.model, 256, 0, 1))
-    feed = make_feed(recipe, {})
+    recipe = recipe.replace(model=design.resized(recipe.model, 256, 0, 1))
+    collator = make_collator(recipe, {})
     options = Execution(dtype="float32", attention="reference", layers="unroll", loss_chunk=1 << 20)
-    objective, batch = build_objective(recipe, feed, options), feed.batch(feed.example(2))
+    objective, batch = build_objective(recipe, collator, options), collator.batch(collator.example(2))
 
     def loss(params, batch):
         return sum(term.total for term in objective.loss(params, batch, None).terms.values())
 
     compiled = jax.jit(jax.grad(loss)).lower(objective.shapes(None), batch).compile()
-    assert rules.token_flops(recipe) * 2 * 256 == pytest.approx(compiled.cost_analysis()["flops"], rel=0.05)
+    assert design.token_flops(recipe) * 2 * 256 == pytest.approx(compiled.cost_analysis()["flops"], rel=0.05)
 
 
 def test_flops_are_palm_s_formula_with_the_output_layer():
@@ -55,14 +55,14 @@ def test_flops_are_palm_s_formula_with_the_output_layer():
 
 @given(st.sampled_from(MODELS), st.integers(1, 200), st.sampled_from([1, 2, 4]))
 def test_the_dial_keeps_a_model_s_proportions(model, steps, tensor):
-    width = steps * shapes.width_step(model, tensor)
+    width = steps * design.width_step(model, tensor)
     if (
         width == model.width
         or any(stack.block == "evolved" for stack in model.stacks.values())
-        or width > shapes.MAX_WIDTH
+        or width > design.MAX_WIDTH
     ):
         return
-    wider, ratio = shapes.resized(model, width, 0.75, tensor), width / model.width
+    wider, ratio = design.resized(model, width, 0.75, tensor), width / model.width
     for old, new in zip(model.stacks.values(), wider.stacks.values(), strict=True):
         assert wider.heads(new)[2] == model.heads(old)[2] and new.heads % tensor == 0
         assert abs(new.layers - old.layers * ratio**0.75) <= len(old.windows)
@@ -86,7 +86,7 @@ def test_the_rules_avoid_porian_s_three_errors():
     )
     assert same.recipe.model == base.model and same.recipe.optimizer.learning_rate == 6e-4
     for trial in (small, same, large):
-        recipe, steps = trial.recipe, timeline(trial.recipe)
+        recipe, steps = trial.recipe, batch_schedule(trial.recipe)
         assert trial.tokens == pytest.approx(20 * trial.parameters, rel=1e-3)
         assert recipe.schedule.warmup_tokens == trial.parameters and not recipe.train.ramp
         rate = 6e-4 * (trial.parameters / same.parameters) ** -0.36
@@ -128,10 +128,10 @@ def test_a_path_in_the_grid_starts_at_the_file(tmp_path):
 def test_a_branch_parts_from_its_trunk_exactly_where_their_rates_do(steps, decay):
     schedule = f"schedule={{kind: wsd, warmup_steps: 20, decay_fraction: {decay}}}"
     sweep = load_sweep("gpt-tiny", [schedule, f"sweep.grid.train.steps={steps}"])
-    ((branch, trunk),) = branches.families(design.trials(sweep))
-    shared = branches.shared_steps(branch, trunk)
+    ((branch, trunk),) = design.families(design.trials(sweep))
+    shared = design.shared_steps(branch, trunk)
     ours, theirs = (
-        [rate_factor(x.recipe.schedule, timeline(x.recipe), n) for n in range(1, shared + 2)]
+        [rate_factor(x.recipe.schedule, batch_schedule(x.recipe), n) for n in range(1, shared + 2)]
         for x in (branch, trunk)
     )
     assert ours[:-1] == theirs[:-1] and (ours[-1] != theirs[-1] or shared == branch.steps - 1)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llm
-from llm.scaling import envelope, isoflop, kaplan, parametric, points
-from llm.scaling.lines import interval
-from llm.scaling.rules import counts
+from llm.scaling import laws, parametric, points
+from llm.scaling.design import counts
+from llm.scaling.laws import interval
 
 LAW = {"E": 1.7, "A": 400.0, "B": 1500.0, "alpha": 0.33, "beta": 0.36}
 EXPONENT = 0.36 / 0.69
@@ -112,7 +112,7 @@ def test_the_envelope_of_training_curves_gives_the_exponent():
     sizes = np.geomspace(1e7, 1e10, 16)
     final = runs(sizes, 6 * 500 * sizes**2)._replace(run=np.arange(16))
     curves = runs(sizes[:, None], final.flops[:, None] * np.geomspace(1e-3, 1, 40))
-    fit = envelope.fit(final, curves._replace(run=np.repeat(final.run, 40)), np.random.default_rng(0))
+    fit = laws.fit_envelope(final, curves._replace(run=np.repeat(final.run, 40)), np.random.default_rng(0))
     assert fit.figures()["a"][0] == pytest.approx(EXPONENT, abs=0.01)
     assert fit.best(1e21)["parameters"][0] == pytest.approx(best_size(1e21), rel=0.05)
 
@@ -121,12 +121,12 @@ def _kaplan(seed):
     found = runs(np.geomspace(1e5, 1e9, 9), 1e22)
     noise = np.exp(0.005 * np.random.default_rng(seed).normal(size=9))
     found = found._replace(loss=(8.8e13 / found.parameters) ** 0.076 * noise)
-    return kaplan.fit(found, "parameters", np.random.default_rng(seed)).figures()
+    return laws.fit_kaplan(found, "parameters", np.random.default_rng(seed)).figures()
 
 
 def _isoflop(seed):
-    return isoflop.fit(
-        isoflop.profiles(profiles(noise=0.003, seed=seed)), np.random.default_rng(seed)
+    return laws.fit_isoflop(
+        laws.profiles(profiles(noise=0.003, seed=seed)), np.random.default_rng(seed)
     ).figures()
 
 
@@ -138,7 +138,7 @@ def _parametric(seed):
 def _envelope(seed):
     sizes = np.geomspace(1e7, 1e10, 12)[:, None]
     found = runs(sizes, 6 * sizes**2 * np.geomspace(2, 500, 6), noise=0.003, seed=seed)
-    return envelope.fit(found, None, np.random.default_rng(seed)).figures()
+    return laws.fit_envelope(found, None, np.random.default_rng(seed)).figures()
 
 
 TRUTHS = {

@@ -10,11 +10,12 @@ import pytest
 
 import llm
 from llm.errors import Preempted
-from llm.scaling import branches, checking, design, points, runner, worker
+from llm.scaling import design, points, runner
+from llm.scaling import folder as scaling_folder
 from llm.scaling.config import load_sweep
 from llm.scaling.folder import Folder, Outcome
-from tests.cluster.hosts import until
 from tests.helpers import metrics
+from tests.launchers.hosts import until
 from tests.test_stored import STORED
 
 WSD = "schedule={kind: wsd, warmup_steps: 2}", "sweep={tokens: [2560, 5120], keep: [schedule, eval.every]}"
@@ -35,7 +36,7 @@ def steps(monkeypatch):
 
     def run_here(folder, families, jobs, on_end):
         for family in families:
-            worker.work(folder, [trial.name for trial in family], family[-1].name, train)
+            runner.work(folder, [trial.name for trial in family], family[-1].name, train)
 
     monkeypatch.setattr(runner, "run_here", run_here)
     return trained
@@ -45,7 +46,7 @@ def test_a_branch_equals_a_run_of_its_own_and_a_sweep_only_grows(cli, recipe, st
     out = tmp_path / "sweep"
     cli("scaling", "sweep", recipe, *WSD, "--out", out)
     assert steps == [*range(1, 11), *range(9, 21)]
-    ((short, _),) = branches.families(Folder(out).entries().values())
+    ((short, _),) = design.families(Folder(out).entries().values())
     llm.train(short.recipe, tmp_path / "alone")
     alone, row = metrics(tmp_path / "alone"), table(out)[short.name]
     assert [x["loss"] for x in metrics(out / "runs" / short.name)] == [x["loss"] for x in alone]
@@ -145,7 +146,7 @@ def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
 def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
     def entries(*overrides):
         sweep = load_sweep(str(recipe), overrides)
-        return checking.entries(sweep, design.trials(sweep), checking.Data())
+        return scaling_folder.entries(sweep, design.trials(sweep), scaling_folder.Data())
 
     for n, key in enumerate(("optimizer.weight_decay", "data.corpora.big.weight")):
         folder, (first,) = Folder(tmp_path / str(n)), entries(f"sweep.grid.{key}=[0.1]")

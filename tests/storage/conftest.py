@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tests.storage import emulators
+from testing import emulators
 
 
 @pytest.fixture(scope="session")

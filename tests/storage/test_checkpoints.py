@@ -4,9 +4,10 @@ import uuid
 
 import pytest
 
-from llm import checkpoint, storage
+from llm import storage
+from llm.checkpoint import files, orbax_io, saving
 from llm.errors import UserError
-from tests.test_checkpoint import export, restore, save
+from tests.checkpoint.test_checkpoint import export, restore, save
 
 pytestmark = pytest.mark.storage
 
@@ -25,7 +26,7 @@ def test_a_save_replaces_an_unfinished_one_and_never_a_whole_one(folder):
     export(folder)
     storage.remove_tree(folder / "1/params/ocdbt.process_0")
     for read in (restore, export):
-        with pytest.raises(checkpoint.Unreadable):
+        with pytest.raises(orbax_io.Unreadable):
             read(folder)
 
 
@@ -46,12 +47,12 @@ def test_an_interrupted_move_loses_nothing(folder, monkeypatch):
                     folder.fs, name, functools.partial(interruptible, getattr(folder.fs, name), left)
                 )
             try:
-                checkpoint.move(source / "1", target / "1")
+                files.move(source / "1", target / "1")
                 finished = True
             except KeyboardInterrupt:
                 finished = False
-        checkpoint.Saver(source).close()
-        whole = [place for place in (source, target) if checkpoint.saved_steps(place)]
+        saving.Saver(source).close()
+        whole = [place for place in (source, target) if files.saved_steps(place)]
         assert whole
         for place in whole:
             export(place)

@@ -4,7 +4,7 @@ import pytest
 
 import llm
 from llm import storage
-from llm.experiment.run import Run
+from llm.training.run_dir import Run
 
 pytestmark = pytest.mark.storage
 

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from llm import UserError, storage
-from llm.data import files
-from llm.data.cache import BlockCache
+from llm.data import block_cache
+from llm.data.block_cache import BlockCache
 from llm.data.corpus import Corpus, open_all
-from llm.data.prepare import prepare
 from llm.errors import Fault
+from llm.prepare.job import prepare
 from llm.tokenizer import load_tokenizer
+from testing.synthetic import Strings, prepare_texts
 from tests.helpers import stories
 from tools import bench_data
-from tools.synthetic import Strings, prepare_texts
 
 pytestmark = pytest.mark.storage
 
@@ -144,7 +144,7 @@ def test_a_killed_preparation_is_unfinished_and_can_be_run_again(url, traffic, t
 
 def test_of_two_preparations_one_is_kept(url, monkeypatch):
     """The earlier where there is a lease, and on S3 the later."""
-    monkeypatch.setattr("llm.lock.stores.BucketStore.renew_seconds", 0.5)
+    monkeypatch.setattr("llm.lock.lease.BucketStore.renew_seconds", 0.5)
 
     def overtaken():
         prepare_texts(["later"], BYTES, storage.resolve(url))
@@ -169,7 +169,7 @@ def test_each_block_is_fetched_once(url, local, traffic):
     traffic.reset()
     for start in np.random.default_rng(0).permutation(range(0, local.train_tokens - 129, 128)).tolist():
         assert (corpus.read_train(start, start + 129) == local.read_train(start, start + 129)).all()
-    blocks = sum(-(-shard.tokens // files.FETCHED_TOKENS) for shard in local.manifest.shards)
+    blocks = sum(-(-shard.tokens // block_cache.FETCHED_TOKENS) for shard in local.manifest.shards)
     assert (len(shard_reads(traffic)), len(traffic.requests)) == (blocks, blocks + 2)  # and 2 of checksums
 
 

@@ -6,11 +6,12 @@ import uuid
 import pytest
 
 import llm
-from llm import UserError, checkpoint, lock, storage
+from llm import UserError, lock, storage
+from llm.checkpoint import files
 from llm.errors import Fault
-from llm.lock import lease, stores
+from llm.lock import lease
+from tests.distributed.locks import ask, expiring, forbid_waiting, holder, hurry
 from tests.helpers import metrics
-from tests.hosts.locks import ask, expiring, forbid_waiting, holder, hurry
 
 pytestmark = pytest.mark.storage
 
@@ -22,7 +23,7 @@ def run(gcs, monkeypatch):
 
 
 def store(run):
-    return stores.BucketStore(run / ".lock.lease")
+    return lease.BucketStore(run / ".lock.lease")
 
 
 def test_a_repeated_command_is_refused_and_writes_nothing(cli, recipe, trained, run, traffic):
@@ -77,12 +78,12 @@ def test_each_write_is_conditional(run):
 
 
 def test_a_write_whose_answer_is_lost_does_not_lose_the_lease(run, monkeypatch):
-    upload = stores.BucketStore._upload
+    upload = lease.BucketStore._upload
     # As when gcsfs sends it again, and meets the generation that its first attempt has made.
-    monkeypatch.setattr(stores.BucketStore, "_upload", lambda *a, **k: upload(*a, **k) and upload(*a, **k))
+    monkeypatch.setattr(lease.BucketStore, "_upload", lambda *a, **k: upload(*a, **k) and upload(*a, **k))
     monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)
     with lock.holding(run, "") as check:
-        monkeypatch.setattr(stores.BucketStore, "renew_seconds", 0)
+        monkeypatch.setattr(lease.BucketStore, "renew_seconds", 0)
         check()
         assert lease.Holder.of(store(run).read()).renewals == 1
 
@@ -104,5 +105,5 @@ def test_a_trainer_stops_when_another_has_taken_its_run(recipe, run):
 
     with pytest.raises(UserError, match="has taken over"):
         llm.train(llm.load_recipe(recipe), run, on_log=take_over)
-    assert max(checkpoint.saved_steps(run / "checkpoints"), default=0) <= 4
+    assert max(files.saved_steps(run / "checkpoints"), default=0) <= 4
     assert max((line["step"] for line in metrics(run)), default=0) <= 4

@@ -3,10 +3,11 @@ import uuid
 import pytest
 
 import llm
-from llm import checkpoint, storage
+from llm import storage
+from llm.checkpoint import files
+from testing.hosts import Hosts
 from tests.helpers import metrics, reproducible
 from tests.test_stored import STORED
-from tools.hosts import Hosts
 
 pytestmark = pytest.mark.storage
 
@@ -17,7 +18,7 @@ def run(gcs):
 
 
 def saved(run):
-    return checkpoint.saved_steps(run / "checkpoints")
+    return files.saved_steps(run / "checkpoints")
 
 
 def test_a_run_in_a_bucket_resumes_recovers_and_is_a_model(cli, recipe, trained, run, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from llm import UserError, storage
 from llm.errors import Fault
-from llm.readers import open_inputs
+from llm.readers.inputs import open_inputs
 
 pytestmark = pytest.mark.storage
 

@@ -4,9 +4,9 @@ import pytest
 
 import llm
 from llm import storage
-from llm.experiment import tracking
-from llm.experiment.run import Run
-from tests.experiment.test_tracking import LINES, lines, stored
+from llm.training import tracking
+from llm.training.run_dir import Run
+from tests.training.test_tracking import LINES, lines, stored
 
 pytestmark = pytest.mark.storage
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llm.config.training import FaultConfig
 from llm.errors import Diverged
-from llm.training.config import FaultConfig
 from llm.training.divergence import DivergenceMonitor, Health, rewind_target
 
 UNTRAINED = 10.0
@@ -96,12 +96,12 @@ def regressing(generator, steps, batch):
     return ((labels * np.linspace(1, 0.2, steps)[:, None]) ** 2).mean(1), (labels**2).max()
 
 
-def mixing(generator, steps, batch):
+def mixture(generator, steps, batch):
     easy = generator.random((steps, batch)) < 0.4
     return (np.where(easy, 0.8, 5) * generator.lognormal(0, 0.2, easy.shape)).mean(1), UNTRAINED
 
 
-@pytest.mark.parametrize("kind", [classifying, regressing, mixing])
+@pytest.mark.parametrize("kind", [classifying, regressing, mixture])
 @pytest.mark.parametrize("batch", [1, 2, 8, 32])
 @pytest.mark.parametrize("rewinds", [0, 1])
 def test_noise_is_no_divergence(kind, batch, rewinds):

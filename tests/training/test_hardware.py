@@ -2,15 +2,15 @@
 
 import pytest
 
-from llm.planning.target import parse_target
-from llm.training import hardware
+from llm.distributed import chips
+from llm.planning.targets import parse_target
 
 
 @pytest.mark.parametrize("name", ["v4", "v5e", "v5p", "v6e", "tpu7x"])
 def test_a_tpu_s_figures_are_those_that_jax_has(name):
     from jax._src.pallas.mosaic import tpu_info
 
-    chip = hardware.CHIPS[name]
+    chip = chips.CHIPS[name]
     (version,) = {tpu_info.chip_version_from_device_kind(kind) for kind in chip.kinds}
     cores = 2 if name in ("v4", "v5p") else 1
     core = tpu_info.get_tpu_info_for_chip(version, cores)
@@ -19,7 +19,7 @@ def test_a_tpu_s_figures_are_those_that_jax_has(name):
 
 
 def test_no_kind_names_two_chips():
-    assert all(hardware.chip_of(kind) is chip for chip in hardware.CHIPS.values() for kind in chip.kinds)
+    assert all(chips.chip_of(kind) is chip for chip in chips.CHIPS.values() for kind in chip.kinds)
 
 
 @pytest.mark.parametrize(

@@ -10,19 +10,19 @@ from concurrent.futures import Future
 import pytest
 
 import llm
-from llm import checkpoint
-from llm.training import trainer
+from llm.checkpoint import files
+from llm.training import device_loader, validation
 from tests.helpers import metrics, reproducible, thorough
 
 # No `if __name__ == "__main__"`. Once the workers have made some steps, it names them and waits for a line.
 SCRIPT = """
 import sys, time
 import llm
-from llm.experiment import work
+from llm.training import spec
 
 print("started", flush=True)
-loaders, served, make = [], [], work.data_loader
-work.data_loader = lambda inputs: loaders.append(make(inputs)) or loaders[0]
+loaders, served, make = [], [], spec.data_loader
+spec.data_loader = lambda inputs: loaders.append(make(inputs)) or loaders[0]
 
 def on_log(record):
     if loaders[0].starting:
@@ -74,7 +74,7 @@ def test_a_signal_to_the_group_saves_and_the_run_resumes_without_workers(script,
     assert process.communicate("\n", timeout=300)[0] == ""
     assert process.returncode == 75
     assert not any(map(is_running, workers))
-    assert checkpoint.saved_steps(run / "checkpoints") == [metrics(run)[-1]["step"]]
+    assert files.saved_steps(run / "checkpoints") == [metrics(run)[-1]["step"]]
     for folder in (run, tmp_path / "unbroken"):
         llm.train(llm.load_recipe(recipe, [*LONG, "data.workers=0"]), folder)
     assert reproducible(run) == reproducible(tmp_path / "unbroken")
@@ -95,7 +95,7 @@ def test_workers_end_with_a_trainer_that_is_killed(script):
 
 @pytest.mark.parametrize("devices_finish_first", [True, False])
 def test_a_wait_counts_only_once_the_devices_are_idle(monkeypatch, devices_finish_first):
-    future, now, fed = Future(), [0], trainer.Fed(1, None, 0.0, 0)
+    future, now, fed = Future(), [0], device_loader.DeviceBatch(1, None, 0.0, 0)
 
     def devices_busy():
         now[0] += 1
@@ -109,21 +109,21 @@ def test_a_wait_counts_only_once_the_devices_are_idle(monkeypatch, devices_finis
             return now[0]
         return now[0] + 3
 
-    monkeypatch.setattr(trainer, "time", type("Clock", (), {"perf_counter": clock}))
-    assert trainer._awaited(future, devices_busy).data_wait == (3 if devices_finish_first else 0)
+    monkeypatch.setattr(device_loader, "time", type("Clock", (), {"perf_counter": clock}))
+    assert device_loader._wait_for(future, devices_busy).data_wait == (3 if devices_finish_first else 0)
     assert now == [10 if devices_finish_first else 5]
 
 
 def test_waits_are_logged_and_flops_are_not_counted_without_a_peak(recipe, tmp_path, monkeypatch):
-    feed, flops = trainer.Trainer.feed, {}
+    load, flops = device_loader.DeviceLoader.load, {}
 
-    def feed_that_waited(self, step):
-        fed = feed(self, step)
+    def load_that_waited(self, step):
+        fed = load(self, step)
         flops[step] = fed.flops
         return fed._replace(data_wait=1e6)
 
-    monkeypatch.setattr(trainer, "_awaited", lambda future, _: future.result())
-    monkeypatch.setattr(trainer.Trainer, "feed", feed_that_waited)
+    monkeypatch.setattr(device_loader, "_wait_for", lambda future, _: future.result())
+    monkeypatch.setattr(device_loader.DeviceLoader, "load", load_that_waited)
     llm.train(llm.load_recipe(recipe, ["eval.every=0"]), tmp_path, until=2)
     waits = [line["data_wait_fraction"] * 8 * 32 / line["tokens_per_second"] for line in metrics(tmp_path)]
     assert sum(waits) == pytest.approx(2e6)
@@ -134,6 +134,6 @@ def test_an_evaluation_step_that_cannot_compile_fails_before_the_first_step(reci
     def broken(*_):
         raise NotImplementedError
 
-    monkeypatch.setattr(trainer, "eval_step", broken)
+    monkeypatch.setattr(validation, "eval_step", broken)
     with pytest.raises(NotImplementedError):
         llm.train(llm.load_recipe(recipe), tmp_path, on_log=lambda _: pytest.fail("took a step"))

@@ -8,9 +8,10 @@ import numpy as np
 import optax
 import pytest
 
-from llm.model import transformer, weights
+from llm.config.training import OptimizerConfig
+from llm.model import params, transformer
+from llm.model import params as model_params
 from llm.training import optimizer
-from llm.training.config import OptimizerConfig
 from tests.helpers import assert_trees_close, model_config, random_params
 
 CONFIG = model_config("gpt", width=128, vocab_size=130, decoder={"layers": 2, "heads": 4, "mlp_width": 160})
@@ -63,14 +64,14 @@ def uncorrected():
 def test_three_updates_equal_optax(settings, reference):
     config = OptimizerConfig(**{"learning_rate": 1, "clip_norm": None, **settings})
     reference = optax.chain(optax.clip_by_global_norm(config.clip_norm or math.inf), reference)
-    roles, ours = weights.roles(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    param_infos, ours = params.param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
     # Layers of different sizes, so that a statistic taken over all of them would show.
     ours["decoder"]["layers"] = jax.tree.map(
         lambda x: (x.T * np.float32([1, 3])).T, ours["decoder"]["layers"]
     )
-    state, theirs = optimizer.init(config, roles, ours), unstacked(ours)
+    state, theirs = optimizer.init(config, param_infos, ours), unstacked(ours)
     update, their_update = (
-        jax.jit(functools.partial(optimizer.update, config, roles)),
+        jax.jit(functools.partial(optimizer.update, config, param_infos)),
         jax.jit(reference.update),
     )
     their_state = reference.init(theirs)
@@ -84,11 +85,11 @@ def test_three_updates_equal_optax(settings, reference):
 
 def test_muon_equals_its_polynomial_on_the_singular_values_and_adamw_elsewhere():
     settings = {"learning_rate": 1, "clip_norm": None, **ADAM}
-    roles, start = weights.roles(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    param_infos, start = model_params.param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
     gradients, results = [random_params(CONFIG, seed) for seed in (1, 2)], []
     for config in (OptimizerConfig(kind="muon", momentum=0.7, **settings), OptimizerConfig(**settings)):
-        params, state = start, optimizer.init(config, roles, start)
-        update = jax.jit(functools.partial(optimizer.update, config, roles))
+        params, state = start, optimizer.init(config, param_infos, start)
+        update = jax.jit(functools.partial(optimizer.update, config, param_infos))
         for grads in gradients:
             params, state, _ = update(params, state, grads, 0.1)
         results.append(unstacked(params))

@@ -6,9 +6,9 @@ import pytest
 
 from llm import load_recipe
 from llm.data.rows import Rows
-from llm.experiment.build import build_trainer
-from llm.experiment.feeding import make_feed
-from llm.training.schedule import Phase
+from llm.data.schedule import Phase
+from llm.training.build import build_trainer
+from llm.training.inputs import make_collator
 from tests.helpers import assert_trees_close, fresh_train_state, mesh, thorough
 
 SMALL = ["model.vocab_size=401", "model.width=16", "data.seq_len=32", "optimizer.kind=adamw"]
@@ -23,16 +23,16 @@ def rows(positions):
 def first_step(name, overrides, devices, real):
     """The results, Adam's moments, which hold the gradients, and the FLOPs."""
     recipe = load_recipe(f"{name}-tiny", [*SMALL, *overrides])
-    feed = make_feed(recipe, {})
+    collator = make_collator(recipe, {})
 
     def fitted(positions):
-        whole, width = rows(positions), feed.shape.width
+        whole, width = rows(positions), collator.shape.width
         return whole._replace(ids=whole.ids[:, :width], others=whole.others[:, : 2 * width])
 
     with jax.set_mesh(devices):
-        trainer = build_trainer(recipe, feed, fitted, devices)
-        trainer.timeline.phases = [Phase(1, 0, real)]
-        fed = trainer.feed(1)
+        trainer = build_trainer(recipe, collator, fitted, devices)
+        trainer.loader.batch_schedule.phases = [Phase(1, 0, real)]
+        fed = trainer.loader.load(1)
         state, results = trainer.compile(1)(fresh_train_state(trainer), fed.inputs)
         return jax.device_get((results, state[1])), fed.flops
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import load_recipe
-from llm.experiment.recipe import timeline
-from llm.training.config import ScheduleConfig, TrainConfig
-from llm.training.schedule import Timeline, rate_factor
+from llm.config.training import ScheduleConfig, TrainConfig
+from llm.data.schedule import BatchSchedule, batch_schedule
+from llm.training.schedule import rate_factor
 
 
 @given(
@@ -17,7 +17,7 @@ from llm.training.schedule import Timeline, rate_factor
 )
 def test_the_timeline_equals_stepping_through_the_ramp(unit, full, start, ramp_tokens, tokens):
     ramp = {"start": start, "tokens": ramp_tokens, "granularity": unit}
-    steps = Timeline(TrainConfig(tokens=tokens, batch_size=full, ramp=ramp), seq_len=4)
+    steps = BatchSchedule(TrainConfig(tokens=tokens, batch_size=full, ramp=ramp), seq_len=4)
     step = row = 0
     while row * 4 < tokens:
         ideal = start + max(0, full - start) * row * 4 // ramp_tokens
@@ -33,7 +33,7 @@ def test_the_timeline_equals_stepping_through_the_ramp(unit, full, start, ramp_t
 def test_no_microbatch_changes_a_ramp(start, first):
     for microbatch in (None, 1, 12, 96):
         ramp = {"start": start, "tokens": 160}
-        steps = Timeline(
+        steps = BatchSchedule(
             TrainConfig(steps=9, batch_size=96, microbatch_size=microbatch, ramp=ramp), seq_len=1
         )
         assert [len(steps.rows(step)) for step in (1, 2, 3)] == first
@@ -41,7 +41,7 @@ def test_no_microbatch_changes_a_ramp(start, first):
 
 def test_gpt_3_s_batch_and_learning_rate():
     recipe = load_recipe("gpt3-175b")
-    steps = timeline(recipe)
+    steps = batch_schedule(recipe)
     full = steps.phases[-1]
     assert (len(steps.rows(1)) * 2048, full.batch_size) == (32768, 1536)
     assert full.first_row * 2048 == pytest.approx(12e9, rel=1e-3)
@@ -61,13 +61,16 @@ def test_gpt_3_s_batch_and_learning_rate():
 )
 def test_learning_rates_follow_the_papers_formulas(name, paper):
     recipe, steps = load_recipe(name), (1, 100, 4000, 10_000, 10_001, 90_000)
-    ours = [recipe.optimizer.learning_rate * rate_factor(recipe.schedule, timeline(recipe), n) for n in steps]
+    ours = [
+        recipe.optimizer.learning_rate * rate_factor(recipe.schedule, batch_schedule(recipe), n)
+        for n in steps
+    ]
     assert ours == pytest.approx([paper(step) for step in steps], rel=2e-3)
 
 
 def test_stages_follow_each_other_without_a_gap():
     config = TrainConfig(steps=9, batch_size=8, microbatch_size=4, stages=[[2, 20], [4, 21], [6, 60]])
-    steps = Timeline(config, seq_len=4)
+    steps = BatchSchedule(config, seq_len=4)
     assert [len(steps.rows(step)) for step in range(1, 8)] == [2, 2, 2, 6, 6, 8, 8]
     assert [row for step in range(1, 8) for row in steps.rows(step)] == list(range(34))
 
@@ -85,5 +88,5 @@ def test_stages_follow_each_other_without_a_gap():
 )
 def test_shapes(settings, expected):
     config = ScheduleConfig(**{"warmup_fraction": 0.1, "final_fraction": 0, **settings})
-    steps = Timeline(TrainConfig(steps=100, batch_size=1), seq_len=1)
+    steps = BatchSchedule(TrainConfig(steps=100, batch_size=1), seq_len=1)
     assert [rate_factor(config, steps, step) for step in (5, 10, 40, 70, 100)] == pytest.approx(expected)

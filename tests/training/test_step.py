@@ -7,11 +7,12 @@ import pytest
 from llm import load_recipe
 from llm.data.packing import validation_rows
 from llm.data.rows import PADDING, Rows, RowShape
-from llm.experiment.build import build_trainer
-from llm.experiment.feeding import make_feed
+from llm.distributed import chips
 from llm.tokenizer import load_tokenizer
-from llm.training import hardware
-from llm.training.throughput import Throughput
+from llm.training.build import build_trainer
+from llm.training.inputs import make_collator
+from llm.training.metrics import Throughput
+from llm.training.validation import ValidationLoss
 from tests.helpers import assert_trees_close, fresh_train_state, mesh, take_steps
 
 EOS = load_tokenizer("bytes").eos
@@ -30,7 +31,7 @@ def rows(positions):
 
 def trainer_for(name, devices, *overrides):
     recipe = load_recipe(name, [*SMALL, *overrides])
-    return build_trainer(recipe, make_feed(recipe, {}), rows, devices)
+    return build_trainer(recipe, make_collator(recipe, {}), rows, devices)
 
 
 def train(name, sizes, *overrides, steps=3):
@@ -71,7 +72,7 @@ def test_state_is_born_sharded_stays_so_and_is_donated():
     with jax.set_mesh(devices := mesh(1, 2, 2)):
         trainer = trainer_for("gpt-tiny", devices)
         born = fresh_train_state(trainer)
-        after, _ = trainer.compile(1)(born, trainer.feed(1).inputs)
+        after, _ = trainer.compile(1)(born, trainer.loader.load(1).inputs)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(born))
     for state in (born, after):
         matrices = [
@@ -85,7 +86,7 @@ def test_state_is_born_sharded_stays_so_and_is_donated():
 def test_dropout_differs_by_step_and_is_off_in_evaluation(kind):
     with jax.set_mesh(devices := mesh()):
         trainer = trainer_for("gpt-tiny", devices, f"train.{kind}=0.3", "objective.z_loss=0")
-        step, inputs = trainer.compile(1), trainer.feed(1).inputs._replace(learning_rate=np.float32(0))
+        step, inputs = trainer.compile(1), trainer.loader.load(1).inputs._replace(learning_rate=np.float32(0))
         state, losses = fresh_train_state(trainer), []
         for number in (1, 2, 1):
             state, results = step(state, inputs._replace(step=np.uint32(number)))
@@ -93,7 +94,9 @@ def test_dropout_differs_by_step_and_is_off_in_evaluation(kind):
         assert losses[0] == losses[2] != losses[1]
         plain = trainer_for("gpt-tiny", devices)
         held_out = {"a": (rows(range(8)), 1.0)}
-        assert trainer.evaluate(state.params, held_out) == plain.evaluate(state.params, held_out)
+        assert ValidationLoss(trainer, held_out)(state.params) == ValidationLoss(plain, held_out)(
+            state.params
+        )
 
 
 @pytest.mark.parametrize("documents", ["true", "false"])
@@ -102,7 +105,7 @@ def test_a_uniform_model_s_validation_loss_ignores_padding_of_rows_and_vocabular
         trainer = trainer_for("gpt-tiny", devices, f"data.mask_documents={documents}")
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.abstract_state.params)
         held_out = Rows.of(validation_rows(np.arange(150) % 101, EOS, RowShape(16, 1)))
-        results = trainer.evaluate(params, {"a": (held_out, 600.0)})
+        results = ValidationLoss(trainer, {"a": (held_out, 600.0)})(params)
     assert results == pytest.approx(
         {"eval/a/loss": math.log(401), "eval/a/bits_per_byte": math.log2(401) / 4}
     )
@@ -110,9 +113,7 @@ def test_a_uniform_model_s_validation_loss_ignores_padding_of_rows_and_vocabular
 
 def test_rates_leave_out_pauses(monkeypatch):
     clock = iter([0, 2, 2, 100, 103, 103])
-    monkeypatch.setattr(
-        "llm.training.throughput.time", type("Clock", (), {"perf_counter": lambda: next(clock)})
-    )
+    monkeypatch.setattr("llm.training.metrics.time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     throughput = Throughput(peak=100.0)
     throughput.count(tokens=10, flops=100)
     throughput.resume()
@@ -140,4 +141,4 @@ def test_rates_leave_out_pauses(monkeypatch):
     ],
 )
 def test_peaks(kind, peak):
-    assert hardware.peak_flops(kind) == peak
+    assert chips.peak_flops(kind) == peak

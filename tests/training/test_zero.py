@@ -10,13 +10,14 @@ import optax
 import pytest
 
 import llm
-from llm import Objective, load_recipe, sharding
-from llm.experiment.build import build_trainer
-from llm.experiment.feeding import make_feed
+from llm import Objective, load_recipe
+from llm.distributed import sharding
 from llm.training import optimizer, zero
+from llm.training.build import build_trainer
+from llm.training.inputs import make_collator
 from llm.types import Losses, Mean
+from testing.collectives import collectives
 from tests.helpers import assert_trees_close, mesh, metrics, thorough
-from tools.collectives import collectives
 
 SMALL = "model.vocab_size=401 model.width=32 data.seq_len=32 train.batch_size=8 train.microbatch_size=4"
 SMALL += " execution.layers=scan optimizer={kind:adamw,beta1:0,clip_norm:null}"
@@ -36,15 +37,15 @@ class Contrastive(Objective):
 def trainer_for(recipe, devices, custom=None):
     name, *overrides = recipe.split()
     recipe = load_recipe(name, [each.replace(":", ": ") for each in (*SMALL.split(), *overrides)])
-    feed = make_feed(recipe, {})
+    collator = make_collator(recipe, {})
 
     def rows(positions):
-        example = feed.example(len(positions))
+        example = collator.example(len(positions))
         draws = np.stack([np.random.default_rng(n).random(example.ids.shape[1]) for n in positions])
-        text = np.where(draws < 0.06, feed.vocabulary.eos, feed.vocabulary.random(draws))
+        text = np.where(draws < 0.06, collator.vocabulary.eos, collator.vocabulary.random(draws))
         return example._replace(ids=text.astype(np.int32))
 
-    return build_trainer(recipe, feed, rows, devices, custom)
+    return build_trainer(recipe, collator, rows, devices, custom)
 
 
 def one_step(recipe, devices, custom=None):
@@ -59,7 +60,7 @@ def one_step(recipe, devices, custom=None):
         trainer = trainer_for(recipe, devices, custom)
         compiled = trainer.compile(1)
         state, results = compiled(
-            jax.tree.map_with_path(draw, trainer.abstract_state), trainer.feed(1).inputs
+            jax.tree.map_with_path(draw, trainer.abstract_state), trainer.loader.load(1).inputs
         )
         return jax.device_get((results, state.optimizer["mu"])), compiled.as_text()
 
@@ -107,7 +108,7 @@ def test_the_gathered_copy_rounds_only_what_the_model_would(name):
             lambda x: generator.normal(size=x.shape).astype(x.dtype), objective.shapes(None)
         )
         rounded = jax.tree.map(lambda x, dtype: x.astype(dtype).astype(x.dtype), params, objective.dtypes())
-        batch = objective.batch(trainer.rows(range(2)))
+        batch = objective.batch(trainer.loader.read(range(2)))
         loss = jax.jit(lambda params: objective.loss(params, batch, None))
         assert_trees_close(loss(rounded), loss(params), 0)
     assert objective.dtypes()["backbone"]["embedding"]["embedding"] == jnp.bfloat16
@@ -128,7 +129,10 @@ def test_muon_on_a_mesh_equals_one_device_s_and_trades_each_matrix_once(layers, 
                 like.params,
             )
             update = functools.partial(
-                optimizer.update, trainer.optimizer, objective.roles(), like=zero.described(objective)
+                optimizer.update,
+                trainer.recipe.optimizer,
+                objective.param_infos(),
+                like=zero.described(objective),
             )
             compiled = jax.jit(update).lower(*zeros, grads, 1.0).compile()
             return jax.device_get(compiled(*zeros, grads, 1.0)), collectives(compiled.as_text())

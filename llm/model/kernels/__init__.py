@@ -9,23 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from llm import sharding
-from llm.model.kernels.flash import triton
-from llm.model.kernels.gpu import cudnn, cudnn_packed
-from llm.model.kernels.plain import blocked, reference
-from llm.model.kernels.scoring import Scoring
-from llm.model.kernels.tpu import splash
+from llm.distributed import sharding
+from llm.model.kernels.cudnn import cudnn_attention, cudnn_packed_attention
+from llm.model.kernels.flash import triton_attention
+from llm.model.kernels.params import AttentionParams
+from llm.model.kernels.reference import blocked_attention, reference_attention
+from llm.model.kernels.splash import splash_attention
 from llm.model.mask import Mask
 
-KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array, Mask, Scoring], jax.Array]] = {
-    "reference": reference,
-    "blocked": blocked,
-    "cudnn": cudnn,
-    "cudnn_packed": cudnn_packed,
-    "triton": triton,
-    "splash": splash,
+KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array, Mask, AttentionParams], jax.Array]] = {
+    "reference": reference_attention,
+    "blocked": blocked_attention,
+    "cudnn": cudnn_attention,
+    "cudnn_packed": cudnn_packed_attention,
+    "triton": triton_attention,
+    "splash": splash_attention,
 }
-_SPLIT = {"B": "batch", "H": "attending_heads"}  # of a `Scoring`'s axes, inside a kernel
+_SPLIT = {"B": "batch", "H": "attending_heads"}  # of a `AttentionParams`'s axes, inside a kernel
 _SPLIT_OUTSIDE = {"B": "batch", "H": "heads", "T": "length"}
 _calls: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("calls", default=None)
 
@@ -47,20 +47,20 @@ def attend(
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: Scoring | None = None,
+    scoring: AttentionParams | None = None,
 ) -> jax.Array:
     """Runs a kernel on each device's rows and heads.
 
     Devices that share a row trade their parts of its length for parts of its heads (Jacobs et al. 2023).
     So a kernel sees whole rows: its causal order and window stay static, and all devices have equal work.
     """
-    scoring = scoring or Scoring(q_BTHK.shape[-1] ** -0.5)
+    scoring = scoring or AttentionParams(q_BTHK.shape[-1] ** -0.5)
     if mask.window is not None and mask.window >= k_BSGK.shape[1]:
         mask = mask.replace(window=None)
     if (calls := _calls.get()) is not None:
         calls.append((q_BTHK.shape, k_BSGK.shape, mask, scoring))
-    H, parts = q_BTHK.shape[2], sharding.ways("attending_heads")
-    if sharding.ways("length") > 1 and H % parts:
+    H, parts = q_BTHK.shape[2], sharding.shard_count("attending_heads")
+    if sharding.shard_count("length") > 1 and H % parts:
         k_BSGK, v_BSGK = (jnp.repeat(x, H // x.shape[2], axis=2) for x in (k_BSGK, v_BSGK))
         q_BTHK, k_BSGK, v_BSGK = (sharding.padded(x, 2, parts) for x in (q_BTHK, k_BSGK, v_BSGK))
         q_BTHK = sharding.constrain(q_BTHK, "batch", "length", "heads", None)

@@ -1,30 +1,53 @@
-"""An attention kernel against the float32 reference, in values and gradients, on random numbers."""
+"""An attention kernel against the float32 reference, in values and gradients, on random numbers.
 
+The start-up check: on an accelerator, a kernel runs only once it has equalled the reference there.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
+import hashlib
+import importlib.metadata
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
-from llm import sharding
+from llm import storage
+from llm.config.model import Execution, Heads
+from llm.distributed import hosts, sharding
+from llm.distributed.watchdog import heartbeat
+from llm.errors import UserError
 from llm.model import dropout, kernels
-from llm.model.config import Execution, Heads
-from llm.model.kernels import plain
-from llm.model.kernels.scoring import Scoring, axes_of
+from llm.model.kernels.params import AttentionParams, axes_of
+from llm.model.kernels.reference import MOST_PAIRS, query_chunked, reference_attention
+from llm.model.kernels.splash import FUSED_KEYS, LANES
 from llm.model.layers import matmul_precision
 from llm.model.mask import Mask
 from llm.model.remat import checkpointed
+
+log = logging.getLogger(__name__)
+
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}  # of |ours - reference| / |reference|
 _NARROW = 3  # a key too many is lost in bfloat16's rounding in a wide window, but not in this one
 _LAYERS = 2
 _FLOOR = 1e-3  # a gradient with a smaller root mean square, as with a window of one key, is only rounding
 _SPLIT = {"B": "batch", "H": "heads", "G": "kv_heads"}
-# The arrays of a `Scoring` that have gradients.
+# The arrays of a `AttentionParams` that have gradients.
 _TERMS = ("bias_BHTS", "distance_queries_BTHK", "distance_keys_RHK", "same_type_BHT", "other_type_BHT")
+
+_LONGEST = FUSED_KEYS + 1024  # no kernel takes a longer sequence in another way
+_LIBRARIES = ("jax", "libtpu", "nvidia-cu", "triton")  # how the names of those that matter begin
+_SETTINGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+CompilerOptions = Callable[[Mesh, Execution], Any]
 
 
 class Case(NamedTuple):
@@ -34,11 +57,11 @@ class Case(NamedTuple):
     queries: int
     keys: int
     mask: Mask
-    scoring: Scoring
+    scoring: AttentionParams
 
     def __str__(self) -> str:
         mask, scoring = self.mask, self.scoring
-        kind = "causal" if mask.causal else "cross" if mask.crossing else "full"
+        kind = "causal" if mask.causal else "cross" if mask.is_cross else "full"
         features = {
             "segments": mask.key_segments,
             "ranks": mask.key_ranks,
@@ -66,8 +89,11 @@ def every_kind(length: int, heads: Heads) -> dict[str, Case]:
     """Between them, these have all that a recipe can ask for."""
     yes: Any = True
     documents, ranked = Mask(yes, yes), Mask(yes, yes, yes, yes, causal=False)
-    both_ways, crossing = documents.replace(causal=False), Mask(causal=False, crossing=True)
-    plain, dropping = Scoring(1.0), Scoring(1.0, dropout=0.1, query_seeds_BHT=yes, key_seeds_S=yes)
+    both_ways, is_cross = documents.replace(causal=False), Mask(causal=False, is_cross=True)
+    plain, dropping = (
+        AttentionParams(1.0),
+        AttentionParams(1.0, dropout=0.1, query_seeds_BHT=yes, key_seeds_S=yes),
+    )
     distances = dict.fromkeys(("distance_queries_BTHK", "distance_keys_RHK", "farthest_"), yes)
     positions = dict.fromkeys(("query_positions_BT", "key_positions_BS"), yes)
     types = dict.fromkeys(("same_type_BHT", "other_type_BHT", "query_types_BT", "key_types_BS"), yes)
@@ -79,8 +105,8 @@ def every_kind(length: int, heads: Heads) -> dict[str, Case]:
         "bidirectional": (Mask(causal=False), plain),
         "bidirectional, dropout": (Mask(causal=False), dropping),
         "bidirectional, documents": (both_ways, plain),
-        "cross": (crossing, plain),
-        "cross, packed pairs": (both_ways.replace(crossing=True), plain),
+        "cross": (is_cross, plain),
+        "cross, packed pairs": (both_ways.replace(is_cross=True), plain),
         "prefix": (ranked, plain),
         "shared bias": (Mask(), plain.replace(bias_BHTS=yes)),
         "shared bias, documents": (both_ways, plain.replace(bias_BHTS=yes)),
@@ -88,15 +114,15 @@ def every_kind(length: int, heads: Heads) -> dict[str, Case]:
         "relative": (Mask(), plain.replace(**distances)),
         "relative, bidirectional": (both_ways, plain.replace(**distances)),
         "relative, dropout": (documents.replace(window=length // 2), dropping.replace(**distances)),
-        "permuted": (ranked.replace(crossing=True), dropping.replace(**distances, **positions, **types)),
+        "permuted": (ranked.replace(is_cross=True), dropping.replace(**distances, **positions, **types)),
     }
     return {
-        name: Case(heads, length // 2 if mask.crossing else length, length, mask, scoring)
+        name: Case(heads, length // 2 if mask.is_cross else length, length, mask, scoring)
         for name, (mask, scoring) in kinds.items()
     }
 
 
-def error(
+def relative_error(
     execution: Execution, case: Case, rows: int = 2, gradients: bool = True, options: Any = None
 ) -> float:
     """The worst relative error of any sequence, on the current mesh. `options` are the compiler's.
@@ -115,7 +141,7 @@ def error(
 
     def reference(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
         """It leaves the split over devices to the compiler, and so checks that of `kernels.attend`."""
-        attend = plain.in_turns if case.queries * case.keys > plain.MOST_PAIRS else plain.reference
+        attend = query_chunked if case.queries * case.keys > MOST_PAIRS else reference_attention
         return jax.lax.map(lambda own: attend(*_arguments(case, mask, own)), arrays)
 
     def compare(mask: Mask, key: jax.Array) -> jax.Array:
@@ -148,10 +174,10 @@ def random_mask(case: Case, rows: int) -> Mask:
     ranks = generator.integers(4, size=(rows, S), dtype=np.int32)
     mask, own_T = case.mask, _own_keys(case)
     if mask.key_segments:
-        keys = np.maximum(1, segments) if mask.crossing else segments  # so some queries see nothing
+        keys = np.maximum(1, segments) if mask.is_cross else segments  # so some queries see nothing
         mask = mask.replace(query_segments=segments[:, own_T], key_segments=keys)
     if mask.key_ranks:
-        mask = mask.replace(query_ranks=ranks[:, own_T] - mask.crossing, key_ranks=ranks)
+        mask = mask.replace(query_ranks=ranks[:, own_T] - mask.is_cross, key_ranks=ranks)
     return mask
 
 
@@ -203,3 +229,104 @@ def _rms(x: jax.Array, name: str) -> jax.Array:
     """For each layer, and each sequence."""
     mean = functools.partial(jnp.mean, axis=tuple(range(2 if "_B" in name else 1, x.ndim)))
     return jnp.sqrt(mean(jnp.square(x)))
+
+
+def applies(device: Any) -> bool:
+    """Whether this is an accelerator that is really here. The tests cover CPUs."""
+    return device.platform != "cpu" and device.platform == jax.default_backend()
+
+
+def first_sound(
+    candidates: Sequence[Execution],
+    find_cases: Callable[[], list[Case]],
+    gradients: bool = True,
+    compiler_options: CompilerOptions | None = None,
+) -> Execution:
+    """The first whose attention kernel passes on every host. All hosts call it.
+
+    Each host uses one device of its own, so a kernel that fails cannot leave the others waiting.
+    """
+    mesh = Mesh(np.array(jax.local_devices()[:1]), ("data",), (AxisType.Auto,))
+    with jax.set_mesh(mesh):
+        cases = list(dict.fromkeys(map(_small, find_cases())))
+        for execution in candidates:
+            heartbeat(f"checking the {execution.attention} attention kernel")
+            options = compiler_options(mesh, execution) if compiler_options else None
+            problems = hosts.gather(_problem(execution, cases, gradients, options))
+            if not any(problems):
+                log.info("The %s attention kernel equals the float32 reference here.", execution.attention)
+                return execution
+            host, problem = next((host, problem) for host, problem in enumerate(problems) if problem)
+            where = f" on host {host}" if len(problems) > 1 else ""
+            failure = f"The {execution.attention} attention kernel failed its check{where}: {problem}."
+            if execution is not candidates[-1]:
+                log.warning("%s Trying the next best.", failure)
+    advice = "Use execution.attention=auto" if len(candidates) == 1 else "No kernel is left. Check the device"
+    raise UserError(
+        f"{failure} {advice}, or try other versions of jax and the device's libraries. "
+        f"To check again, delete {_folder()}."
+    )
+
+
+def _small(case: Case) -> Case:
+    """With two key/value heads at most. A long sequence is cut, and keeps what it has beyond whole tiles."""
+    H, G, K = case.heads
+    queries, keys = (min(n, _LONGEST + n % LANES) for n in (case.queries, case.keys))
+    return case._replace(heads=(H // G * min(G, 2), min(G, 2), K), queries=queries, keys=keys)
+
+
+def _problem(execution: Execution, cases: list[Case], gradients: bool, options: Any) -> str | None:
+    """What is wrong with the first case that fails. Verdicts are cached."""
+    settings = execution.model_dump(include={"attention", "dtype", "layers", "remat"})
+    for case in cases:
+        asked = [_environment(), settings, repr(case), gradients, options]
+        path = (
+            _folder() / f"{hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]}.json"
+        )
+        try:
+            problem = json.loads(path.read_bytes())["problem"]
+        except (OSError, ValueError, KeyError, TypeError):
+            problem = _run(execution, case, gradients, options)
+            if "out of memory" not in str(problem).lower():  # which says little about the kernel
+                with contextlib.suppress(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    storage.write(path, json.dumps({"problem": problem}).encode())
+        if problem:
+            return f"{problem} ({case})"
+    return None
+
+
+def _run(execution: Execution, case: Case, gradients: bool, options: Any) -> str | None:
+    limit = TOLERANCE[execution.dtype]
+    try:
+        error = relative_error(execution, case, gradients=gradients, options=options)
+    except Exception as failure:  # tracing, lowering, compiling and running each raise their own kinds
+        cause = str(failure).strip().partition("\n")[0][:300]
+        return f"it raised {type(failure).__name__}: {cause}"
+    return None if error <= limit else f"its relative error is {error:.2g}, where {limit:g} is allowed"
+
+
+def _folder() -> Path:
+    return storage.cache_folder("kernels")
+
+
+@functools.cache
+def _environment() -> dict[str, Any]:
+    """All that a verdict depends on, besides the case: the device, the libraries, and our own kernels."""
+    from jax._src.lib import cuda_versions  # a system's own cuDNN is no Python package
+
+    device, model = jax.local_devices()[0], Path(__file__).parents[1]
+    installed = {str(each.name).lower(): each for each in importlib.metadata.distributions()}
+    sources = [
+        *sorted(model.glob("kernels/*.py")),
+        model / "dropout.py",
+        model / "mask.py",
+        model / "remat.py",
+    ]
+    return {
+        "device": [device.device_kind, device.client.platform_version],
+        "cudnn": cuda_versions.cudnn_get_version() if cuda_versions and device.platform == "gpu" else None,
+        "libraries": {name: each.version for name, each in installed.items() if name.startswith(_LIBRARIES)},
+        "settings": [os.environ.get(name) for name in _SETTINGS],
+        "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
+    }

@@ -17,13 +17,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 
+from llm.distributed.sharding import on_cpu, padded
 from llm.model import dropout
-from llm.model.kernels import plain
-from llm.model.kernels.plain import HIDDEN
-from llm.model.kernels.scoring import Scoring, axes_of
+from llm.model.kernels.params import AttentionParams, axes_of
+from llm.model.kernels.reference import MASK_VALUE, TURN, block_size, causal_blocks, query_chunked
 from llm.model.mask import Mask
 from llm.model.remat import ATTENDED, keeps_attention
-from llm.sharding import on_cpu, padded
 
 HAS_BACKEND = find_spec("jax.experimental.pallas.triton") is not None  # jax 0.12 has removed it
 WIDEST_HEAD = 256
@@ -70,23 +69,23 @@ class _Settings:
     tiling: Tiling
 
 
-def triton(
-    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, scoring: Scoring
+def triton_attention(
+    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, scoring: AttentionParams
 ) -> jax.Array:
     """Relative positions become a bias for a block of queries at a time, which is never stored."""
     if not scoring.is_relative:
-        return flash(q_BTHK, k_BSGK, v_BSGK, mask, scoring)
-    attend = functools.partial(plain.in_turns, attend=flash)
-    size = plain.block_size(q_BTHK.shape[1], plain.TURN)
-    return plain.causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, scoring, attend, size, keeps_attention)
+        return flash_attention(q_BTHK, k_BSGK, v_BSGK, mask, scoring)
+    attend = functools.partial(query_chunked, attend=flash_attention)
+    size = block_size(q_BTHK.shape[1], TURN)
+    return causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, scoring, attend, size, keeps_attention)
 
 
-def flash(
+def flash_attention(
     q_BTHK: jax.Array,
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: Scoring,
+    scoring: AttentionParams,
     offset: int | jax.Array = 0,
 ) -> jax.Array:
     """Pads lengths to whole tiles, and heads to a power of two. The first query is at key `offset`."""
@@ -326,7 +325,9 @@ def _scores(settings: _Settings, refs: Arrays, tile: _Tile, q_TK: jax.Array, k_S
         conditions.append(jnp.equal(*tile.pair(refs["segments_BT"], refs["segments_BS"])))
     if "ranks_BT" in refs:
         conditions.append(jnp.greater_equal(*tile.pair(refs["ranks_BT"], refs["ranks_BS"])))
-    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, HIDDEN) if conditions else scores
+    return (
+        jnp.where(functools.reduce(jnp.logical_and, conditions), scores, MASK_VALUE) if conditions else scores
+    )
 
 
 def _dropping(settings: _Settings, refs: Arrays, tile: _Tile) -> Callable[[jax.Array], jax.Array]:
@@ -383,10 +384,10 @@ def _forward_kernel(settings: _Settings, inner: int, refs: Arrays, outputs: Arra
         return y_TK, new_largest_T, fading_T * total_T + weights_TS.sum(1)
 
     zeros_T = jnp.zeros(len(q_TK), jnp.float32)
-    start = jnp.zeros(q_TK.shape, jnp.float32), zeros_T + HIDDEN, zeros_T
+    start = jnp.zeros(q_TK.shape, jnp.float32), zeros_T + MASK_VALUE, zeros_T
     y_TK, largest_T, total_T = _loop(refs, inner, turn, start)
     # A query that sees nothing gives zeros, and its probabilities are 0 in the backward pass.
-    sees_T = largest_T > HIDDEN / 2
+    sees_T = largest_T > MASK_VALUE / 2
     factor_T = jnp.where(sees_T, 1 / (total_T * (1 - settings.dropout)), 0.0)
     outputs["y_BTHK"][...] = (y_TK * factor_T[:, None]).astype(q_TK.dtype)
     outputs["log_total_BHT"][...] = jnp.where(sees_T, largest_T + jnp.log2(total_T), 0.0)

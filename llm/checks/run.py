@@ -1,0 +1,238 @@
+"""Whether the slowest host makes a step's batch in less time than the devices take to use it.
+
+The rows that the run draws, counted against the recipe's weights.
+
+Whether a run could live in `--out`. Nothing that is already there is opened for writing.
+
+A run that stops and resumes twice must log what an unbroken one does.
+"""
+
+import collections
+import contextlib
+import itertools
+import math
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from llm import storage
+from llm.api import train
+from llm.checkpoint.files import saved_steps
+from llm.checks.setup import (
+    Outcome,
+    SetUp,
+    Unusable,
+    judged,
+    nearest,
+    scratch,
+    skipped,
+    together,
+)
+from llm.config.recipe import Recipe
+from llm.config.training import CheckpointConfig, EvalConfig, LogConfig
+from llm.data.dataset import corpus_sizes
+from llm.data.mixture import weights
+from llm.distributed import hosts
+from llm.errors import UserError
+from llm.training import run_dir
+from llm.training.layout.auto import check_fits
+from llm.training.metrics import Record
+from llm.training.run_dir import CHECKPOINTS
+from llm.training.spec import data_loader
+from llm.training.trainer import Trainer
+
+_STEPS, _SECONDS = 100, 20  # the loader is timed until it reaches either
+_REPEATS, _ENOUGH = 3, 2  # and a step likewise, in repeats and seconds
+
+_ROWS = 20_000  # counted after each change of weights
+_STAGES = 64  # of more, so many are counted, evenly spaced
+_NAMED = 4
+
+_STOPS = (2, 4)
+_COMPARED = ("step", "tokens", "learning_rate", "loss", "grad_norm")
+_GPU_LIMIT = 1e-2  # its kernels sum in no fixed order
+
+
+def check_loader(setup: SetUp) -> Outcome:
+    """A part of the step is faster than the whole. So it times ever more of it, until the loader wins."""
+    with jax.set_mesh(setup.mesh):
+        loading = max(hosts.gather(_loading(setup)))
+        for part, seconds in _parts_of_a_step(setup):
+            outcome = judged(
+                f"time to load {setup.recipe.train.batch_size} rows, against the time of {part}",
+                1000 * loading,
+                1000 * seconds,
+                "The devices will wait for rows. Move the corpora to faster storage or nearer the hosts, "
+                "give each host more cores, raise data.workers, or use more hosts.",
+                " ms",
+            )
+            if outcome.status == "passed":
+                break
+    return outcome
+
+
+def _trainer(setup: SetUp, recipe: Recipe) -> Trainer:
+    """At the full batch."""
+    return setup.trainer(recipe.replace(train=recipe.train.replace(ramp=None, stages=None)))
+
+
+def _loading(setup: SetUp) -> float:
+    """Seconds for each step's rows to be read, given their noise and put on the devices.
+
+    It counts from when the data loader has all the workers that a run could get.
+    """
+    trainer, workers = _trainer(setup, setup.shallow), data_loader(setup.inputs, at_once=True)
+    trainer.loader.workers = workers
+    if setup.inputs.dataset.remote:
+        trainer.loader.download = setup.inputs.dataset.prefetch
+    with contextlib.closing(trainer.loader.prefetch(range(1, sys.maxsize))) as batches:
+        next(batches)  # it opens the files, and fills the tokenizer's tables
+        deadline = time.perf_counter() + _SECONDS
+        while workers.starting and time.perf_counter() < deadline:
+            next(batches)
+        started, steps = time.perf_counter(), 0
+        for fed in itertools.islice(batches, _STEPS):
+            jax.block_until_ready(fed.inputs)
+            steps += 1
+            if (seconds := time.perf_counter() - started) > _SECONDS:
+                break
+    return seconds / steps
+
+
+def _parts_of_a_step(setup: SetUp) -> Iterator[tuple[str, float]]:
+    train, whole = setup.recipe.train, setup.recipe.model
+    microbatches = train.batch_size // train.microbatch
+    for model in dict.fromkeys([setup.shallow.model, whole]):
+        trainer = _trainer(setup, setup.recipe.replace(model=model))
+        inputs = trainer.loader.load(1).inputs
+        count = jax.jit(jax.numpy.int32, out_shardings=inputs.step.sharding)
+        step = trainer.lower(inputs._replace(microbatches=count(1))).compile()
+        check_fits(trainer, step)
+        state = trainer.init_state()
+        for used in sorted({1, microbatches}):
+            part = inputs._replace(microbatches=count(used))
+            times: list[float] = []
+            while len(times) <= _REPEATS and sum(times[1:]) < _ENOUGH:  # the first is not counted
+                started = time.perf_counter()
+                state, _ = jax.block_until_ready(step(state, part))
+                times.append(max(hosts.gather(time.perf_counter() - started)))
+            name = "a step" if used == microbatches else f"one of a step's {microbatches} microbatches"
+            name += "" if model == whole else " on the shallow model"
+            yield name, statistics.median(times[1:])
+        del state  # before the whole model's is made
+
+
+def check_mixture(setup: SetUp) -> Outcome:
+    data, stream, batches = setup.recipe.data, setup.inputs.dataset, setup.inputs.data_schedule.batches
+    if len(data.corpora) == 1:
+        return skipped("there is only one corpus")
+    total = batches.rows(batches.steps).stop
+    drawn = stream.mixture.drawn(total)
+    for name in stream.mixture.shares(total):
+        if name not in drawn:
+            detail = f"'{name}' has a weight, and gives none of the run's {total:,} rows"
+            return Outcome("failed", detail, f"Raise data.corpora.{name}.weight, or set it to 0.")
+    turn_at = {-(-turn // data.seq_len): turn for turn in data.turns}
+    edges = [*(row for row in turn_at if row < total), total]
+    stages = list(itertools.pairwise(edges))
+    gaps, counted = [], collections.Counter[str]()
+    for start, end in stages[:: math.ceil(len(stages) / _STAGES)]:
+        rows, wanted = range(start, end)[:_ROWS], weights(data, corpus_sizes(stream.corpora), turn_at[start])
+        counts = collections.Counter(stream.place(row).corpus for row in rows)
+        counted += counts
+        whole = sum(wanted.values())
+        gaps += [(abs(counts[name] - len(rows) * weight / whole), name) for name, weight in wanted.items()]
+    shares = [f"{name} {count / counted.total():.1%}" for name, count in counted.most_common(_NAMED)]
+    gap, name = max(gaps)
+    return judged(
+        f"{counted.total():,} rows give {', '.join(shares)}{', ...' * (len(counted) > _NAMED)}; "
+        f"largest distance from a weight's share ({name})",
+        gap,
+        math.ceil(math.log2(len(data.corpora))),  # what `Mixture` promises of any stretch of rows
+        "Do not train on this mixture. Compare `llm data show` with `llm data mixture`, and report it.",
+        " row(s)",
+    )
+
+
+def check_folder(setup: SetUp) -> Outcome:
+    if (out := setup.out) is None:
+        return skipped("no --out was given")
+    try:
+        with scratch(nearest(path := run_folder(out))) as own:
+            together(lambda: _lock(own / "run") if hosts.is_process_0() else None)
+    except Unusable as error:
+        advice = "Give an --out that is new, empty or a run, and that every host can write to and read."
+        return Outcome("failed", str(error), advice)
+    done = f"{hosts.count()} host(s) wrote, read back and deleted a file"
+    if storage.is_remote(path):
+        return Outcome("passed", f"{done}; a bucket has no limit on space")
+    count, size = _checkpoints(setup, path)
+    return judged(
+        f"{done}; {count} checkpoint(s) against the free space",
+        count * size / 1e9,
+        shutil.disk_usage(nearest(path)).free / 1e9,
+        "Make room, lower checkpoint.keep, or choose another --out.",
+        " GB",
+    )
+
+
+def run_folder(out: str) -> Path:
+    """Raises `Unusable` where `llm train` would refuse it."""
+
+    def inspect() -> None:
+        if not storage.is_remote(path := run_dir.writable(out)) and nearest(path).is_file():
+            raise UserError(f"{nearest(path)} exists and is not a run folder")
+
+    together(inspect)
+    return storage.resolve(out)
+
+
+def _lock(path: Path) -> None:
+    """Some network file systems have no locks."""
+    with run_dir.claim(path):
+        pass
+
+
+def _checkpoints(setup: SetUp, path: Path) -> tuple[int, int]:
+    """How many more than now the folder holds at its fullest, and the bytes of one."""
+    config, steps = setup.recipe.checkpoint, setup.inputs.data_schedule.batches.steps
+    recent = min(config.keep + 1, -(-steps // (config.every or steps)))  # one is written before one goes
+    milestones = steps // config.keep_every if config.keep_every else 0
+    count = max(1, recent + milestones - len(saved_steps(path / CHECKPOINTS)))
+    state = setup.trainer(setup.recipe).abstract_state
+    return count, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+
+def check_resume(setup: SetUp) -> Outcome:
+    recipe = setup.small.replace(
+        checkpoint=CheckpointConfig(every=0, keep=1), eval=EvalConfig(every=0), log=LogConfig(every=1)
+    )
+    try:
+        parent = nearest(run_folder(setup.out)) if setup.out else Path(tempfile.gettempdir())
+        with scratch(parent) as folder:
+            unbroken = _logged(recipe, folder / "unbroken", ())
+            broken = _logged(recipe, folder / "broken", _STOPS)
+    except Unusable as error:
+        return skipped(f"it needs an --out that every host can use ({error})")
+    difference = np.max(abs(broken / unbroken - 1)) if broken.shape == unbroken.shape else np.inf
+    return judged(
+        f"{len(unbroken)} steps, resumed after steps {_STOPS[0]} and {_STOPS[1]}, against an unbroken run; "
+        "worst relative error of loss, gradient norm and learning rate",
+        difference,
+        _GPU_LIMIT if setup.mesh.devices.flat[0].platform == "gpu" else 0,
+        "Do not rely on checkpoints here. Try another --out, and make sure that no corpus is changing.",
+    )
+
+
+def _logged(recipe: Recipe, folder: Path, stops: tuple[int, ...]) -> np.ndarray:
+    lines: list[Record] = []
+    for until in (*stops, None):
+        train(recipe, str(folder), until=until, on_log=lines.append)
+    return np.array(hosts.broadcast([[line[key] for key in _COMPARED] for line in lines]), float)

@@ -1,0 +1,293 @@
+"""`llm convert`.
+
+`llm inspect`.
+
+`llm generate`.
+"""
+
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from llm.cli import console, options
+from llm.config import schema
+from llm.distributed import hosts
+from llm.errors import UserError, local_path
+from llm.inference.sampling import Completion, Sampling
+from llm.tokenizer.prompts import MarkerCount
+
+if TYPE_CHECKING:
+    from llm.inference.engine import Engine
+
+
+_KINDS = {"run": "a run folder", "converted": "a converted folder", "huggingface": "a Hugging Face model"}
+
+
+def convert(
+    model: options.Model,
+    to: Annotated[
+        Literal["native", "hf", "safetensors", "word2vec"],
+        typer.Option(
+            case_sensitive=False,
+            help="hf: for transformers. native or safetensors: any model, with its config, in our layout. "
+            "word2vec: the embeddings, as text for gensim.",
+        ),
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder; for word2vec, a file.")],
+    step: options.Step = None,
+    average: Annotated[
+        str | None, typer.Option(metavar="STEP,STEP", help="Take the mean of these checkpoints.")
+    ] = None,
+    average_last: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Take the mean of the latest N checkpoints.")
+    ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="Default: the type that the weights have."),
+    ] = None,
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that one file holds.")] = "5GB",
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compare the logits with transformers'. Needs torch.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Convert a model to or from Hugging Face's format, or write a run's weights without the optimizer's."""
+    if sum(choice is not None for choice in (step, average, average_last)) > 1:
+        raise UserError("Give only one of --step, --average and --average-last.")
+    steps, shard_bytes, folder = (
+        _steps(average) if step is None else [step],
+        _bytes(shard_size),
+        local_path(out),
+    )
+    from llm.convert.job import Options, convert
+    from llm.convert.opening import open_model
+    from llm.distributed import runtime
+
+    runtime.stay_on_cpu()
+    stored = open_model(model, steps, average_last or 1)
+    with console.progress() as update:
+
+        def show(done: int, total: int) -> None:
+            update(done, f"{console.size(done)} of {console.size(total)} written")
+
+        report = convert(stored, folder, Options(to, dtype, shard_bytes, verify), show)
+    used = stored.description.steps
+    which = (
+        f"the mean of the steps {', '.join(map(str, used))} of "
+        if used[1:]
+        else "".join(f"step {n} of " for n in used)
+    )
+    console.say(f"Wrote {which}{model} to {out}.")
+    if as_json:
+        console.print_json({"out": out, "steps": used, "verified": report and report.as_json()})
+    elif report:
+        print(report)
+
+
+def _steps(text: str | None) -> list[int]:
+    try:
+        return [] if text is None else [schema.parse_int(step, "step") for step in text.split(",")]
+    except ValueError:
+        raise UserError(
+            f"--average takes steps with commas between them, as in 800,900,1000, not '{text}'."
+        ) from None
+
+
+def _bytes(text: str) -> int:
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(Annotated[pydantic.ByteSize, pydantic.Field(ge=1000)]).validate_python(
+            text
+        )
+    except pydantic.ValidationError:
+        raise UserError(
+            f"--shard-size takes a size of 1kB or more, such as 500MB or 2GB, not '{text}'."
+        ) from None
+
+
+def inspect(model: options.Model, step: options.Step = None, as_json: options.Json = False) -> None:
+    """List a model's steps, settings and weights, with their shapes and sizes."""
+    from llm.convert.opening import describe_model, open_model
+    from llm.distributed import runtime
+
+    runtime.stay_on_cpu()
+    stored = open_model(model, () if step is None else (step,))
+    facts = describe_model(stored)
+    if as_json:
+        console.print_json(facts)
+        return
+    console.print_table(
+        [(label, console.printable(text)) for label, text in _summary(facts).items() if text], left=2
+    )
+    print()
+    rows = [("Weight", "Shape", "Type", "Parameters", "Size")]
+    for name, weight in facts["weights"].items():
+        shape, count = " x ".join(map(str, weight["shape"])), f"{math.prod(weight['shape']):,}"
+        rows.append((console.printable(name), shape, weight["dtype"], count, console.size(weight["bytes"])))
+    console.print_table(rows, left=3)
+
+
+def _summary(facts: dict[str, Any]) -> dict[str, str]:
+    model, head, tokenizer = facts["model"], facts["head"], facts["tokenizer"]
+    steps = ", ".join(map(str, facts["steps"]))
+    if facts["steps"][1:]:
+        steps = f"{steps} (shown: {facts['step']})" if facts["kind"] == "run" else f"the mean of {steps}"
+    stacks = {
+        name.title(): f"{stack['layers']} layers, "
+        + (f"{stack['heads']} heads, {stack['positions']} positions" if stack["heads"] else stack["block"])
+        for name in ("encoder", "decoder")
+        if (stack := model[name])
+    }
+    return {
+        "Kind": _KINDS[facts["kind"]],
+        "Steps": steps,
+        "Parameters": f"{facts['parameters']:,} in {console.size(facts['bytes'])}",
+        "Optimizer state": facts["optimizer_bytes"] and console.size(facts["optimizer_bytes"]),
+        "Width": f"{model['width']:,}",
+        **stacks,
+        "Context": model["max_positions"] and f"{model['max_positions']:,}",
+        "Vocabulary": f"{model['vocab_size']:,}",
+        "Tokenizer": f"{tokenizer['vocab_size']:,} ids, fingerprint {tokenizer['fingerprint']}"
+        if tokenizer
+        else "none",
+        "Head": head and f"{head['task']}: {', '.join(head['labels']):.200}",
+        "Exports as": facts["exports_as"] or f"nothing. {facts['not_exported_because']}",
+    }
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[
+        list[str] | None, Option(help="The text to continue, or with masks to fill. Repeat it for several.")
+    ] = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="Read the prompts from a file.")] = None,
+    split: Annotated[
+        Literal["file", "paragraph", "line"], Option(help="What one prompt is in a text file.")
+    ] = "line",
+    text_field: options.TextField = None,
+    encoding: options.Encoding = "utf-8",
+    special_tokens: options.SpecialTokens = None,
+    interactive: Annotated[
+        bool, Option("--interactive", "-i", help="Ask for one prompt after another.")
+    ] = False,
+    max_tokens: Annotated[int | None, Option(help="Default: 64, or what the context has room for.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
+    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this mass.")] = 1.0,
+    frequency_penalty: Annotated[float, Option(help="Off a logit for each time its token was drawn.")] = 0.0,
+    presence_penalty: Annotated[float, Option(help="Off the logit of a token that was drawn.")] = 0.0,
+    stop: Annotated[list[str] | None, Option(help="End before this string. Repeat it for several.")] = None,
+    n: Annotated[int, Option("--n", "-n", help="Completions for each prompt.")] = 1,
+    best_of: Annotated[int | None, Option(help="Draw this many, and keep the n likeliest per token.")] = None,
+    beams: Annotated[int, Option(help="Search with this many beams, in place of drawing.")] = 1,
+    length_penalty: Annotated[float, Option(help="Beams rank by log-probability / length^this.")] = 1.0,
+    logprobs: Annotated[
+        int | None, Option(metavar="K", help="Give each token's log-probability, and the K likeliest.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=(1 << 32) - 1, help="Decides the sample.")] = 0,
+    language: options.Language = None,
+    target_language: options.TargetLanguage = None,
+    step: options.Step = None,
+    mesh: options.Mesh = None,
+    as_json: options.Json = False,
+) -> None:
+    """Continue a prompt, answer it with an encoder-decoder, or fill its masks with an encoder."""
+    sampling = Sampling(
+        *(max_tokens, temperature, top_k, top_p, frequency_penalty, presence_penalty, stop or ()),
+        *(n, best_of, logprobs, seed, beams, length_penalty),
+    )
+    if sum((bool(prompt), prompts is not None, interactive)) > 1:
+        raise UserError("Give only one of --prompt, --prompts and --interactive.")
+    if interactive and (as_json or hosts.count() > 1):
+        raise UserError("--interactive is for one host, and without --json. Give the prompts in a file.")
+    texts = prompt or [""] if prompts is None else _read(prompts, split, text_field, encoding)
+    from llm.inference.loading import load_engine
+
+    engine = load_engine(model, step, options.mesh_config(mesh), (language, target_language))
+    if prompts is not None:
+        count = MarkerCount()
+        for text in texts:
+            count.add(engine.tokenizer, *engine.prompt_encoder.parts(text)[::2])
+        count.check(prompts, special_tokens)
+    # What the user types is meant as it is spelled. A file may hold anything.
+    parse = (special_tokens or ("parse" if prompts is None else "text")) == "parse"
+    if not interactive:
+        _answer(engine, texts, sampling, parse, as_json)
+        return
+    for number, text in enumerate(_typed()):
+        try:
+            _answer(engine, [text], dataclasses.replace(sampling, seed=seed + number), parse, as_json=False)
+        except UserError as error:
+            console.say(f"Error: {error}")
+        except KeyboardInterrupt:
+            print()
+
+
+def _read(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
+    from llm.readers.base import Options
+    from llm.readers.inputs import open_inputs
+
+    inputs = open_inputs([name], Options(field, None, split, encoding), training=False)
+    documents = (record.load() for each in inputs for record in each.records())
+    if not (texts := [document.text for document in documents if not document.empty]):
+        raise UserError(f"{name} holds no prompt.")
+    return texts
+
+
+def _typed() -> Iterator[str]:
+    if terminal := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  gives `input` its editing keys and history
+        console.say("Type a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("> " * terminal).rstrip("\r")
+
+
+def _write(text: str) -> None:
+    if hosts.is_process_0():
+        print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _answer(engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: bool, as_json: bool) -> None:
+    from llm.inference.language_model import complete
+
+    alone, echo = len(texts) == sampling.n == 1, not engine.config.encoder
+    if alone and sampling.candidates == 1 and engine.config.decoder and not as_json:
+        unsaid = [texts[0] * echo]  # said only once the prompt is known to fit
+        (completion,) = complete(
+            engine, texts, sampling, parse, lambda new: _write((unsaid or [""]).pop() + new)
+        )
+        _write("".join(unsaid) + "\n" + _table(completion))
+        return
+    with console.progress() as update:
+        completions = complete(
+            engine,
+            texts,
+            sampling,
+            parse,
+            progress=lambda done: update(done, f"{done} of {len(texts)} prompts"),
+        )
+    if as_json:
+        if hosts.is_process_0():
+            listed = [dataclasses.asdict(completion).items() for completion in completions]
+            console.print_json({"completions": [{k: v for k, v in each if v is not None} for each in listed]})
+        return
+    for number, completion in enumerate(completions):
+        text = completion.filled or texts[number // sampling.n] * echo + completion.text
+        _write("\n" * (number > 0) + text + "\n" + _table(completion))
+
+
+def _table(completion: Completion) -> str:
+    lines = []
+    for token in completion.tokens or ():
+        others = "  ".join(f"{other.text!r} {other.log_probability:.3f}" for other in token.alternatives)
+        lines.append(f"  {token.text!r:<16}{token.log_probability:8.3f}    {others}".rstrip() + "\n")
+    return "".join(lines)

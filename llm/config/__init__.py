@@ -1,0 +1,1 @@
+"""Frozen config classes, from YAML."""

@@ -1,0 +1,76 @@
+"""A host's memory, and the sizes that are refused before a model's shapes are worked out. Needs no JAX."""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+from llm.config.recipe import Recipe
+from llm.errors import UserError
+
+_COLLATING_BYTES = 32  # for each token of a sequence; every objective takes more
+_MOST_PARAMETERS = 10**15
+_MOST_LAYERS = 10**5
+_MOST_TOKENS = 2**62  # positions in a run are 64-bit integers
+
+
+def machine_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or less where a cgroup limits this process, as containers and Slurm do."""
+    limits, groups = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], ["0::/"]
+    with contextlib.suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    for line in groups:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no limit is written `max`
+                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+    return min(limits)
+
+
+def process_bytes(sharers: int = 1) -> int:
+    """For one of so many processes on this machine, within its `ulimit -v`."""
+    limit, share = resource.getrlimit(resource.RLIMIT_AS)[0], machine_bytes() // sharers
+    return share if limit == resource.RLIM_INFINITY else min(share, limit)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:,.1f} MiB"
+
+
+def check_sizes(recipe: Recipe) -> None:
+    """Refuses a size that is too large for any job, whatever its devices."""
+    data, model, train = recipe.data, recipe.model, recipe.train
+    key = "data.seq_len" if data.seq_len == data.longest else "data.target_len"
+    length = 1 if recipe.finetune else data.longest  # its examples decide
+    if (needed := _COLLATING_BYTES * length) > (available := process_bytes()):
+        raise UserError(
+            f"{key} is {length:,}: one such sequence takes over {gib(needed)} to collate, and this host has "
+            f"{gib(available)}. Lower {key}."
+        )
+    if (tokens := max(train.tokens or 0, (train.steps or 1) * train.batch_size * length)) > _MOST_TOKENS:
+        raise UserError(
+            f"The run has {tokens:,} tokens, and the most is {_MOST_TOKENS:.1e}. "
+            "Lower train.steps, train.tokens or train.batch_size."
+        )
+    for name, stack in model.stacks.items():
+        if stack.layers > _MOST_LAYERS:
+            raise UserError(f"model.{name}.layers is {stack.layers:,}, and the most is {_MOST_LAYERS:,}.")
+    if (least := _largest_matrix(recipe)) > _MOST_PARAMETERS:
+        raise UserError(
+            f"The model has over {least:,} parameters, or {gib(4 * least)} of weights, which fit nowhere. "
+            "Lower its widths, heads or positions."
+        )
+
+
+def _largest_matrix(recipe: Recipe) -> int:
+    model = recipe.model
+    rows = [1]
+    for stack in model.stacks.values():
+        heads, _, head_width = model.heads(stack)
+        rows += [model.width if stack.recurrent else model.mlp_width(stack), heads * head_width]
+        rows += [(model.max_positions or 0) * (stack.positions == "learned")]
+    return max(max(rows) * model.width, model.table_width)

@@ -1,0 +1,408 @@
+"""The YAML, `extends` and overrides that fill a config class.
+
+Validation of a config of which only a part is known, as when its file is on another machine.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from llm import storage
+from llm.config.schema import Config, Key, fields, flatten, is_table, owner, section, typed
+from llm.errors import UserError, expand_home, nearest
+
+BUNDLED = storage.bundled("configs")
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16  # of nested mappings, and of `extends`
+MAX_VALUES = 100_000  # after aliases and `extends` are expanded
+
+_NULL = "tag:yaml.org,2002:null"
+
+C = TypeVar("C", bound=Config)
+
+
+class _Parser(yaml.BaseLoader):
+    """Leaves every value but null as text. YAML 1.1 would read 0500 as 320, 2:1 as 121 and `no` as false."""
+
+
+_Parser.add_implicit_resolver(_NULL, re.compile(r"(~|null|Null|NULL|)\Z"), ["~", "n", "N", ""])
+
+
+def bundled_recipes() -> list[str]:
+    return sorted(path.stem for path in (BUNDLED / "recipes").glob("*.yaml"))
+
+
+@dataclasses.dataclass(frozen=True)
+class RawConfig:
+    """The values of the files and the overrides, not yet validated, by dotted key."""
+
+    _loader: "_Loader"
+
+    def get(self, dotted: str) -> Any:
+        value: Any = self._loader.values
+        for name in dotted.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def is_own(self, dotted: str) -> bool:
+        """Whether the user set it, in an override or a file of their own."""
+        return self._loader.is_own(tuple(dotted.split(".")))
+
+    def comes_from(self, dotted: str, folder: str) -> bool:
+        """Whether a file in that folder of the bundled ones set it."""
+        return self._loader.origins.get(tuple(dotted.split(".")), "").startswith(
+            f"{BUNDLED / folder}{os.sep}"
+        )
+
+    def extends(self, recipe: str) -> bool:
+        """Whether that bundled recipe is among the files."""
+        return BUNDLED / "recipes" / f"{recipe}.yaml" in self._loader.files
+
+
+Derive = Callable[[RawConfig], dict[str, Any]]
+
+
+def load(cls: type[C], source: str, overrides: Sequence[str] = (), derive: Derive = lambda written: {}) -> C:
+    """Builds `cls` from a bundled name or a YAML path, then `dotted.key=value` overrides.
+
+    `derive` sees all their values, and gives more, which replace those from bundled files but not the user's.
+    """
+    return load_with_origins(cls, source, overrides, derive)[0]
+
+
+def load_with_origins(
+    cls: type[C], source: str, overrides: Sequence[str], derive: Derive, inherited: bool = False
+) -> tuple[C, dict[Key, str]]:
+    """Also says where each key was written: FILE:LINE, or an override. A derived key has no origin.
+
+    With `inherited`, the values in `source` give way to derived ones, as those in a bundled file do.
+    """
+    loader, path = _Loader(cls), _find(source, Path(), "")
+    if inherited:
+        loader.inherited += (f"{path}:",)
+    loader.read(path, ())
+    for override in overrides:
+        loader.override(override)
+    loader.underlay(cls, loader.values, derive(RawConfig(loader)), ())
+    return loader.validated(cls, source), loader.origins
+
+
+def overlay(config: C, values: Mapping[Key, Any], origins: Mapping[Key, str], what: str) -> C:
+    """As overrides would. A path starts at the file that its origin names."""
+    loader = _Loader(type(config), config.model_dump())
+    for key, value in values.items():
+        origin = origins.get(key, what)
+        inner = flatten(value) if isinstance(value, dict) else ()
+        for whole in (key, *((*key, *dotted.split(".")) for dotted in inner)):
+            loader.origins |= {whole[: n + 1]: origin for n in range(len(whole))}
+        file, _, line = origin.rpartition(":")
+        in_a_file = line.isdecimal() and not origin.startswith("override ")
+        loader.put(key, value, Path(file).parent if in_a_file else Path())
+    return loader.validated(type(config), what)
+
+
+def amend(config: C, overrides: Sequence[str]) -> C:
+    loader = _Loader(type(config), config.model_dump())
+    for override in overrides:
+        loader.override(override)
+    return loader.validated(type(config), "The overrides")
+
+
+def as_overrides(**sections: dict[str, Any]) -> list[str]:
+    """A command's flags, without those that are None. As JSON, no text in them is read as YAML."""
+    given = {name: {key: x for key, x in flags.items() if x is not None} for name, flags in sections.items()}
+    return [f"{name}={json.dumps(flags, ensure_ascii=False)}" for name, flags in given.items()]
+
+
+def _find(name: str, start: Path, origin: str) -> Path:
+    bundled = {recipe: BUNDLED / "recipes" / f"{recipe}.yaml" for recipe in bundled_recipes()}
+    bundled |= {f"{p.parent.name}/{p.stem}": p for p in BUNDLED.glob("*/*.yaml")}
+    if name in bundled:
+        return bundled[name]
+    path = start / expand_home(name)
+    if not path.is_file():
+        raise UserError(
+            f"{origin}'{name}' is neither a file nor a bundled recipe. "
+            f"The nearest bundled name is '{nearest(name, bundled)}'; `llm recipes` lists them."
+        )
+    return path
+
+
+@dataclasses.dataclass
+class _Loader:
+    """Lays files and overrides over each other, and remembers where each value was written."""
+
+    cls: type[Config]
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    origins: dict[Key, str] = dataclasses.field(default_factory=dict)
+    count: int = 0
+    files: set[Path] = dataclasses.field(default_factory=set)
+    whole_tables: set[Key] = dataclasses.field(default_factory=set)
+    """Those that a file or an override replaced, and did not only edit."""
+    inherited: tuple[str, ...] = (f"{BUNDLED}{os.sep}",)
+    """How the origins begin that are not the user's own."""
+
+    def is_own(self, key: Key) -> bool:
+        return key in self.origins and not self.origins[key].startswith(self.inherited)
+
+    def _as_typed(self, key: Key, written: str) -> bool:
+        """Whether an override's value is a path or a name, and so not YAML: a folder may be called `[x]`."""
+        cls, name = owner(self.cls, key), key[-1]
+        if cls is None or name not in cls.paths + cls.names or written == "null":
+            return False
+        takes_a_list = "tuple" in str(cls.model_fields[name].annotation)
+        return not (takes_a_list and written.lstrip().startswith(("[", '"', "'")))
+
+    def read(self, path: Path, children: tuple[Path, ...]) -> None:
+        if path.resolve() in children or len(children) > MAX_DEPTH:
+            raise UserError(f"{path}: `extends` goes in a circle, or more than {MAX_DEPTH} files deep.")
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a recipe.")
+        self.files.add(path)
+        origins: dict[Key, str] = {}
+        layer = self._parse(path.read_bytes(), str(path), (), origins)
+        if not isinstance(layer, dict):
+            raise UserError(f"{path}: expected `key: value` lines, such as `extends: gpt-tiny`.")
+        parents = layer.pop("extends", [])
+        for parent in parents if isinstance(parents, list) else [parents]:
+            found = _find(str(parent), path.parent, f"{origins['extends',]}: ")
+            self.read(found, (*children, path.resolve()))
+        self.origins |= origins
+        self._merge(self.cls, self.values, layer, (), path.parent, edit_tables=False)
+
+    def override(self, text: str) -> None:
+        dotted, equals, written = text.partition("=")
+        key = tuple(dotted.strip().split("."))
+        if not equals or not all(key) or len(key) > MAX_DEPTH:
+            raise UserError(f"'{text}' is not an override; write dotted.key=value, as in train.steps=100.")
+        origins = {key[: n + 1]: "" for n in range(len(key))}
+        if not written.strip():
+            raise UserError(f"The override '{text}' has no value. To unset a key, write {dotted}=null.")
+        as_typed = self._as_typed(key, written)
+        layer = written if as_typed else self._parse(written, f"override {text}", key, origins)
+        self.origins |= dict.fromkeys(origins, f"override {text}")
+        self.put(key, layer, Path())
+
+    def put(self, key: Key, layer: Any, start: Path) -> None:
+        for name in reversed(key):
+            layer = {name: layer}
+        # `data.corpora={...}` replaces the table; `data.corpora.web.weight=5` edits it.
+        whole = any(".".join(key) == name and is_table(f.annotation) for name, f in fields(self.cls))
+        self._merge(self.cls, self.values, layer, (), start, edit_tables=not whole)
+
+    def underlay(self, cls: type[Config], into: dict[str, Any], layer: dict[str, Any], key: Key) -> None:
+        """Lays `layer` over the inherited values, and under the user's own."""
+        own = {name for name in into if self.is_own((*key, name))}
+        dropped = set()
+        if cls.chooser in layer:
+            dropped |= set(cls.unread((into if cls.chooser in own else layer)[cls.chooser]))
+        for names in cls.alternatives:
+            if any(into[name] is not None for name in own.intersection(names)):
+                dropped |= set(names)
+            elif any(layer.get(name) is not None for name in names):
+                dropped |= set(names) - layer.keys()
+        for name in dropped - own:
+            into.pop(name, None)
+
+        for name, value in layer.items():
+            here, annotation = (*key, name), cls.model_fields[name].annotation
+            inner = section(annotation)
+            if name in dropped or (name in own and here in self.whole_tables):
+                continue
+            if not (inner and isinstance(value, dict) and isinstance(into.get(name), dict)):
+                if name not in own:
+                    into[name] = value
+                    self.origins.pop(here, None)
+            elif not is_table(annotation):
+                self.underlay(inner, into[name], value, here)
+            else:
+                for entry, settings in value.items():
+                    if isinstance(into[name].setdefault(entry, {}), dict):
+                        self.underlay(inner, into[name][entry], settings, (*here, entry))
+
+    def _parse(self, text: str | bytes, where: str, root: Key, origins: dict[Key, str]) -> Any:
+        def convert(node: yaml.Node, key: Key) -> Any:
+            self.count += 1
+            if len(key) > MAX_DEPTH or self.count > MAX_VALUES:
+                raise UserError(f"{where}: more than {MAX_DEPTH} levels or {MAX_VALUES:,} values.")
+            if node.tag not in yaml.SafeLoader.yaml_constructors:
+                raise UserError(
+                    f"{where}:{node.start_mark.line + 1}: not valid YAML: unknown tag {node.tag}."
+                )
+            if not isinstance(node, yaml.ScalarNode):
+                _check_commas(node, where)
+            if isinstance(node, yaml.SequenceNode):
+                return [convert(item, (*key, str(n))) for n, item in enumerate(node.value)]
+            if not isinstance(node, yaml.MappingNode):
+                return None if node.tag == _NULL else node.value
+            mapping: dict[str, Any] = {}
+            for name_node, value_node in node.value:
+                name = str(name_node.value)
+                here = origins[*key, name] = f"{where}:{name_node.start_mark.line + 1}"
+                if name in mapping:
+                    raise UserError(f"{here}: '{'.'.join((*key, name))}' is given twice; keep one.")
+                mapping[name] = convert(value_node, (*key, name))
+            return mapping
+
+        try:
+            node = _Parser(text).get_single_node()
+            return None if node is None else typed(self.cls, root, convert(node, root))
+        except yaml.MarkedYAMLError as error:
+            line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+            pasted = "\xa0" in text if isinstance(text, str) else "\xa0".encode() in text
+            advice = " It has no-break spaces, as text from a web page may: retype them." if pasted else ""
+            raise UserError(f"{where}{line}: not valid YAML: {error.problem}.{advice}") from None
+        except (yaml.YAMLError, ValueError) as error:
+            raise UserError(f"{where}: not valid YAML in UTF-8: {error}") from None
+        except RecursionError:
+            raise UserError(f"{where}: more than {MAX_DEPTH} levels.") from None
+
+    def _merge(
+        self, cls: type[Config], into: dict[str, Any], layer: Any, key: Key, start: Path, edit_tables: bool
+    ) -> None:
+        replaced = [
+            n for names in cls.alternatives if any(layer.get(n) is not None for n in names) for n in names
+        ]
+        for name in replaced + (cls.unread(layer[cls.chooser]) if cls.chooser in layer else []):
+            if name not in layer:
+                into.pop(name, None)
+        for name, value in layer.items():
+            if name not in cls.model_fields:
+                raise UserError(self._unknown(cls, key, name))
+            annotation = cls.model_fields[name].annotation
+            inner = section(annotation)
+            if name in cls.paths and isinstance(value, str):
+                into[name] = _anchor(value, start)
+            elif name in cls.paths and isinstance(value, list):
+                into[name] = [_anchor(each, start) if isinstance(each, str) else each for each in value]
+            elif inner is None or not isinstance(value, dict):
+                into[name] = value
+            elif not is_table(annotation):
+                self._merge(inner, _child(into, name), value, (*key, name), start, edit_tables)
+            else:
+                table = into[name] = _child(into, name) if edit_tables else {}
+                if not edit_tables:
+                    self.whole_tables.add((*key, name))
+                for entry, settings in value.items():
+                    if settings is None and edit_tables:
+                        if table.pop(entry, None) is None:
+                            origin = self.origins[*key, name, entry]
+                            raise UserError(f"{origin}: there is no '{entry}' among {list(table)}.")
+                    elif isinstance(settings, dict):
+                        self._merge(inner, _child(table, entry), settings, (*key, name, entry), start, True)
+                    else:
+                        table[entry] = settings
+
+    def _unknown(self, cls: type[Config], key: Key, name: str) -> str:
+        # The right name in the wrong section is as common as a misspelling.
+        known = [dotted for dotted, _ in fields(self.cls)]
+        moved = [dotted for dotted in known if f".{dotted}".endswith(f".{name}")]
+        guess = "' or '".join(moved) or ".".join((*key, nearest(name, cls.model_fields)))
+        fix = f"Did you mean '{guess}'?"
+        if name in moved:
+            fix = f"In a file, write '{name}' as nested keys." if "." in name else fix
+        if "\xa0" in name:
+            fix = "It has a no-break space, as text from a web page may: retype it."
+        return f"{self.origins[*key, name]}: unknown key '{'.'.join((*key, name))}'. {fix}"
+
+    def validated(self, cls: type[C], source: str) -> C:
+        try:
+            return cls.model_validate(self.values)
+        except pydantic.ValidationError as error:
+            raise UserError("\n".join(self._explain(each, source) for each in error.errors())) from None
+
+    def _explain(self, problem: Any, source: str) -> str:
+        key = tuple(str(part) for part in problem["loc"])
+        written = [key[:n] for n in range(len(key), 0, -1) if key[:n] in self.origins]
+        origin = self.origins[written[0]] if written else source
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":
+            message = "expected a section of `key: value` pairs"
+        if not isinstance(problem["input"], dict):
+            message += f", got {problem['input']!r}"
+        return f"{origin}: {'.'.join(key) or 'recipe'}: {message}"
+
+
+def _check_commas(node: yaml.Node, where: str) -> None:
+    """In brackets, YAML ends a value at a comma: [1,000] is two numbers, and {steps: 1,500} two keys."""
+    in_a_list = isinstance(node, yaml.SequenceNode)
+    if in_a_list:
+        neighbours = list(itertools.pairwise(node.value))
+    else:
+        neighbours = [(a[1], b[0]) for a, b in itertools.pairwise(node.value) if b[1].tag == _NULL]
+    for left, right in neighbours:
+        if not (isinstance(left, yaml.ScalarNode) and isinstance(right, yaml.ScalarNode)):
+            continue
+        text = f"{left.value},{right.value}"
+        touching = right.start_mark.index == left.end_mark.index + 1
+        if touching and re.fullmatch(r"\d+,0\d+" if in_a_list else r"\d+,\d+", text):
+            raise UserError(
+                f"{where}:{left.start_mark.line + 1}: the comma in {text} ends a value. Write numbers with "
+                "no comma, as in 1000, 1_000 or 0.5."
+            )
+
+
+def _child(parent: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(parent.get(name), dict):
+        parent[name] = {}
+    return parent[name]
+
+
+def _anchor(location: str, start: Path) -> str:
+    if location == "bytes" or location.startswith(("hf:", "tfds:")) or "://" in location:
+        return location
+    return os.path.abspath(start / expand_home(location))
+
+
+def known_values(cls: type[Config], source: str | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """What `source`, if given, and the overrides set. Refuses only what no other key could make right."""
+    loader = _Loader(cls)
+    if source is not None:
+        loader.read(_find(source, Path(), ""), ())
+    for override in overrides:
+        if source is not None or not _removes_an_entry(cls, override):
+            loader.override(override)
+    try:
+        cls.model_validate(loader.values)
+    except pydantic.ValidationError as error:
+        # A missing key, and a rule between keys, have their whole section as the input.
+        if problems := [each for each in error.errors() if not isinstance(each["input"], dict)]:
+            raise UserError("\n".join(loader._explain(each, source or "") for each in problems)) from None
+    return loader.values
+
+
+def absent_file(cls: type[Config], source: str, start: Path = Path(), depth: int = 0) -> Path | None:
+    """The first of `source` and the files that it extends that is not on this machine."""
+    try:
+        path = _find(source, start, "")
+    except (UserError, OSError):
+        return start / expand_home(source)
+    parents: Any = []
+    with contextlib.suppress(UserError, OSError, AttributeError):  # loading it explains these
+        parents = _Loader(cls)._parse(path.read_bytes(), source, (), {}).get("extends", [])
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if depth < MAX_DEPTH and (absent := absent_file(cls, str(parent), path.parent, depth + 1)):
+            return absent
+    return None
+
+
+def _removes_an_entry(cls: type[Config], override: str) -> bool:
+    """As `data.corpora.web=null` does, which only the file can show to be wrong."""
+    dotted, _, value = override.partition("=")
+    *names, _ = dotted.strip().split(".")
+    annotation = None
+    for name in names:
+        inner = section(annotation) if annotation else cls
+        if inner is None or name not in inner.model_fields:
+            return False
+        annotation = inner.model_fields[name].annotation
+    return is_table(annotation) and value.strip() in ("null", "~")

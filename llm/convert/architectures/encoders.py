@@ -1,0 +1,301 @@
+"""BERT, RoBERTa and XLM-R, DistilBERT, ELECTRA, ALBERT and XLNet."""
+
+# ruff: noqa: RUF012
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from llm.convert.architectures.base import (
+    TOKEN_HEADS,
+    Architecture,
+    Flat,
+    Head,
+    Table,
+    Unsupported,
+    WeightRule,
+    attention,
+    table,
+)
+
+_LAYERS = "encoder/layers/"
+_EMBEDDINGS = table(
+    "",
+    "~embeddings.",
+    {
+        "embedding": "word_embeddings",
+        "encoder/positions": "position_embeddings",
+        "encoder/types": "token_type_embeddings",
+        "encoder/embedding_norm": "LayerNorm",
+    },
+)
+_BERT = _EMBEDDINGS | table(
+    _LAYERS,
+    "~encoder.layer.*.",
+    {
+        **attention("attention", "attention.", "self.query", "self.key", "self.value", "output.dense"),
+        "attention_norm": "attention.output.LayerNorm",
+        "mlp/up": "intermediate.dense",
+        "mlp/down": "output.dense",
+        "mlp_norm": "output.LayerNorm",
+    },
+)
+
+
+def _output(dense: str, norm: str, layer: str, second_bias: str | None = None) -> Table:
+    """Some architectures hold the bias twice. The layer's is the one that they compute with."""
+    bias = WeightRule(f"{layer}.bias", aliases=(second_bias,) if second_bias else (), repeated=True)
+    return table(
+        "", "", {"output/dense": dense, "output/norm": norm, "unembedding": layer, "output/bias": bias}
+    )
+
+
+def _first_token(hidden: str, activation: str, out: str = "classifier", **more: Any) -> Head:
+    return Head(out, hidden, activation, "first", **more)
+
+
+def _sentence_heads(classify: Head, choice: Head | None = None) -> dict[str, Head]:
+    return TOKEN_HEADS | {"classify": classify, "choice": choice or classify}
+
+
+def _summary(place: str, activation: str) -> dict[str, Any]:
+    return {"summary_type": place, "summary_activation": activation, "summary_use_proj": True}
+
+
+class Encoder(Architecture):
+    stacks = ("encoder",)
+    language_model = "ForMaskedLM"
+    implied = {
+        "@.norm_placement": "post",
+        "@.embedding_norm": True,
+        "output_transform": True,
+        "output_bias": True,
+    }
+    fixed = {"is_decoder": False}
+
+
+class BERT(Encoder):
+    model_type, classes, prefix = "bert", "Bert", "bert."
+    settings = {
+        "vocab_size": ("vocab_size", 30522),
+        "max_position_embeddings": ("max_positions", 512),
+        "hidden_size": ("width", 768),
+        "num_hidden_layers": ("@.layers", 12),
+        "num_attention_heads": ("@.heads", 12),
+        "intermediate_size": ("@.mlp_width", 3072),
+        "hidden_act": ("@.activation", "gelu"),
+        "layer_norm_eps": ("@.norm_epsilon", 1e-12),
+        "type_vocab_size": ("@.token_types", 2),
+        "tie_word_embeddings": ("tie_embeddings", True),
+    }
+    inert: ClassVar[tuple[str, ...]] = (
+        *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
+        *("pooler_size_per_head", "pooler_type"),
+    )
+    dropout = (("hidden_dropout_prob",), ("attention_probs_dropout_prob",), ())
+    weights = (
+        _BERT
+        | _output(
+            *(f"cls.predictions.{n}" for n in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))
+        )
+        | table("sentence/", "", {"hidden": "~pooler.dense", "out": "cls.seq_relationship"})
+    )
+    heads = _sentence_heads(_first_token("~pooler.dense", "tanh"))
+
+    def write(self, ours: Flat) -> dict[str, Any]:
+        return super().write(ours) | {"type_vocab_size": max(1, ours["encoder.token_types"])}
+
+
+class RoBERTa(BERT):
+    """Its positions start after the padding's id."""
+
+    model_type, classes, prefix = "roberta", "Roberta", "roberta."
+    settings = BERT.settings | {"vocab_size": ("vocab_size", 50265)}
+    implied = BERT.implied | {"output_activation": "gelu"}
+    weights = (
+        _BERT
+        | _output("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias")
+        | table("sentence/", "", {"hidden": "~pooler.dense"})
+    )
+    heads = _sentence_heads(
+        _first_token("classifier.dense", "tanh", "classifier.out_proj"), BERT.heads["choice"]
+    )
+
+    def read(self, theirs: Mapping[str, Any]) -> Flat:
+        ours, offset = super().read(theirs), theirs.get("pad_token_id", 1) + 1
+        return ours | {"encoder.position_offset": offset, "max_positions": ours["max_positions"] - offset}
+
+    def write(self, ours: Flat) -> dict[str, Any]:
+        offset = max(1, ours["encoder.position_offset"])
+        rows = ours["max_positions"] + offset
+        return super().write(ours) | {"pad_token_id": offset - 1, "max_position_embeddings": rows}
+
+
+class XLMRoBERTa(RoBERTa):
+    model_type, classes = "xlm-roberta", "XLMRoberta"
+    settings = BERT.settings
+
+
+class DistilBERT(Encoder):
+    model_type, classes, prefix = "distilbert", "DistilBert", "distilbert."
+    settings = {
+        "vocab_size": ("vocab_size", 30522),
+        "max_position_embeddings": ("max_positions", 512),
+        "dim": ("width", 768),
+        "n_layers": ("@.layers", 6),
+        "n_heads": ("@.heads", 12),
+        "hidden_dim": ("@.mlp_width", 3072),
+        "activation": ("@.activation", "gelu"),
+        "tie_word_embeddings": ("tie_embeddings", True),
+    }
+    implied = Encoder.implied | {"@.norm_epsilon": 1e-12}
+    inert = ("tie_weights_", "sinusoidal_pos_embds")  # sinusoids only initialise the stored table
+    dropout = (("dropout",), ("attention_dropout",), ())
+    weights = (
+        _EMBEDDINGS
+        | _output("vocab_transform", "vocab_layer_norm", "vocab_projector")
+        | table(
+            _LAYERS,
+            "~transformer.layer.*.",
+            {
+                **attention("attention", "attention.", "q_lin", "k_lin", "v_lin", "out_lin"),
+                "attention_norm": "sa_layer_norm",
+                "mlp/up": "ffn.lin1",
+                "mlp/down": "ffn.lin2",
+                "mlp_norm": "output_layer_norm",
+            },
+        )
+    )
+    heads = _sentence_heads(_first_token("pre_classifier", "relu"))
+
+
+class ELECTRA(BERT):
+    """The generator is the one that predicts tokens; the discriminator has a detector in its place."""
+
+    model_type, classes, prefix = "electra", "Electra", "electra."
+    settings = BERT.settings | {
+        "embedding_size": ("embedding_width", 128),
+        "hidden_size": ("width", 256),
+        "num_attention_heads": ("@.heads", 4),
+        "intermediate_size": ("@.mlp_width", 1024),
+    }
+    implied = RoBERTa.implied
+    weights = (
+        _BERT
+        | table("encoder/", "~", {"projection": "embeddings_project"})
+        | _output("generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head")
+        | table("detector/", "discriminator_predictions.", {"hidden": "dense", "out": "dense_prediction"})
+    )
+    heads = _sentence_heads(
+        _first_token("classifier.dense", "gelu", "classifier.out_proj"),
+        _first_token("sequence_summary.summary", "gelu", fixed=_summary("first", "gelu")),
+    )
+
+
+class ALBERT(BERT):
+    model_type, classes, prefix = "albert", "Albert", "albert."
+    settings = BERT.settings | {
+        "vocab_size": ("vocab_size", 30000),
+        "embedding_size": ("embedding_width", 128),
+        "hidden_size": ("width", 4096),
+        "num_attention_heads": ("@.heads", 64),
+        "intermediate_size": ("@.mlp_width", 16384),
+        "hidden_act": ("@.activation", "gelu_new"),
+    }
+    fixed = BERT.fixed | {"inner_group_num": 1}
+    special = ("num_hidden_groups",)
+    inert = ("down_scale_factor", "gap_size", "net_structure_type", "num_memory_blocks", "layers_to_keep")
+    weights = (
+        _EMBEDDINGS
+        | table("encoder/", "~encoder.", {"projection": "embedding_hidden_mapping_in"})
+        | _output("predictions.dense", "predictions.LayerNorm", "predictions.decoder", "predictions.bias")
+        | table("sentence/", "", {"hidden": "~pooler", "out": "sop_classifier.classifier"})
+        | table(
+            _LAYERS,
+            "~encoder.albert_layer_groups.*.albert_layers.0.",
+            {
+                **attention("attention", "attention.", "query", "key", "value", "dense"),
+                "attention_norm": "attention.LayerNorm",
+                "mlp/up": "ffn",
+                "mlp/down": "ffn_output",
+                "mlp_norm": "full_layer_layer_norm",
+            },
+        )
+    )
+    heads = _sentence_heads(_first_token("~pooler", "tanh"))
+
+    def read(self, theirs: Mapping[str, Any]) -> Flat:
+        ours, groups = super().read(theirs), theirs.get("num_hidden_groups", 1)
+        if groups not in (1, ours["encoder.layers"]):
+            raise Unsupported("num_hidden_groups", groups, "one group, or one for each layer")
+        return ours | {
+            "encoder.shared_layers": groups == 1,
+            "always_project": ours["embedding_width"] == ours["width"],
+        }
+
+    def write(self, ours: Flat) -> dict[str, Any]:
+        groups = 1 if ours["encoder.shared_layers"] else ours["encoder.layers"]
+        return super().write(ours) | {"num_hidden_groups": groups}
+
+
+class XLNet(Encoder):
+    model_type, classes, prefix, language_model = "xlnet", "XLNet", "transformer.", "LMHeadModel"
+    settings = {
+        "vocab_size": ("vocab_size", 32000),
+        "d_model": ("width", 1024),
+        "n_layer": ("@.layers", 24),
+        "n_head": ("@.heads", 16),
+        "d_inner": ("@.mlp_width", 4096),
+        "ff_activation": ("@.activation", "gelu"),
+        "layer_norm_eps": ("@.norm_epsilon", 1e-12),
+        "tie_word_embeddings": ("tie_embeddings", True),
+    }
+    implied = {
+        "output_bias": True,
+        "@.norm_placement": "post",
+        "@.attention_bias": False,
+        "@.positions": "relative",
+        "@.relative_types": True,
+        "@.query_stream": True,
+    }
+    fixed = Encoder.fixed | {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
+    # The memory is the caller's to pass. `same_length` is read only by the other `attn_type`.
+    inert = (
+        *("mem_len", "reuse_len", "use_mems_eval", "use_mems_train", "same_length"),
+        *("d_head", "untie_r", "start_n_top", "end_n_top"),
+    )
+    dropout = (("dropout",), (), ())
+    weights = table(
+        "",
+        "",
+        {
+            "embedding": "~word_embedding",
+            "encoder/query": WeightRule("~mask_emb", ones=2),
+            "unembedding": "lm_loss",
+            "output": "lm_loss",
+        },
+    ) | table(
+        _LAYERS,
+        "~layer.*.",
+        {
+            **{
+                f"attention/{ours}": WeightRule(f"rel_attn.{theirs}", transposed=theirs == "o", flat=False)
+                for ours, theirs in {
+                    **{f"{name}/kernel": name[0] for name in ("query", "key", "value", "out")},
+                    "distance/kernel": "r",
+                    "content_bias": "r_w_bias",
+                    "distance_bias": "r_r_bias",
+                    "type_bias": "r_s_bias",
+                    "types": "seg_embed",
+                }.items()
+            },
+            "attention_norm": "rel_attn.layer_norm",
+            "mlp/up": "ff.layer_1",
+            "mlp/down": "ff.layer_2",
+            "mlp_norm": "ff.layer_norm",
+        },
+    )
+    heads = _sentence_heads(
+        Head("logits_proj", "sequence_summary.summary", "tanh", "last", fixed=_summary("last", "tanh"))
+    ) | {"span": Head("qa_outputs", suffix="Simple")}
+
+    def write(self, ours: Flat) -> dict[str, Any]:
+        return super().write(ours) | {"d_head": ours["width"] // ours["encoder.heads"]}

@@ -1,0 +1,262 @@
+"""Opens a MODEL argument: a run folder, a converted folder, a Hugging Face folder or `hf:NAME`.
+
+What `llm inspect` tells of a model.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from llm import hub, storage
+from llm.checkpoint import restoring
+from llm.checkpoint.files import saved_steps
+from llm.checkpoint.restoring import read_layers, read_mean, read_notes, stored_shapes
+from llm.config.migrations import migrate
+from llm.config.recipe import model_config
+from llm.convert import exporting, files, importing
+from llm.convert.files import Converted, read_converted
+from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, Origin, StoredModel, Weight, flat
+from llm.convert.tokenizers import migrate_finetuned
+from llm.distributed import hosts
+from llm.distributed.gpus import set_default_fraction
+from llm.errors import UserError, expand_home
+from llm.model.lora import ADAPTERS, Lora
+from llm.tokenizer import load_stored
+from llm.tokenizer.template import marks
+from llm.training.run_dir import MODEL, ORIGIN, RECORD, Run, find_run
+from llm.types import Params
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checkpointed(StoredModel):
+    run: Run
+
+    def load(self, like: Params) -> Params:
+        """Of one step, each host reads only what its devices hold."""
+        step, *others = self.description.steps
+        if others or (self.run.recipe.finetune and self.run.recipe.finetune.lora):
+            return super().load(like)
+        return restoring.restore(self.run.checkpoints, step, "params", like, partly=True)
+
+
+def open_model(
+    location: str | os.PathLike[str], steps: Sequence[int] = (), last: int = 1, quiet: bool = False
+) -> StoredModel:
+    """Reads no weight yet. Of a run: the mean of `steps`, or else of the `last` checkpoints, or the best."""
+    set_default_fraction()  # opening a checkpoint starts JAX's devices
+    name = expand_home(location)
+    if not name.startswith(hub.PREFIX) and (run := find_run(name)):
+        return _from_run(name, run, steps, last)
+    if "://" in name:
+        raise UserError(f"{name} is not a run folder (no {RECORD}). Copy any other model to a disk first.")
+    if steps or last > 1:
+        advice = " For another revision on the hub, write hf:NAME@REVISION." * name.startswith(hub.PREFIX)
+        raise UserError(f"{name} is not a run folder, so it has no steps to choose from.{advice}")
+    folder = _download(name) if name.startswith(hub.PREFIX) else Path(name)
+    if not (folder / files.CONFIG).is_file():
+        raise UserError(_not_a_model(name, folder))
+    config = hub.read_settings(folder / files.CONFIG)
+    with _muted(importing.log) if quiet else contextlib.nullcontext():
+        ours = "format" in config and "model_type" not in config
+        return read_converted(name, folder, config) if ours else importing.read(name, folder, config)
+
+
+def open_on_all_hosts(location: str, steps: Sequence[int] = ()) -> StoredModel:
+    """Opens the commit or the step that process 0 found, as a branch or a run may move on meanwhile."""
+    stored = open_model(location, steps)
+    own = [_commit(stored), list(stored.description.steps)]
+    commit, lead_steps = hosts.broadcast(own)
+    if [commit, lead_steps] == own:
+        return stored
+    if commit:
+        return dataclasses.replace(open_model(_at_commit(location, commit)), name=location)
+    return open_model(location, lead_steps)
+
+
+def exact_name(stored: StoredModel) -> str:
+    """`hf:NAME@COMMIT`, `PATH, step N`, or the path of a folder that has no steps."""
+    if commit := _commit(stored):
+        return _at_commit(stored.name, commit)
+    return stored.name + "".join(f", step {step}" for step in stored.description.steps)
+
+
+def _commit(stored: StoredModel) -> str | None:
+    """The hub's cache names each snapshot's folder after its commit."""
+    return stored.folder.name if stored.name.startswith(hub.PREFIX) else None
+
+
+def _at_commit(location: str, commit: str) -> str:
+    return f"{location.partition('@')[0]}@{commit}"
+
+
+@contextlib.contextmanager
+def _muted(logger: logging.Logger) -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def _download(name: str) -> Path:
+    """The weights come last, so that a model that would be refused is not fetched."""
+    folder = hub.fetch(name, [files.CONFIG, files.INDEX, *files.COMPANIONS])
+    if "model_type" in (config := hub.read_settings(folder / files.CONFIG)):
+        importing.check_config(config, folder / files.CONFIG)
+    return hub.fetch(name, files.shard_names(folder)) if config else folder
+
+
+def _not_a_model(name: str, path: Path) -> str:
+    if (path / files.UNFINISHED).is_dir():
+        return f"{name} is a conversion that has not finished. If it was stopped, run it again."
+    if path.suffix in files.PICKLES:
+        return f"{name} is a pickle. {files.PICKLE_ADVICE}"
+    if path.is_file():
+        return f"{name} is a file. Give the folder that holds the model, with its {files.CONFIG}."
+    advice = f" For a model on the hub, write hf:{name}." * (not path.exists() and not path.is_absolute())
+    return (
+        f"{name} is not a run folder (no {RECORD}) or another model (no {files.CONFIG}). Give the --out of "
+        f"`llm train` or `llm convert`, or a Hugging Face folder.{advice}"
+    )
+
+
+def _from_run(name: str, run: Run, steps: Sequence[int], last: int) -> Checkpointed:
+    saved, recipe = saved_steps(run.checkpoints), run.recipe
+    if not saved:
+        raise UserError(f"{name} has no checkpoint yet. Train it further first.")
+    listed = ", ".join(map(str, saved))
+    if absent := [step for step in steps if step not in saved]:
+        raise UserError(f"{name} has no checkpoint at step {absent[0]}; it has {listed}.")
+    if last > len(saved):
+        raise UserError(f"{name} has not {last} checkpoints, but only those of the steps {listed}.")
+    best = read_notes(run.checkpoints, saved[-1]).get("best", {}) if recipe.finetune else {}
+    usual = [best["step"]] if last == 1 and best.get("step") in saved else saved[-last:]
+    chosen, known = tuple(sorted(set(steps)) or usual), weightless(run)
+
+    def parts(key: str, stacked: bool) -> Iterator[np.ndarray]:
+        where = run.checkpoints, chosen, "params", key.split("/")
+        return read_layers(*where) if stacked else iter([read_mean(*where)])
+
+    weights = {}
+    for key, leaf in flat(stored_shapes(run.checkpoints, chosen[-1], "params")).items():
+        shape, stacked = tuple(leaf.shape), bool(STACKED.match(key.replace(ADAPTERS, "backbone", 1)))
+        read = functools.partial(parts, key, stacked)
+        weights[key] = Weight(shape[stacked:], np.dtype(leaf.dtype), read, shape[0] if stacked else None)
+    if recipe.finetune and recipe.finetune.lora:
+        if len(chosen) > 1:
+            raise UserError(
+                f"{name} trained LoRA's factors, whose mean is not the mean model. Take one step."
+            )
+        assert known.tokenizer
+        weights = _merged(weights, Lora(recipe.finetune.lora, marks(known.tokenizer)))
+    if known.description.head:  # the output layer only served the auxiliary loss
+        weights = {key: weight for key, weight in weights.items() if not key.startswith(OUTPUT_LAYER)}
+    return Checkpointed(name, known.folder, known.description.replace(steps=chosen), weights, run=run)
+
+
+def weightless(run: Run) -> StoredModel:
+    """A run's model, whether or not it has a checkpoint."""
+    stored = _described(run, _finetuned(run) if run.recipe.finetune else _pretrained(run))
+    if stored.description.origin and not stored.description.template:
+        own = load_stored(run.local, run.record.tokenizer)
+        stored = _described(run, migrate_finetuned(stored, own))
+    return stored
+
+
+def _described(run: Run, description: Description) -> StoredModel:
+    folder = (
+        run.local if description.tokenizer else storage.local_folder(run.folder / ORIGIN, files.COMPANIONS)
+    )
+    return _Weightless(str(run.folder), folder, description, {})
+
+
+def _pretrained(run: Run) -> Description:
+    recipe, inherited = run.recipe, run.record.inherited
+    description = Description(
+        model=model_config(recipe),
+        objective=recipe.objective,
+        dropout=recipe.train.dropouts,
+        languages=recipe.data.languages or (),
+        tokenizer=run.record.tokenizer,
+        fingerprint=run.record.fingerprint,
+    )
+    if not inherited:
+        return description
+    origin = Origin(config=inherited.config, spellings={}) if inherited.config else None
+    description = description.replace(template=inherited.template, origin=origin)
+    return description.replace(tokenizer=None, fingerprint=None) if inherited.tokenizer_files else description
+
+
+def _finetuned(run: Run) -> Description:
+    try:
+        # The file has no format of its own, so a model's migrations must leave a newer one as it is.
+        stored = migrate({"format": 1} | json.loads((run.local / MODEL).read_bytes()), "model", run.folder)
+        del stored["format"]
+        return Description.model_validate(stored)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{run.folder / MODEL} is damaged; restore it from a copy. {error}") from None
+
+
+class _Weightless(StoredModel):
+    has_output_layer = True  # wherever its run needs one
+
+
+def _merged(weights: dict[str, Weight], lora: Lora) -> dict[str, Weight]:
+    def with_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        np.add.at(table := table.copy(), list(lora.tokens), rows)
+        return table
+
+    merged = {key: weight for key, weight in weights.items() if not key.startswith(ADAPTERS)}
+    for key in weights.keys() - merged.keys():
+        owner, _, part = key.replace(ADAPTERS, "backbone", 1).rpartition("/")
+        if part == "a":
+            merged[f"{owner}/kernel"] = merged[f"{owner}/kernel"].map(
+                lora.merged, weights[key], weights[f"{key[:-1]}b"]
+            )
+        elif part == "rows":
+            merged[f"{owner}/embedding"] = merged[f"{owner}/embedding"].map(with_rows, weights[key])
+    return merged
+
+
+def is_hugging_face(model: StoredModel) -> bool:
+    return bool(model.description.origin) and not isinstance(model, Converted | Checkpointed)
+
+
+def describe_model(model: StoredModel) -> dict[str, Any]:
+    """Without reading any weight."""
+    description, tokenizer = model.description, model.tokenizer
+    facts: dict[str, Any] = {
+        "kind": "huggingface" if is_hugging_face(model) else "converted",
+        "family": model.config.family,
+        "parameters": sum(math.prod(weight.shape) for weight in model.weights.values()),
+        "bytes": sum(weight.bytes for weight in model.weights.values()),
+        "optimizer_bytes": 0,
+        "steps": list(description.steps),
+        "step": max(description.steps, default=None),
+    }
+    if isinstance(model, Checkpointed):
+        state = jax.tree.leaves(stored_shapes(model.run.checkpoints, facts["step"], "optimizer"))
+        facts |= {"kind": "run", "steps": saved_steps(model.run.checkpoints)}
+        facts["optimizer_bytes"] = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in state)
+    try:
+        facts |= {"exports_as": exporting.plan(model).class_name, "not_exported_because": None}
+    except UserError as error:
+        facts |= {"exports_as": None, "not_exported_because": str(error)}
+    return facts | {
+        "tokenizer": tokenizer and {"vocab_size": tokenizer.vocab_size, "fingerprint": tokenizer.fingerprint},
+        **description.model_dump(mode="json", include={"model", "head", "task"}),
+        "weights": {
+            name: {"shape": list(weight.shape), "dtype": weight.dtype.name, "bytes": weight.bytes}
+            for name, weight in sorted(model.weights.items())
+        },
+    }

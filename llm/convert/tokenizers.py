@@ -1,0 +1,212 @@
+"""The special-token template of a stored model.
+
+An export's tokenizer: a `tokenizer.json` that gives our ids, with the special-token template.
+"""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from llm import hub
+from llm.config.model import ModelConfig
+from llm.convert import files
+from llm.convert.stored import Description, StoredModel
+from llm.data.noise import Vocabulary
+from llm.errors import UserError
+from llm.objectives.collators.base import objective_template
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.base import untyped_frame, write_frames
+from llm.tokenizer.huggingface import HuggingFace, specification, token_text
+from llm.tokenizer.template import GENERATION_CONFIG, TokenTemplate, decoder_frame, extract_frame
+
+log = logging.getLogger(__name__)
+
+
+Languages = tuple[str | None, str | None]
+
+SAMPLES = (
+    "It was late when the ferry came in, and nobody on the quay had thought to bring a lamp.",
+    'Prices rose 3.5% in 1987 -- or so they said -- and "experts" didn\'t agree (see p. 12).',
+    "def mean(xs):\n    return sum(xs) / len(xs)  # no check\n\n\tprint(mean([1, 2]))",
+    "Über Nacht fiel Schnee; l'été suivant, el niño volvió. Ночью выпал снег. Χιόνισε.",
+    "昨夜、雪が降った。昨晚下雪了。어젯밤 눈이 왔다. رات برف پڑی۔ रात बर्फ़ गिरी। หิมะตก 🙂",
+)
+_ANY_CLASS = "PreTrainedTokenizerFast"  # reads tokenizer.json as it is, in both versions
+
+
+def stored_template(stored: StoredModel, model: ModelConfig | None = None) -> TokenTemplate:
+    """The one that it recorded; else that of its Hugging Face folder, or of the objective that trained it.
+
+    `model` is the architecture that it is about to get.
+    """
+    known, tokenizer, model = stored.description, stored.need_tokenizer(), model or stored.config
+    if known.template:
+        return known.template
+    if not known.origin:
+        return objective_template(tokenizer, model.family, known.objective, model)
+    frame = tokenizer.frame
+    if frame is None and model.family == "decoder":
+        frame = decoder_frame(tokenizer.opening)
+    elif frame is None:
+        frame = objective_template(tokenizer, model.family, None, model).frame
+    return TokenTemplate.imported(tokenizer, model.family, frame, stored.folder, known.origin.config)
+
+
+def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
+    """With the template and the tokenizer that a fine-tuning run in format 2 had. `own` is the run's copy.
+
+    Such a run read only `tokenizer.json`, `eos_token` and `add_bos_token` of the model that it began from.
+    """
+    known, family = stored.description, stored.config.family
+    assert known.origin
+    settings, opening = hub.read_settings(stored.folder / hub.TOKENIZER_CONFIG), own.opening
+    bos = own.special_tokens.get(token_text(settings.get("bos_token")))
+    if settings.get("add_bos_token") is False:
+        opening = []
+    elif settings.get("add_bos_token") and bos is not None:
+        opening = [bos]
+    if family == "encoder":
+        frame = own.frame or objective_template(own, family, None, stored.config).frame
+    elif family == "decoder":
+        frame = own.frame if own.frame and opening == own.opening else decoder_frame(opening)
+    else:
+        between = [own.eos] * (2 if opening else 1)
+        frame = untyped_frame([*opening, "A", own.eos], [*opening, "A", *between, "B", own.eos])
+    known = known.replace(
+        template=TokenTemplate.imported(own, family, frame, stored.folder, known.origin.config)
+    )
+    today = stored.changed({}, fingerprint=None)
+    if (
+        today.tokenizer
+        and _pipeline(today.tokenizer) == _pipeline(own)
+        and stored_template(today).frame == frame
+    ):
+        return known
+    return known.replace(tokenizer=own.stored_name)
+
+
+def _pipeline(tokenizer: Tokenizer) -> tuple[str, list[str]]:
+    """The fingerprint, and the kinds of its steps, since the fingerprint's few probes may miss one."""
+    spec = specification(tokenizer)
+    steps = json.dumps([spec.get("normalizer"), spec.get("pre_tokenizer")])
+    return tokenizer.fingerprint, re.findall(r'"type": "(?!Sequence)(\w+)"', steps)
+
+
+def template_in(
+    stored: StoredModel, languages: Languages = (None, None), model: ModelConfig | None = None
+) -> TokenTemplate:
+    """For reading one language and writing another, if the model marks languages."""
+    template, objective = stored_template(stored, model), stored.description.objective
+    if (task := stored.description.task) and not any(languages):
+        languages = task.language, task.target_language
+    if not (objective and objective.marks_languages):
+        if any(languages):
+            raise UserError(f"{stored.name} was not trained to tell languages apart; name none.")
+        return template
+    source, target = _numbered(stored, languages)
+    if objective.language_types:
+        template = template.replace(types=(source[0], target[0]))
+    if objective.framing == "language":
+        vocabulary = Vocabulary(stored.need_tokenizer())
+        template = template.with_languages(vocabulary.language_tag(*source), vocabulary.language_tag(*target))
+    return template
+
+
+def _numbered(stored: StoredModel, languages: Languages) -> list[tuple[int, str]]:
+    """Of the input and the output. By default the first language; for a model of pairs, into the next."""
+    known, objective = stored.description.languages or ("",), stored.description.objective
+    source = languages[0] or known[0]
+    others = [name for name in known if name != source and objective and objective.kind == "pairs"]
+    target = languages[1] or (*others, source)[0]
+    for name in (source, target):
+        if name not in known:
+            raise UserError(f"{stored.name} does not know the language '{name}'; it has {list(known)}.")
+    if not all(languages) and len(known) > 1:
+        log.info("Reading '%s' and writing '%s'; the languages are %s.", source, target, ", ".join(known))
+    return [(known.index(name), name) for name in (source, target)]
+
+
+def _template(model: StoredModel) -> TokenTemplate:
+    """What the model's texts were framed with in training, or by a head's fine-tuning."""
+    known, tokenizer = model.description, model.need_tokenizer()
+    is_custom = known.objective is None or (known.objective.kind == "custom" and not known.task)
+    if is_custom and not (known.template or known.origin):  # only its author knows how it framed them
+        bare = TokenTemplate.for_decoder(tokenizer)
+        return bare.replace(start=bare.roles.get("pad"))
+    template = stored_template(model)
+    if model.config.family == "decoder" and known.head and known.task and not model.has_imported_tokenizer:
+        # transformers finds the extract token as the last that is not padding.
+        roles = {"pad": tokenizer.eos, "bos": tokenizer.eos} | template.roles
+        return template.replace(frame=extract_frame(tokenizer) or template.frame, roles=roles)
+    return template
+
+
+def token_ids(model: StoredModel) -> dict[str, Any]:
+    """For the config, unless an imported one has them. An id that was left out would get a default."""
+    known = model.description
+    if not model.tokenizer or (known.origin and (model.has_imported_tokenizer or not known.head)):
+        return {}
+    template = _template(model)
+    ids: dict[str, Any] = {f"{role}_token_id": template.roles.get(role) for role in ("pad", "bos", "eos")}
+    if template.ends:
+        ids["eos_token_id"] = list(template.ends) if template.ends[1:] else template.ends[0]
+    if len(model.config.stacks) == 2:
+        ids |= {"decoder_start_token_id": template.start, "forced_eos_token_id": None}
+    return ids
+
+
+def write_tokenizer(model: StoredModel, folder: Path) -> None:
+    if model.has_imported_tokenizer:
+        files.copy_companions(model.folder, folder)
+        _make_portable(folder / hub.TOKENIZER_CONFIG)
+    elif model.tokenizer:
+        _write_own(model, model.tokenizer, folder)
+
+
+def _make_portable(path: Path) -> None:
+    """Two things that transformers 5 saves would stop version 4."""
+    saved = hub.read_settings(path)
+    settings = dict(saved)
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = _ANY_CLASS
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings != saved:
+        files.write_json(path, settings)
+
+
+def _write_own(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
+    pieces, template = tokenizer.vocabulary(), _template(model)
+    layouts = [part for layout in template.frame for part in layout]
+    frames_text = any(isinstance(part, int) for part, _ in layouts)
+    post_processor = write_frames(template.frame, pieces) if frames_text else None
+    spec = specification(tokenizer) | {"post_processor": post_processor}
+    source = json.dumps(spec, ensure_ascii=False)
+    written = HuggingFace(source, pieces[tokenizer.eos], "The exported tokenizer")
+    for text in SAMPLES:
+        if written.encode(text).tolist() != tokenizer.encode(text).tolist():
+            raise UserError(
+                f"No tokenizer.json that we can write encodes as this model's tokenizer does; they differ on "
+                f"{text!r}. --to safetensors keeps the tokenizer as it is."
+            )
+    (folder / HuggingFace.stored_name).write_text(source, encoding="utf-8")
+    inputs = ["input_ids", "attention_mask"]
+    if model.config.family == "encoder" and any(token_type for _, token_type in layouts):
+        inputs.insert(1, "token_type_ids")
+    settings: dict[str, Any] = {
+        "tokenizer_class": _ANY_CLASS,
+        **{f"{role}_token": pieces[i] for role, i in template.roles.items() if i < len(pieces)},
+        "model_input_names": inputs,
+        "model_max_length": model.config.max_positions,
+        "padding_side": "left" if template.family == "encoder" and not template.opening else "right",
+        "clean_up_tokenization_spaces": False,
+    }
+    if template.chat.keys() - {"default"}:
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in template.chat.items()]
+    elif template.chat:
+        settings["chat_template"] = template.chat["default"]
+    files.write_json(folder / hub.TOKENIZER_CONFIG, settings)
+    if template.generation:
+        files.write_json(folder / GENERATION_CONFIG, template.generation)

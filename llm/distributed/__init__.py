@@ -1,0 +1,1 @@
+"""Several devices and hosts: the mesh, sharding, the rendezvous and the watchdog."""

@@ -1,1 +1,0 @@
-"""The only package that sees a whole recipe, and connects the parts."""

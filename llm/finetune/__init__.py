@@ -1,0 +1,1 @@
+"""Training a pretrained model on labelled files, and labelling files with it."""

@@ -1,0 +1,211 @@
+"""Running a task's examples through a model on a mesh. Every host holds all of them.
+
+A fine-tuned model on users' files: its predictions, and their scores.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from llm.config import loader, schema
+from llm.config.data import DataConfig
+from llm.config.finetune import OF_THE_FILES, FinetuneConfig
+from llm.config.objective import ObjectiveConfig
+from llm.config.training import MeshConfig
+from llm.convert.opening import open_model
+from llm.convert.stored import StoredModel
+from llm.data.noise import Vocabulary
+from llm.distributed import runtime, sharding
+from llm.distributed.mesh import make_mesh
+from llm.errors import UserError
+from llm.evaluation.metrics import Result
+from llm.finetune.batches import buckets
+from llm.finetune.examples import Examples, read_examples
+from llm.finetune.heads import head_kind, named, template_of
+from llm.finetune.objective import FineTune
+from llm.finetune.tasks import TASKS
+from llm.finetune.tasks.base import Encoded, Prediction, Task, warn_of
+from llm.inference.loading import inference_options, load_for_inference, make_engine
+from llm.inference.sampling import Sampling
+from llm.model.transformer import Transformer
+from llm.objectives.collators.base import Collator
+from llm.types import Batch, Params
+
+Progress = Callable[[int, int], None]
+_LENGTH_PENALTY = 0.6  # Vaswani et al. 2017, and T5 after them
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TaskEvaluator:
+    task: Task
+    objective: FineTune
+    mesh: Mesh
+    progress: Progress = lambda done, total: None
+
+    @functools.cached_property
+    def _step(self) -> Callable[..., Any]:
+        return jax.jit(self.objective.judge, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
+
+    def read(self, params: Params, batch: Batch) -> tuple[float, np.ndarray | None]:
+        """The task's loss, and a head's logits for each row."""
+        count, width = len(batch.targets), batch.tokens.ids.shape[-1]
+        by_token = self.objective.head and not self.objective.head.place
+        means, outputs, done = [], None, 0
+        with jax.set_mesh(self.mesh):
+            for rows, part in buckets(batch, sharding.shard_count("batch", self.mesh)):
+                mean, logits = jax.device_get(self._step(params, part))
+                means.append(mean)
+                if logits is not None:
+                    if by_token:
+                        logits = np.pad(logits, ((0, 0), (0, width - logits.shape[1]), (0, 0)))
+                    outputs = np.zeros((count, *logits.shape[1:]), np.float32) if outputs is None else outputs
+                    outputs[rows] = logits[: len(rows)]
+                self.progress(done := done + len(rows), count)
+        total, weight = map(math.fsum, zip(*means, strict=True))
+        return total / (weight or 1), outputs
+
+    def write(self, params: Params, prompts: list[list[int]]) -> list[str]:
+        """Empties `params`: pass a copy of a dict that is still needed."""
+        template, lora, beams = self.task.template, self.objective.lora, self.task.config.beams
+        with jax.set_mesh(self.mesh):
+            backbone = lora.applied(params, merge=True) if lora else dict(params["backbone"])
+        params.clear()
+        engine = make_engine(self.objective.model, backbone, template.tokenizer, self.mesh, template.special)
+        penalty = _LENGTH_PENALTY if beams > 1 else 1.0
+        sampling = Sampling(self.task.max_tokens, temperature=0, beams=beams, length_penalty=penalty)
+        completions = engine.generate(prompts, sampling, lambda done: self.progress(done, len(prompts)))
+        return [completion.text for completion in completions]
+
+    def predict(self, params: Params, examples: Examples) -> list[Prediction]:
+        if self.task.generates:
+            return self.task.predictions(examples, None, self.write(params, self.task.prompts(examples)))
+        encoded = self.task.encode(examples)
+        _, outputs = self.read(params, encoded.batch)
+        assert outputs is not None
+        if not np.isfinite(outputs).all():
+            raise UserError("The model's outputs are not numbers. Has its run diverged? See --step.")
+        return self.task.predictions(examples, encoded, outputs)
+
+    def validation(self, examples: Examples, encoded: Encoded) -> Callable[[Params], dict[str, float]]:
+        """Gives the loss and the metrics. Of a model that has diverged, the metrics are not numbers."""
+        prompts = self.task.prompts(examples) if self.task.generates else None
+
+        def validate(params: Params) -> dict[str, float]:
+            loss, logits = self.read(params, encoded.batch)
+            if not math.isfinite(loss):
+                return {"loss": loss, self.task.main: math.nan}
+            outputs = self.write(dict(params), prompts) if prompts else logits
+            metrics = self.task.metrics(examples, self.task.predictions(examples, encoded, outputs))
+            return {"loss": loss} | {name: each.value for name, each in metrics.items()}
+
+        return validate
+
+
+class _Lengths(schema.Config):
+    seq_len: schema.Count | None = None
+    target_len: schema.Count | None = None
+
+
+class _Settings(schema.Config):
+    """Under the keys that they have in a recipe."""
+
+    finetune: FinetuneConfig
+    data: _Lengths = _Lengths()
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    stored: StoredModel
+    task: Task
+
+    @classmethod
+    def open(cls, location: str, step: int | None, name: str | None, overrides: Sequence[str]) -> "Predictor":
+        """`name` is the task's. Reads no weight yet."""
+        stored = open_model(location, () if step is None else (step,))
+        settings, head = loader.amend(_as_trained(stored, name), overrides), stored.description.head
+        config = settings.finetune
+        template = template_of(stored, config, stored.config)
+        if template.layout != "text":
+            if (
+                not head
+                or head.task != head_kind(config.task)
+                or _is_score(stored) != (config.task == "regress")
+            ):
+                has = f"its head is for {_task_of(stored)}" if head else "it has none"
+                raise UserError(
+                    f"{stored.name} has no head for {config.task}: {has}. `llm finetune` gives it one."
+                )
+            if config.task in ("classify", "tag"):
+                config = config.replace(labels=named(config.labels, head.labels))
+        elif config.task == "classify" and not config.labels:
+            raise UserError(f"{stored.name} writes its labels as text. Name them: finetune.labels=a,b.")
+        return cls(
+            stored, TASKS[config.task](config, template, settings.data.seq_len, settings.data.target_len)
+        )
+
+    def read(self, names: Sequence[str], labelled: bool, targets: Sequence[str] = ()) -> Examples:
+        examples = read_examples(names, self.task.config, labelled, targets, self.stored.description.task)
+        examples.check_special_tokens(self.task.template.tokenizer, self.task.config)
+        return examples
+
+    def predict_rows(
+        self, examples: Examples, sizes: MeshConfig, progress: Progress
+    ) -> list[Prediction | None]:
+        """None for a row that has no text."""
+        asked = dataclasses.replace(examples, items=[each for each in examples if not each.empty])
+        warn_of(
+            examples, (n for n, each in enumerate(examples) if each.empty), "have no text, and no prediction"
+        )
+        found = iter(self.predict(asked, sizes, progress) if asked else ())
+        return [None if each.empty else next(found) for each in examples]
+
+    def predict(self, examples: Examples, sizes: MeshConfig, progress: Progress) -> list[Prediction]:
+        runtime.configure()
+        config, mesh, task = self.stored.config, make_mesh(dict(sizes)), self.task
+        model = Transformer(config, inference_options(config))
+        data = DataConfig(seq_len=task.longest)
+        collator = Collator(ObjectiveConfig(kind="finetune"), data, Vocabulary(task.template.tokenizer))
+        objective = FineTune(model, collator, None if task.generates else self.stored.description.head)
+        params = load_for_inference(self.stored, model, objective.shapes(mesh))
+        return TaskEvaluator(task, objective, mesh, progress).predict(params, examples)
+
+    def evaluate(self, examples: Examples, sizes: MeshConfig, progress: Progress) -> Result:
+        predictions = self.predict(examples, sizes, progress)
+        records = [
+            {"where": example.where, "answer": example.label, "prediction": prediction}
+            for example, prediction in zip(examples, predictions, strict=True)
+        ]
+        return Result(len(examples), self.task.metrics(examples, predictions), records)
+
+
+def _is_score(stored: StoredModel) -> bool:
+    head = stored.description.head
+    return bool(head and head.task == "classify" and len(head.labels) == 1)
+
+
+def _task_of(stored: StoredModel) -> str | None:
+    known = stored.description
+    return "regress" if _is_score(stored) else getattr(known.task or known.head, "task", None)
+
+
+def _as_trained(stored: StoredModel, name: str | None) -> _Settings:
+    trained, origin = stored.description.task, stored.description.origin
+    if not (name := name or _task_of(stored)):
+        raise UserError(
+            f"{stored.name} has no head, and was not fine-tuned here. If it writes its answers, say for "
+            "which task, as in --task seq2seq. Otherwise see `llm finetune`."
+        )
+    if not trained and origin and origin.config.get("problem_type") == "multi_label_classification":
+        raise UserError(f"{stored.name} gives each text several labels, and we predict exactly one.")
+    if not trained or trained.task != name:
+        return _Settings.model_validate({"finetune": {"task": name, "parse_prefix": True}})
+    # This file may be saved in another way. The names of the fields serve as a hint.
+    kept = FinetuneConfig.model_fields.keys() - set(OF_THE_FILES)
+    lengths = _Lengths(seq_len=trained.seq_len, target_len=trained.target_len)
+    return _Settings(finetune=FinetuneConfig(**trained.model_dump(include=kept)), data=lengths)

@@ -1,0 +1,137 @@
+"""Fine-tuning as an objective: a head's loss, with or without the language model's, or that of a text."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from llm.config.model import HeadConfig
+from llm.distributed.sharding import along_length, constrain
+from llm.model import transformer
+from llm.model.dropout import dropped
+from llm.model.flops import hidden_flops, output_flops
+from llm.model.heads import Classifier
+from llm.model.lora import ADAPTERS, Lora
+from llm.objectives.base import Objective, at_places, mean
+from llm.types import Array, Batch, Losses, Mean, Params, Tokens
+
+TASK, LANGUAGE = "task", "next_token"  # the terms of a batch for a head
+_OUTPUT_LAYER = ("output", "unembedding")
+_ABSENT = -1e9  # finite, as a row of padding has nothing else
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FineTune(Objective):
+    """Its rows are a task's batch already."""
+
+    head: HeadConfig | None
+    """None: the model writes its answer."""
+    lm_weight: float = 0.0
+    lora: Lora | None = None
+
+    @property
+    def model(self) -> transformer.Transformer:
+        return self._model
+
+    def batch(self, rows: Any) -> Batch:
+        return rows
+
+    def loss(self, params: Params, batch: Batch, key: Array | None) -> Losses:
+        return self._losses(params, batch, key)[0]
+
+    def judge(self, params: Params, batch: Batch) -> tuple[Mean, Array | None]:
+        """Without dropout: the task's loss, and the head's logits."""
+        (terms, _), logits = self._losses(params, batch, None)
+        (term,) = terms.values()
+        return term, logits
+
+    def _losses(self, params: Params, batch: Batch, key: Array | None) -> tuple[Losses, Array | None]:
+        model = self._bound({"backbone": self.lora.applied(params)} if self.lora else params, key)
+        hidden_BTD = model.hidden(_flat(batch.tokens), batch.source and _flat(batch.source))
+        if not self.head:
+            (name,) = batch.weights
+            return self._predict(model.output_layer(hidden_BTD), batch, name, key), None
+
+        logits = self._logits(params["head"], hidden_BTD, batch, key)
+        terms, reports = {TASK: mean(self._errors(logits, batch.targets), batch.weights[TASK])}, {}
+        if self.lm_weight and key is not None:
+            assert batch.extras
+            ids_BT, weights_BT = _flat((batch.extras["next_ids"], batch.weights[LANGUAGE]))
+            total = self._scores(model.output_layer(hidden_BTD), ids_BT, weights_BT, key).total
+            reports = {"task_loss": terms[TASK], "lm_loss": Mean(total, weights_BT.sum())}
+            terms[LANGUAGE] = Mean(self.lm_weight * total, weights_BT.sum())
+        return Losses(terms, reports), logits
+
+    def _logits(self, params: Params, hidden_BTD: Array, batch: Batch, key: Array | None) -> Array:
+        assert self.head
+        rows, states = batch.tokens.ids.shape[:-1], hidden_BTD
+        if batch.places is not None:
+            states = along_length(at_places(hidden_BTD, _flat(batch.places))[:, 0], "batch", None)
+            if rows[1:] and self.head.task != "choice":  # a pair in both orders
+                states = states.reshape(*rows, -1).sum(1)
+        if key is not None and (rate := self._model.dropout.residual):
+            states = dropped(states, jax.random.fold_in(key, 1), rate)
+        logits = jnp.asarray(self._classifier.apply({"params": params}, states))
+        if self.head.task not in ("choice", "span"):
+            return logits
+        assert batch.extras
+        if self.head.task == "choice":
+            return jnp.where(batch.extras["allowed"], logits.reshape(rows), _ABSENT)
+        return jnp.where(batch.extras["allowed"][..., None], logits, _ABSENT)
+
+    def _errors(self, logits: Array, targets: Array) -> Array:
+        assert self.head
+        if jnp.issubdtype(targets.dtype, jnp.floating):
+            return jnp.square(logits[:, 0] - targets)
+        if self.head.task == "span":
+            return optax.softmax_cross_entropy_with_integer_labels(logits.swapaxes(1, 2), targets).mean(1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+
+    @property
+    def _classifier(self) -> Classifier:
+        assert self.head
+        return Classifier(self._model.config, len(self.head.labels), self.head.activation, self.head.bias)
+
+    def heads(self, key: Array) -> Params:
+        first, second = jax.random.split(key)
+        found = {"head": self._classifier.named_weights(first)} if self.head else {}
+        if self.lora:
+            backbone = self._used(transformer.named_shapes(self._model.config))
+            found[ADAPTERS] = self.lora.named_weights(backbone, second)
+        return found
+
+    def _used(self, backbone: Params) -> Params:
+        predicts = not self.head or self.lm_weight
+        return {name: part for name, part in backbone.items() if predicts or name not in _OUTPUT_LAYER}
+
+    def _named(self, key: Array) -> Any:
+        named = super()._named(key)
+        return named | {"backbone": self._used(named["backbone"])}
+
+    @functools.cached_property
+    def _named_shapes(self) -> Any:
+        heads = jax.eval_shape(lambda: self.heads(jax.random.key(0)))
+        return heads | {"backbone": self._used(transformer.named_shapes(self._model.config))}
+
+    def param_infos(self) -> Params:
+        return {
+            name: part for name, part in super().param_infos().items() if name != "backbone" or not self.lora
+        }
+
+    def flops(self, batch: Batch) -> int:
+        config = self._model.config
+        tokens, source = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (batch.tokens, batch.source))
+        predictions = sum(int(np.count_nonzero(x)) for name, x in batch.weights.items() if name != TASK)
+        total = hidden_flops(config, tokens, source) + output_flops(config, predictions)
+        return total * 2 // 3 if self.lora else total  # a third of the work is the weights' gradients
+
+
+def _flat(arrays: Tokens | Any) -> Any:
+    """Each choice, or each order of a pair, becomes a row."""
+    return jax.tree.map(
+        lambda x: constrain(x.reshape(-1, x.shape[-1]), "batch", None) if x.ndim > 2 else x, arrays
+    )

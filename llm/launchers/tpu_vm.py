@@ -1,0 +1,181 @@
+"""One process on each worker of a Cloud TPU slice, through `gcloud compute tpus tpu-vm ssh`."""
+
+import contextlib
+import json
+import logging
+import re
+import shlex
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from llm.distributed.chips import CHIPS, Tpu
+from llm.errors import Fault, UserError
+from llm.launchers import job
+from llm.launchers.job import CARRIER, SAVED_LINE, Hardware, Job, ask, flags, require, template
+from llm.launchers.supervisor import Failure, Group, supervise
+
+log = logging.getLogger(__name__)
+
+
+RECONNECT_SECONDS = 30
+_KILL_SECONDS = 120
+_GCLOUD = ("gcloud", "compute", "tpus", "tpu-vm")
+_NOT_ONLY_FOR_SSH = ("zone", "project", "account", "configuration", "impersonate-service-account")
+_GONE = ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING")
+
+
+class Slice:
+    """A TPU that exists, as gcloud reaches it."""
+
+    def __init__(self, name: str, options: Mapping[str, str | None]) -> None:
+        if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w-]*", name):
+            raise UserError(f"--tpu takes a TPU's NAME or USER@NAME, not {name!r}.")
+        for option in options.keys() & {"command", "worker", "output-directory"}:
+            raise UserError(f"--option {option} cannot be set: the launcher follows all the workers itself.")
+        self.name = name.rpartition("@")[2]
+        self.workers = 0
+        """The most that have answered in one attempt."""
+        self._login, self._options = name, options
+
+    def ssh(self, script: str, *more: str) -> list[str]:
+        return [
+            *_GCLOUD,
+            "ssh",
+            self._login,
+            *flags(self._options),
+            *more,
+            "--worker=all",
+            f"--command={script}",
+        ]
+
+    def hardware(self) -> Hardware:
+        """One host with unknown devices, if gcloud does not say."""
+        node = self._describe()
+        workers = len(node.get("networkEndpoints", ())) or 1
+        kind, _, size = node.get("acceleratorType", "").rpartition("-")
+        kind = {"v5litepod": "v5e"}.get(kind, kind)
+        if kind not in CHIPS or not isinstance(design := CHIPS[kind].design, Tpu) or not size.isdecimal():
+            return Hardware(workers, None)
+        # The name counts TensorCores, of which the chips with three axes have two.
+        chips = int(size) // (2 if design.axes == 3 else 1)
+        return Hardware(workers, chips * design.devices // workers, chip=kind)
+
+    def is_gone(self) -> bool:
+        return self._describe().get("state") in _GONE
+
+    def _describe(self) -> dict[str, Any]:
+        options = {name: value for name, value in self._options.items() if name in _NOT_ONLY_FOR_SSH}
+        answer = ask([*_GCLOUD, "describe", self.name, *flags(options), "--format=json"])
+        if answer.returncode and "NOT_FOUND" in answer.stderr:
+            return {"state": "DELETING"}
+        try:
+            return dict(json.loads(answer.stdout))
+        except (ValueError, TypeError):
+            return {}
+
+
+def run(job: Job, tpu: Slice) -> int:
+    require("gcloud")
+    return supervise(lambda: _Attempt(job.concealed(), tpu), job.restarts)
+
+
+def describe(job: Job, tpu: Slice) -> str:
+    carriers = [f"{CARRIER}{name}=${{{name}?}}" for name in job.secrets]
+    return " ".join([*carriers, shlex.join(_start(job, tpu, _new_name()))]) + "\n"
+
+
+def _new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def _start(job: Job, tpu: Slice, name: str) -> list[str]:
+    carriers = " ".join(CARRIER + each for each in job.secrets)
+    script = template("tpu-vm.sh", attempt=name, command=job.for_bash(), carriers=carriers)
+    return tpu.ssh(script, *([f"--ssh-flag=-oSendEnv={CARRIER}*"] if carriers else []))
+
+
+class _Attempt:
+    """gcloud returns the status of the lowest worker that failed, so each worker reports its own."""
+
+    def __init__(self, job: Job, tpu: Slice) -> None:
+        self.failures: list[Failure] = []
+        self._job, self._tpu, self._name, self._group = job, tpu, _new_name(), Group()
+        self._connected: set[str] = set()
+        self._saved = self._stopping = False
+        self._reconnect_at: float | None = None
+        log.info("Each worker keeps its output and pid in ~/.llm-launch/%s.", self._name)
+        self._connect()
+
+    def _connect(self) -> None:
+        """Starts the command on each worker, or follows it where it has started."""
+        command, environment = _start(self._job, self._tpu, self._name), job.carried(self._job.secrets)
+        self._gcloud = self._group.start(
+            command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        self._reconnect_at = None
+
+    def _read(self) -> None:
+        assert self._gcloud.stderr
+        with self._gcloud.stderr as lines:
+            for raw in lines:
+                line = raw.decode(errors="replace")
+                self._saved |= bool(re.search(SAVED_LINE, line))
+                if match := re.search(r"llm launch: (\S+) (?:is connected|exited with (\d+))$", line):
+                    line = line[: match.start()]
+                    self._connected.add(match[1])
+                    self._tpu.workers = max(self._tpu.workers, len(self._connected))
+                    if status := int(match[2] or 0):
+                        self.failures.append(Failure(time.monotonic(), f"Worker {match[1]}", status))
+                with contextlib.suppress(OSError):  # the terminal may be gone
+                    print(line, end="", file=sys.stderr, flush=True)
+
+    def running(self) -> bool:
+        if (status := self._gcloud.poll()) is None:
+            return True
+        self._reader.join(10)
+        if not status or self.failures:
+            return False
+        if not self._tpu.workers:
+            raise UserError("gcloud could not reach the workers, and says why above.")
+        # gcloud gives up after ten lost connections, however far apart. The job may be healthy.
+        if self._reconnect_at is None:
+            if self._tpu.is_gone():
+                raise Fault(f"{self._tpu.name} is gone. Create it again, and run the same command to go on.")
+            log.warning("The connection to the workers is lost. Trying again in %d s.", RECONNECT_SECONDS)
+            self._reconnect_at = time.monotonic() + RECONNECT_SECONDS
+        elif time.monotonic() >= self._reconnect_at:
+            self._connect()
+            if self._stopping:
+                self.terminate()
+        return True
+
+    def _send(self, signal: str, output: int) -> subprocess.Popen[bytes]:
+        script = template("tpu-vm-signal.sh", attempt=self._name, signal=signal, saved=SAVED_LINE)
+        return self._group.start(self._tpu.ssh(script), stdin=subprocess.DEVNULL, stdout=output)
+
+    def terminate(self) -> None:
+        self._stopping = True
+        self._send("TERM", subprocess.DEVNULL)
+
+    def close(self) -> None:
+        # Ending gcloud would not end the commands. If it ended by itself, a cut-off worker may still run one.
+        status = self._gcloud.poll()
+        if status is None or (status and self._tpu.workers):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output, _ = self._send("KILL", subprocess.PIPE).communicate(timeout=_KILL_SECONDS)
+                self._saved |= bool(re.search(SAVED_LINE, output.decode(errors="replace"), re.MULTILINE))
+        self._group.close()
+
+    def saved(self) -> bool:
+        return self._saved
+
+    def lacked_a_host(self) -> bool:
+        # By number, since a worker that is replaced may have another name.
+        return len(self._connected) < self._tpu.workers

@@ -1,0 +1,1 @@
+"""Blocks and attention that only some published models use."""

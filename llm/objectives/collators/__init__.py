@@ -1,0 +1,21 @@
+"""The host's half of each objective: the rows that it asks for, and the batch that it makes. No JAX."""
+
+from llm.objectives.collators.base import Collator
+from llm.objectives.collators.causal import CausalCollator, PrefixCollator
+from llm.objectives.collators.denoising import DenoisingCollator
+from llm.objectives.collators.masked import MaskedCollator, ReplacedTokenCollator
+from llm.objectives.collators.word2vec import Word2VecCollator
+from llm.objectives.collators.xlnet import PermutationCollator
+
+COLLATORS: dict[str, type[Collator]] = {
+    "causal": CausalCollator,
+    "prefix": PrefixCollator,
+    "masked": MaskedCollator,
+    "replaced_token": ReplacedTokenCollator,
+    "permutation": PermutationCollator,
+    "denoising": DenoisingCollator,
+    "pairs": DenoisingCollator,
+    "skipgram": Word2VecCollator,
+    "cbow": Word2VecCollator,
+    "custom": Collator,
+}

@@ -1,0 +1,39 @@
+"""Objectives that predict tokens with the model's own output layer: next, masked, or a decoder's target."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from llm.distributed.sharding import along_length
+from llm.model.heads import Classifier, sentence_classifier
+from llm.objectives.base import Objective, at_places, mean
+from llm.types import Batch, Losses, Params
+
+
+class LanguageModeling(Objective):
+    """With a sentence task, it also classifies the first token's state, as BERT and ALBERT do."""
+
+    @property
+    def _classifier(self) -> Classifier:
+        return sentence_classifier(self._model.config)
+
+    def heads(self, key: jax.Array) -> Params:
+        return (
+            {"sentence": self._classifier.named_weights(key)} if self._collator.config.sentence_task else {}
+        )
+
+    def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Losses:
+        model = self._bound(params, key)
+        hidden_BTD = model.hidden(batch.tokens, batch.source)
+        (name,) = batch.weights.keys() - {"sentence"}
+        terms, reports = self._predict(
+            model.output_layer(at_places(hidden_BTD, batch.places)), batch, name, key
+        )
+        if batch.extras and "sentence" in batch.extras:
+            labels_B, weights_B = batch.extras["sentence"], batch.weights["sentence"]
+            first_BD = along_length(hidden_BTD[:, 0], "batch", None)
+            logits = jnp.asarray(self._classifier.apply({"params": params["sentence"]}, first_BD))
+            losses_B = optax.softmax_cross_entropy_with_integer_labels(logits, labels_B)
+            terms["sentence"] = reports["sentence_loss"] = mean(losses_B, weights_B)
+            reports["sentence_accuracy"] = mean(logits.argmax(-1) == labels_B, weights_B)
+        return Losses(terms, reports)

@@ -1,0 +1,1 @@
+"""`llm data prepare`: from users' files to a tokenized corpus."""

@@ -1,0 +1,148 @@
+"""Special tokens in a corpus's inputs: counting them, refusing files written in them, and parsing them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from llm.config.data import SpecialTokenMode
+from llm.readers.base import Document, File, Input, ReadStats
+from llm.readers.parts import Part
+from llm.readers.text import Text
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.prompts import MarkerCount
+
+_SAMPLED_FILES = 64
+_SAMPLED_CHARS = 1 << 21  # over those files
+_SAMPLED_RECORDS = 10  # of each, however long they are
+_MIN_RECORDS = 100  # to judge a file by a later part of it
+_MIN_SEPARATORS = 10  # fewer may be HTML's </s>, or a page about tokenizers
+
+
+class _FileCount:
+    """The special tokens in the records of one input."""
+
+    def __init__(self, source: Input, tokenizer: Tokenizer) -> None:
+        self.records = MarkerCount()
+        self._source, self._tokenizer = source, tokenizer
+        self._separators = 0
+
+    def add(self, document: Document) -> bool:
+        """Returns whether the document spells one."""
+        if document.target is not None:
+            texts: tuple[str, ...] = document.text, document.target
+        elif document.ids is None and self._tokenizer.find_special(document.text):
+            texts = (document.text,)
+        else:  # nearly every document, so it takes the fewest calls
+            self.records.records += 1
+            return False
+        before = self.records.marked
+        self.records.add(self._tokenizer, *texts)
+        if isinstance(self._source, Text):
+            within = document.text if self._source.whole else document.text.split("\n")
+            self._separators += within.count(_end_of_text(self._tokenizer))
+        return self.records.marked > before
+
+    def judged(self) -> MarkerCount:
+        """In plain text that is divided by end-of-text tokens, the records are what lies between them."""
+        if self._separators < _MIN_SEPARATORS:
+            return self.records
+        return MarkerCount(self._separators, self._separators, _end_of_text(self._tokenizer))
+
+
+def _end_of_text(tokenizer: Tokenizer) -> str:
+    return next(token for token, id_ in tokenizer.special_tokens.items() if id_ == tokenizer.eos)
+
+
+def add(total: MarkerCount, more: MarkerCount) -> None:
+    total.records += more.records
+    total.marked += more.marked
+    total.example = total.example or more.example
+
+
+def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: SpecialTokenMode) -> None:
+    """Refuses inputs that are written in special tokens before any work, by the starts of a sample of files.
+
+    Files of one record are judged together, as if they were one file.
+    """
+    if mode is not None:
+        return
+    files = [each for each in inputs if isinstance(each, File) and not each.pipe]
+    pooled, names = MarkerCount(), []
+    for whole in (False, True):  # apart, so that many of one kind cannot crowd out the other
+        alike = [each for each in files if each.whole == whole]
+        sample = alike[:: len(alike) // _SAMPLED_FILES + 1]
+        for file in sample:
+            count, complete = _count_start(file, tokenizer, _SAMPLED_CHARS // len(sample))
+            if count.records.records == 1:
+                add(pooled, count.judged())
+                names += [file.name] if count.records.marked else []
+            else:
+                count.judged().refuse(file.name if complete else f"{file.name}, at its start", mode)
+    if names:
+        pooled.refuse(names[0] if len(files) == 1 else f"{names[0]} and the files like it", mode)
+
+
+def _count_start(file: File, tokenizer: Tokenizer, chars: int) -> tuple[_FileCount, bool]:
+    """Also returns whether that was the whole file."""
+    count = _FileCount(file, tokenizer)
+    for number, document in enumerate(map(ReadStats(skip_bad=True).load, file.records())):
+        if chars <= 0 and number >= _SAMPLED_RECORDS:
+            return count, False
+        chars -= 1
+        if document:
+            chars -= len(document.text) + len(document.target or "")
+            count.add(document)
+    return count, True
+
+
+def documents(
+    part: Part, tally: ReadStats, total: MarkerCount, tokenizer: Tokenizer, mode: SpecialTokenMode
+) -> Iterator[Document]:
+    """A part's documents, which it counts in `total`. It refuses a file that `check_inputs` has missed."""
+    for source, records in itertools.groupby(part, lambda _: part.input):
+        count = _FileCount(source, tokenizer)
+        for document in filter(None, map(tally.load, records)):
+            if count.add(document) and mode == "parse" and isinstance(source, Text):
+                yield from _divided(document, tokenizer)
+            else:
+                yield document
+        add(total, count.records)
+        complete = part.stretch == 0 and part.following is None
+        pooled = count.records.records == 1 and not (isinstance(source, File) and source.pipe)
+        if not pooled and (complete or count.judged().records >= _MIN_RECORDS):
+            count.judged().refuse(source.name if complete else f"A part of {source.name}", mode)
+
+
+def _divided(document: Document, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Plain text has no other way to end a document. A conversation has tokens for its roles too."""
+    end = _end_of_text(tokenizer)
+    if any(match[0] != end for match in tokenizer.special_pattern.finditer(document.text)):
+        yield document
+    else:
+        yield from (Document(text) for text in document.text.split(end) if text.strip())
+
+
+def to_learn_from(texts: Iterable[str], tokenizer: Tokenizer, mode: SpecialTokenMode) -> Iterator[str]:
+    """The text to train a tokenizer on, which will have `tokenizer`'s special tokens."""
+    count = MarkerCount()
+    for text in texts:
+        count.add(tokenizer, text)
+        yield from tokenizer.special_pattern.split(text)[::2] if mode == "parse" else [text]
+    count.check("The input", mode)
+
+
+def spell(ids: list[int], tokenizer: Tokenizer, names: Mapping[int, str]) -> str:
+    """The text of parsed ids, with the `names` of their special tokens, which decoding leaves out."""
+    runs = itertools.groupby(ids, names.__contains__)
+    return "".join(
+        "".join(names[i] for i in run) if named else tokenizer.decode([*run]) for named, run in runs
+    )
+
+
+def parse(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """A document's ids, without the start and end-of-text tokens that training puts around it."""
+    ids, opening = tokenizer.parse(text), tokenizer.opening
+    if ids[: len(opening)].tolist() == opening:
+        ids = ids[len(opening) :]
+    return ids[:-1] if len(ids) and ids[-1] == tokenizer.eos else ids

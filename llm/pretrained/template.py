@@ -1,0 +1,104 @@
+"""What a run inherits from `init_from` besides the weights: the special-token template, the rows that pad the
+token tables, and the Hugging Face settings.
+"""
+
+import functools
+import logging
+from typing import TYPE_CHECKING
+
+from llm.config.objective import ObjectiveConfig
+from llm.config.recipe import Recipe, model_config, with_vocabulary
+from llm.data.schedule import DataState
+from llm.errors import UserError
+from llm.pretrained.settings import ModelNotFound, open_pretrained
+from llm.tokenizer import Tokenizer
+from llm.tokenizer.template import TokenTemplate
+from llm.training.inputs import Inputs, open_inputs
+from llm.training.record import Inherited
+from llm.training.run_dir import Run
+
+if TYPE_CHECKING:
+    from llm.convert.stored import StoredModel
+
+log = logging.getLogger(__name__)
+
+
+def open_run_inputs(recipe: Recipe, data_state: DataState | None = None, run: Run | None = None) -> Inputs:
+    """With what `run` inherited when it began; or else with what a new run would."""
+    if run:
+        return open_inputs(recipe, data_state, lambda tokenizer: run.record.inherited)
+    return open_inputs(recipe, data_state, functools.partial(_inherit, recipe))
+
+
+def _inherit(recipe: Recipe, tokenizer: Tokenizer) -> Inherited | None:
+    """None where the objective's own template holds: for a model that has that, or that is taken in part."""
+    if not recipe.init_from:
+        return None
+    try:
+        stored = open_pretrained(recipe.init_from).stored
+    except ModelNotFound:  # training refuses this later
+        return None
+    known, theirs = stored.description, stored.tokenizer
+    if not (theirs and (known.template or known.origin)):
+        return None
+    if stored.config.family != recipe.model.family or not theirs.shares_ids(tokenizer):
+        return None
+    from llm.convert.tokenizers import stored_template
+
+    template = stored_template(stored)
+    if not _fits(template, recipe.objective):
+        _check_may_drop(template, recipe, theirs)
+        return None
+    if recipe.objective.kind != "custom":
+        template = template.replace(prefix=recipe.objective.kind == "prefix")
+
+    encodes_alike = theirs.encodes_like(tokenizer)
+    if not encodes_alike:
+        log.warning(
+            "init_from: the corpora's tokenizer splits text in another way than that of %s, and the run "
+            "keeps the corpora's. To keep the model's, prepare them with --tokenizer %s.",
+            *(recipe.init_from, recipe.init_from),
+        )
+    adds_ids = tokenizer.vocab_size > theirs.vocab_size
+    vocab_size = (
+        tokenizer.vocab_size if adds_ids else max(stored.config.vocab_size or 0, tokenizer.vocab_size)
+    )
+    config = None
+    if known.origin and _computes_the_same(stored, with_vocabulary(recipe, vocab_size)):
+        config = known.origin.config
+    keeps_files = bool(config) and stored.has_imported_tokenizer and encodes_alike and not adds_ids
+    return Inherited(template=template, vocab_size=vocab_size, config=config, tokenizer_files=keeps_files)
+
+
+def _fits(template: TokenTemplate, objective: ObjectiveConfig) -> bool:
+    """Whether the objective's sequences have room for the template's tokens, and for no others."""
+    before, after = len(template.opening), len(template.closing)
+    if objective.marks_languages:
+        return False
+    match objective.kind:
+        case "causal" | "prefix":
+            return before <= 1
+        case "masked" | "replaced_token":
+            return (before, after) == (1, 1)
+        case "permutation":
+            return (before, after) == (0, 2)
+        case "denoising" | "pairs":
+            return (before, after) == (objective.framing == "bos", 1)
+    return True
+
+
+def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    pieces, objective = tokenizer.vocabulary(), recipe.objective
+    shown = " ".join([*(pieces[i] for i in template.opening), "TEXT", *(pieces[i] for i in template.closing)])
+    problem = f"{recipe.init_from} reads a text as {shown}, and this objective frames it in another way."
+    other_framing = objective.family == "encoder-decoder" and len(template.closing) == 1
+    if not (recipe.init_partial or objective.marks_languages or other_framing):
+        raise UserError(f"{problem} To train it with the objective's special tokens, set init_partial=true.")
+    log.warning("init_from: %s The run has the objective's special tokens.", problem)
+
+
+def _computes_the_same(stored: "StoredModel", recipe: Recipe) -> bool:
+    from llm.convert.rewrites import differences
+
+    changed = differences(model_config(recipe), stored.config, stored.has_output_layer)
+    return not changed.keys() - {"vocab_size", "max_positions"}

@@ -1,0 +1,184 @@
+"""From a recipe to a trainer on a mesh, with every check that can be made before compiling."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from llm.config.model import Execution
+from llm.config.recipe import Recipe, model_config
+from llm.config.training import TrainConfig
+from llm.data.rows import Rows
+from llm.data.schedule import BatchSchedule, batch_schedule
+from llm.distributed import sharding
+from llm.distributed.mesh import describe_mesh, make_mesh, slice_count
+from llm.errors import UserError
+from llm.model import execution, flops
+from llm.model.dropout import Dropout
+from llm.model.kernels import check
+from llm.model.transformer import PLAIN, Transformer
+from llm.objectives.base import Objective
+from llm.objectives.collators.base import Collator
+from llm.objectives.electra import ReplacedToken
+from llm.objectives.lm import LanguageModeling
+from llm.objectives.word2vec import Word2Vec
+from llm.objectives.xlnet import Permutation
+from llm.training.device_loader import DeviceLoader
+from llm.training.trainer import Trainer
+from llm.training.xla_flags import step_options
+from llm.types import Batch
+
+log = logging.getLogger(__name__)
+
+
+_OBJECTIVES = {
+    "replaced_token": ReplacedToken,
+    "permutation": Permutation,
+    "skipgram": Word2Vec,
+    "cbow": Word2Vec,
+    "custom": Objective,
+}
+
+
+def build_model(recipe: Recipe, options: Execution) -> Transformer:
+    dropout = Dropout.of(*recipe.train.dropouts, generator=recipe.train.dropout_generator or "hash")
+    return Transformer(model_config(recipe), options, dropout)
+
+
+def build_objective(
+    recipe: Recipe, collator: Collator, options: Execution = PLAIN, custom: type[Objective] | None = None
+) -> Objective:
+    return (custom or _OBJECTIVES.get(recipe.objective.kind, LanguageModeling))(
+        build_model(recipe, options), collator
+    )
+
+
+def execution_for(
+    recipe: Recipe, collator: Collator, device: Any, custom: type[Objective] | None = None
+) -> Execution:
+    # Only a batch shows what an objective from outside the package asks of the kernel.
+    batch = build_objective(recipe, collator, custom=custom).batch(collator.example())
+    objective = functools.partial(build_objective, recipe, collator, custom=custom)
+    return resolve_execution(recipe, batch, device, objective, None if custom else collator.lengths)
+
+
+def attention_needs(recipe: Recipe, batch: Batch, lengths: tuple[int, ...] | None = None) -> execution.Needs:
+    """What the recipe asks of the attention kernel."""
+    return execution.Needs.of(batch, build_model(recipe, PLAIN).dropout.attention, lengths)
+
+
+def resolve_execution(
+    recipe: Recipe,
+    batch: Batch,
+    device: Any,
+    objective: Callable[[Execution], Objective],
+    lengths: tuple[int, ...] | None = None,
+) -> Execution:
+    """The recipe's execution options, with each `auto` chosen for the device and the kernel checked."""
+    config, needs = model_config(recipe), attention_needs(recipe, batch, lengths)
+    options = execution.resolve(recipe.execution, config, needs, device)
+
+    def find_cases() -> list[check.Case]:
+        plain = objective(PLAIN.replace(loss_chunk=options.loss_chunk))
+        return check.cases_of(plain.loss, plain.shapes(None), batch, jax.random.key(0))
+
+    if config.attends:
+        kernels = execution.candidates(recipe.execution, config, needs, device)
+        options = execution.checked(options, kernels, device, find_cases, compiler_options=step_options)
+
+    biased = any(stack.adds_to_scores for stack in config.stacks.values())
+    packs = options.attention == "cudnn_packed" and not (biased or batch.source)
+    parts = {"a dense mask": needs.ranks or (needs.segments and not packs), "a dense position bias": biased}
+    dense = " and ".join(name for name, used in parts.items() if used and "cudnn" in options.attention)
+    used = {
+        options.dtype + " with fp8 products" * options.fp8: True,
+        f"{options.attention} attention{dense and f' with {dense}'}": config.attends,
+        f"layers {options.layers}, remat {options.remat}": config.stacks,
+        f"loss in chunks of {options.loss_chunk} tokens": True,
+    }
+    log.info("Execution: %s.", ", ".join(filter(used.get, used)))
+    return options
+
+
+def build_trainer(
+    recipe: Recipe,
+    collator: Collator,
+    rows: Callable[[Sequence[int]], Rows],
+    mesh: jax.sharding.Mesh,
+    custom: type[Objective] | None = None,
+    batches: BatchSchedule | None = None,
+) -> Trainer:
+    """`batches` is for a run that resumes, whose earlier steps may have had other batch sizes."""
+    check_split(recipe, mesh)
+    options = execution_for(recipe, collator, mesh.devices.flat[0], custom)
+    objective = build_objective(recipe, collator, options, custom)
+    parameters = f"{flops.parameters(objective.shapes(None)):,}"
+    log.info("Model: %s, %s parameters. Devices: %s.", recipe.model.family, parameters, describe_mesh(mesh))
+    loader = DeviceLoader(objective, recipe, mesh, batches or batch_schedule(recipe), rows)
+    return Trainer(objective, recipe, mesh, loader, step_options(mesh, options, recipe.train))
+
+
+def execution_of(trainer: Trainer) -> Execution:
+    """What its step really uses."""
+    assert isinstance(trainer.objective, Objective)
+    return trainer.objective._model.execution
+
+
+def check_split(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+    _check_mesh(recipe, mesh)
+    _check_sequence(recipe, mesh)
+
+
+def check_batch(train: TrainConfig, parts: int) -> None:
+    rows = train.batch_size if train.chooses_microbatch else train.microbatch
+    if rows % parts:
+        key = "train.microbatch_size" if rows == train.microbatch_size else "train.batch_size"
+        raise UserError(
+            f"{key} is {rows}, which the mesh cannot split into {parts} (data x fsdp) equal parts. "
+            f"Make it a multiple of {parts}, or change the mesh."
+        )
+
+
+def _check_mesh(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+    check_batch(recipe.train, sharding.shard_count("batch", mesh))
+    model = recipe.model
+    lengths = {"model.width": ("table_width", model.width)}
+    if model.embedding_width:
+        lengths["model.embedding_width"] = ("table_width", model.embedding_width)
+    for name, stack in model.stacks.items():
+        if stack.heads % (parts := sharding.shard_count("heads", mesh)):
+            raise UserError(
+                f"model.{name}.heads is {stack.heads}, which mesh.tensor={parts} does not divide. "
+                "Choose a mesh.tensor that does."
+            )
+        lengths[f"model.{name}.mlp_width"] = ("mlp", model.mlp_width(stack))
+        lengths[f"model.{name}.kv_heads"] = ("kv_heads", model.heads(stack)[1])
+    for key, (axis, length) in lengths.items():
+        if length % (parts := sharding.shard_count(axis, mesh)):
+            log.warning("%s (%d) does not split %d ways, so some weights are replicated.", key, length, parts)
+
+
+def _check_sequence(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+    parts, attending = sharding.shard_count("length", mesh), sharding.shard_count("attending_heads", mesh)
+    if recipe.data.seq_len % parts:
+        raise UserError(
+            f"data.seq_len is {recipe.data.seq_len}, which mesh.sequence={parts} does not divide. "
+            "Choose a mesh.sequence that does."
+        )
+    for name, stack in recipe.model.stacks.items():
+        if parts > 1 and (extra := -stack.heads % attending):
+            log.warning(
+                "model.%s.heads (%d) does not split %d (sequence x tensor) ways, so attention also computes "
+                "%d empty heads. Choose sizes whose product divides the heads.",
+                *(name, stack.heads, attending, extra),
+            )
+
+
+def mesh_for(recipe: Recipe, devices: Sequence[Any] | None = None) -> Mesh:
+    """The recipe's mesh, by default over all the devices."""
+    devices = devices or jax.devices()
+    sizes = recipe.mesh.sizes(len(devices), slice_count(devices), recipe.model.width)
+    return make_mesh(sizes, devices)

@@ -1,0 +1,235 @@
+"""What may differ from one start of a run to the next, and between the hosts of one start.
+
+Going back: past a damaged checkpoint, or to before a divergence. Nothing is deleted.
+"""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from llm import storage
+from llm.config.finetune import OF_THE_FILES, TuningConfig
+from llm.config.recipe import Recipe, model_config, without_secrets
+from llm.config.schema import config_diff
+from llm.data.mixture import Stages
+from llm.data.schedule import batch_schedule
+from llm.distributed import hosts
+from llm.errors import UserError, first_few
+from llm.training import record
+from llm.training.inputs import RunInputs
+from llm.training.metrics import last_logged_step
+from llm.training.record import History
+from llm.training.run_dir import CHECKPOINTS, RECORD, Run
+
+log = logging.getLogger(__name__)
+
+
+def check_checkpoints(folder: Path, run: Run | None, saved: Sequence[int]) -> None:
+    """Refuses to start afresh in a run whose checkpoints are missing, as when a disk is not mounted."""
+    checkpoints = folder / CHECKPOINTS
+    if not storage.is_remote(folder) and checkpoints.is_symlink() and not storage.status(checkpoints):
+        raise UserError(f"{checkpoints} is a link to {checkpoints.readlink()}, which is not there. Mount it.")
+    if not run:
+        return
+    expected = _known_saved(run) if run.record.saved is None else run.record.saved
+    if expected and not saved:
+        raise UserError(
+            f"The run in {folder} has saved step {expected}, but {checkpoints} has no checkpoint. Mount it "
+            "or bring them back. To start again from step 1, choose another --out."
+        )
+    if expected > max(saved, default=0):
+        log.warning(
+            "The run had saved step %d, which is gone. It goes back to step %d.", expected, max(saved)
+        )
+
+
+def _known_saved(run: Run) -> int:
+    """Before format 3, only a later start or the log shows that a step was saved."""
+    logged = last_logged_step(run.folder)
+    every = run.recipe.checkpoint.every
+    finished = logged >= run.history(run.recipe).batches.steps
+    due = logged if finished else logged // every * every if every else 0
+    return max(due, run.record.starts[-1].step)
+
+
+def check_data_position(run: Run, history: History, step: int, notes: Mapping[str, Any]) -> None:
+    """Refuses a checkpoint that has seen other samples than `run.json` says."""
+    if "data" in notes and (changes := config_diff(history.data_position(step), notes["data"])):
+        raise UserError(
+            f"{run.checkpoints / str(step)} was not trained on the samples that {RECORD} describes. From "
+            f"{RECORD} to the checkpoint:{_listed(changes)}It is from another run, or from a start that a "
+            f"later one has replaced. Move it out of its folder, or bring back the {RECORD} that goes "
+            "with it."
+        )
+
+
+def changes_loss(old: Recipe, new: Recipe) -> bool:
+    """Whether the same weights would have another training loss on the same text."""
+
+    def settings(recipe: Recipe) -> tuple[Any, ...]:
+        return recipe.objective, recipe.train.dropouts, recipe.data.mask_documents
+
+    return settings(old) != settings(new)
+
+
+def check_resumable(run: Run, history: History, step: int, inputs: RunInputs) -> None:
+    """Refuses a change that would make the checkpoint or a corpus's position mean something else."""
+    old, new = run.recipe, without_secrets(inputs.recipe)
+    changes = config_diff(_identity(old), _identity(new))
+    if inputs.tokenizer.fingerprint != run.record.fingerprint:
+        changes.insert(
+            0, f"tokenizer: fingerprint {run.record.fingerprint} -> {inputs.tokenizer.fingerprint}"
+        )
+    if changes:
+        _refuse(
+            run.folder, "its architecture, objective, kind of optimizer, tokenizer, length or seed", changes
+        )
+    if changes := config_diff(_row_shape(old), _row_shape(new)):
+        _refuse(run.folder, "how text is cut into rows, since some would be repeated or skipped", changes)
+    if new.finetune:
+        if changes := config_diff(_task(old, run.record.starts[-1].corpora), _task(new, inputs.digests)):
+            _refuse(run.folder, "its task, its examples or the model that it began from", changes)
+    elif changes := _other_corpora(history, step, inputs):
+        _refuse(run.folder, "a corpus that it has drawn from", changes)
+    if not new.finetune and _other_origin(run, new.init_from):
+        first = run.record.starts[0].recipe.init_from
+        raise UserError(
+            f"The run in {run.folder} began from {first or 'random weights'} and goes on from its own "
+            f"checkpoint, so init_from={new.init_from} would have no effect. To start from that model, "
+            f"choose another --out. To go on, set init_from={first or 'null'}."
+        )
+    changes = config_diff(old.model_dump(exclude={"tokenizer"}), new.model_dump(exclude={"tokenizer"}))
+    of_corpora = [change for change in changes if change.startswith("data.corpora.")]
+    others = [change for change in changes if not change.startswith("data.corpora.")]
+    for change in first_few(of_corpora) + others:
+        log.info("Changed since the last start: %s", change)
+
+
+def _other_origin(run: Run, init_from: str | None) -> bool:
+    """A model that has moved, and kept its name, is the same."""
+    earlier = {start.recipe.init_from for start in run.record.starts}
+    if init_from is None or init_from in earlier:
+        return False
+    paths = (Path(each) for each in earlier if each and os.path.isabs(each))
+    return not any(path.name == Path(init_from).name and not storage.status(path) for path in paths)
+
+
+def _listed(changes: list[str]) -> str:
+    return "\n  " + "\n  ".join(first_few(changes)) + "\n"
+
+
+def _refuse(folder: Path, what: str, changes: list[str]) -> None:
+    raise UserError(
+        f"The run in {folder} cannot change {what}:{_listed(changes)}Undo the change, or "
+        f"train into a new --out. To start that run from these weights, add init_from={folder}."
+    )
+
+
+def _other_corpora(history: History, step: int, inputs: RunInputs) -> list[str]:
+    data_state, data, changes = history.data_state(step), inputs.recipe.data, []
+    drawn = data_state.mixture.drawn(data_state.row)
+    known: dict[str, tuple[str, tuple[int, int]]] = {}  # each drawn corpus's digest and languages
+    unseen = set(drawn)
+    for start, _, _ in reversed(history.segments):
+        if start.step < step and (names := unseen.intersection(start.corpora)):
+            then = start.recipe.data.language_ids()
+            known |= {name: (start.corpora[name], then[name]) for name in sorted(names)}
+            unseen -= names
+        if not unseen:
+            break
+    gone = {digest: name for name, (digest, _) in known.items() if name not in data.corpora}
+    languages = data.language_ids()
+    for name, digest in inputs.digests.items():
+        key = f"data.corpora.{name}"
+        if name not in known:
+            if digest in gone:
+                changes.append(f"{key} is the corpus that the run knows as '{gone[digest]}'; keep that name")
+        elif digest != known[name][0]:
+            changes.append(f"{key}.contents differ; add other text under a new name")
+        elif languages[name] != known[name][1]:
+            changes.append(f"{key}.languages: {known[name][1]} -> {languages[name]}")
+    if (data.languages or ())[: len(data_state.languages)] != data_state.languages:
+        changes.append(f"data.languages: {data_state.languages} -> {data.languages}; add new ones at the end")
+    return changes
+
+
+def other_rows(start: record.Launch, inputs: RunInputs) -> list[str]:
+    """The differences that would give some step other rows than it had from `start` on."""
+    old, new = Stages(start.recipe.data, start.sizes), Stages(inputs.recipe.data, inputs.data_schedule.sizes)
+    row = old.first_difference(new) or 0
+    before = _rows(start.recipe, start.corpora, old, row)
+    return first_few(config_diff(before, _rows(inputs.recipe, inputs.digests, new, row)))
+
+
+def check_hosts_agree(inputs: RunInputs, until: int | None) -> None:
+    """Corpora and tokenizers count by their contents, since hosts may keep them in different places."""
+    paths: Any = {"tokenizer": True, "init_from": True, "data": {"corpora": {"__all__": {"path"}}}}
+    paths["finetune"] = set(TuningConfig.paths)
+    own = inputs.recipe.model_dump(mode="json", exclude=paths) | {
+        "init_from is set": bool(inputs.recipe.init_from),
+        "the contents of the corpus": inputs.digests,
+        "the order of the corpora": list(inputs.digests),
+        "the tokenizer": inputs.tokenizer.fingerprint,
+        "what init_from brings": inputs.inherited and inputs.inherited.model_dump_json(),
+        "--until": until,
+        "the version of": record.versions() | {"python": None},
+    }
+    if changes := config_diff(hosts.broadcast(own), own):
+        raise UserError(
+            f"The hosts disagree. From host 0 to {hosts.name()}:{_listed(changes)}Give every "
+            "host the same command, recipe, corpora and packages."
+        )
+    hosts.gather()
+
+
+def _identity(recipe: Recipe) -> dict[str, Any]:
+    model, data, seed = model_config(recipe).model_dump(), recipe.data, recipe.train.seed
+    optimizer = recipe.optimizer.model_dump(include={"kind", "factored"})
+    if recipe.optimizer.kind == "adafactor":
+        optimizer["beta1"] = "above 0" if recipe.optimizer.beta1 else 0
+    objective = recipe.objective.model_dump(include={"kind", "generator_size", "sentence_task"})
+    return {
+        "data.seq_len": data.seq_len,
+        "train.seed": seed,
+        "model": model,
+        "optimizer": optimizer,
+        "objective": objective,
+    }
+
+
+def _task(recipe: Recipe, digests: dict[str, str]) -> dict[str, Any]:
+    assert recipe.finetune
+    free = {*recipe.finetune.paths, *OF_THE_FILES}
+    settings = recipe.finetune.model_dump(mode="json", exclude=free)
+    return {"init_from": recipe.init_from, "finetune": settings, "the examples of": digests}
+
+
+def _row_shape(recipe: Recipe) -> dict[str, Any]:
+    """These decide how much text a row takes."""
+    objective = recipe.objective.model_dump(
+        include={"kind", "sentence_task", "parts", "denoisers", "framing"}
+    )
+    return {"data": recipe.data.model_dump(include={"seq_len", "target_len"}), "objective": objective}
+
+
+def _rows(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> dict[str, Any]:
+    """What decides the rows, with the shares at `row`."""
+    ratios, languages = stages.ratios(stages.at(row)), recipe.data.language_ids()
+    total = sum(ratios.values())
+    corpora = {
+        name: {
+            "weight": f"{Fraction(ratios.get(name, 0), total)} from row {row}",
+            "contents": digests[name],
+            "languages": languages[name],
+        }
+        for name, entry in recipe.data.corpora.items()
+        if entry.has_weight
+    }
+    batch = ", ".join(
+        f"{phase.batch_size} from step {phase.first_step}" for phase in batch_schedule(recipe).phases
+    )
+    train = {"seed": recipe.train.seed, "batch_size": batch}
+    return _row_shape(recipe) | {"data.corpora": corpora, "train": train}

@@ -1,0 +1,285 @@
+"""A run folder, on a disk or in a bucket. Only the lead calls what writes here.
+
+The state of a run, from its folder.
+"""
+
+import contextlib
+import fnmatch
+import functools
+import json
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import yaml
+
+from llm import hub, lock, storage
+from llm.checkpoint.files import saved_steps
+from llm.config.migrations import migrate
+from llm.config.recipe import RECIPE_FILE, Recipe, without_secrets
+from llm.data.dataset import corpus_sizes, open_corpora
+from llm.distributed import hosts
+from llm.errors import UserError
+from llm.tokenizer import find_recorded
+from llm.training.inputs import RunInputs
+from llm.training.metrics import last_logged_step, newest_first
+from llm.training.record import (
+    Chosen,
+    History,
+    Launch,
+    RunRecord,
+    commit,
+    dump_record,
+    load_record,
+    versions,
+)
+
+log = logging.getLogger(__name__)
+
+
+RECORD = "run.json"
+CHECKPOINTS = "checkpoints"
+SET_ASIDE = "set-aside"
+MODEL = "model.json"  # of a fine-tuning run: what its weights are
+ORIGIN = "origin"  # the tokenizer files of the imported model that a run began from
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.checkpoints = folder / CHECKPOINTS
+        if not is_run(folder):
+            raise UserError(f"{folder} is not a run folder (no {RECORD}). Give the --out of `llm train`.")
+        text = storage.read(folder / RECORD)
+        try:
+            self.record = load_record(migrate(json.loads(text), "run", folder))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{folder / RECORD} is damaged; restore it from a copy. {error}") from None
+        self.recipe = self.record.starts[-1].recipe
+
+    @functools.cached_property
+    def local(self) -> Path:
+        """A folder on this machine with the record, the recipe and the tokenizer."""
+        return storage.local_folder(self.folder, ["*.json", RECIPE_FILE, self.record.tokenizer])
+
+    @property
+    def rewinds(self) -> int:
+        return sum(bool(start.skipped_through) for start in self.record.starts)
+
+    def has_saved(self) -> bool:
+        """Ever, even if its checkpoints are gone. A run that has not starts again, from `init_from`."""
+        return bool(self.record.saved or self.record.starts[-1].step or saved_steps(self.checkpoints))
+
+    def milestones(self) -> set[int]:
+        """A milestone stays one, even if a later start leaves `keep_every` out."""
+        return {every for start in self.record.starts if (every := start.recipe.checkpoint.keep_every)}
+
+    def keep(self, step: int) -> int:
+        """The largest `checkpoint.keep` that the run has had since it saved `step`."""
+        largest = 0
+        for start in reversed(self.record.starts):
+            largest = max(largest, start.recipe.checkpoint.keep)
+            if start.step < step:
+                break
+        return largest
+
+    def continued_by(self, recipe: Recipe) -> Recipe:
+        """The recipe, with this run's ramp granularity, dropout generator and `keep` where it sets none."""
+        train, saving = recipe.train, recipe.checkpoint
+        for start in reversed(self.record.starts):
+            train = train.following(start.recipe.train)
+        if "keep" not in saving.model_fields_set:
+            saving = saving.replace(keep=self.recipe.checkpoint.keep)
+        return recipe.replace(train=train, checkpoint=saving)
+
+    def update(self, **changes: Any) -> None:
+        """Changes fields of `run.json`."""
+        record = self.record.model_copy(update=changes)
+        if record != self.record:
+            _write_record(self.folder, record)
+            self.record = record
+
+    def history(self, now: Recipe) -> History:
+        for start in self.record.starts:
+            if start.recipe.data.temperature and not start.sizes:  # from format 1; the next start stores them
+                start.sizes = corpus_sizes(open_corpora(self.located(start, now).data))
+        return History(self.record.starts)
+
+    def located(self, start: Launch, now: Recipe) -> Recipe:
+        """A start's recipe, with its corpora and tokenizer where they were last seen."""
+        paths: dict[str, str | None] = {}
+        for later in self.record.starts:
+            corpora = later.recipe.data.corpora
+            paths |= {name: corpora[name].path for name, _ in later.corpora.items() & start.corpora.items()}
+        for name, entry in now.data.corpora.items():
+            if self.record.starts[-1].corpora.get(name) in (None, start.corpora.get(name)):
+                paths[name] = entry.path
+        corpora = {name: entry.replace(path=paths[name]) for name, entry in start.recipe.data.corpora.items()}
+        return start.recipe.replace(tokenizer=now.tokenizer, data=start.recipe.data.replace(corpora=corpora))
+
+
+def with_run_settings(recipe: Recipe, run: Run) -> Recipe:
+    """With the run's learning rate in place of a derived one, and its tokenizer if that is not at hand."""
+    if "learning_rate" not in recipe.optimizer.model_fields_set:
+        rate = run.recipe.optimizer.learning_rate
+        recipe = recipe.replace(optimizer=recipe.optimizer.replace(learning_rate=rate))
+    name, own = recipe.tokenizer, run.record.tokenizer
+    if not name or name == "bytes":
+        return recipe
+    path = Path(name)
+    at_hand = not (name.startswith(hub.PREFIX) or "://" in name) and storage.status(path)
+    folder = path.parent if path.name == "tokenizer.json" else path
+    # The settings beside that file may give other ids than the run was trained on.
+    if not at_hand or find_recorded(folder, run.record.fingerprint):
+        log.info("The run goes on with its own copy of the tokenizer, and does not read %s.", name)
+        recipe = recipe.replace(tokenizer=own if own == "bytes" else str(run.local / own))
+    return recipe
+
+
+def is_run(folder: Path) -> bool:
+    return RECORD in storage.sizes(folder)
+
+
+def find_run(location: str) -> Run | None:
+    """The run that a RECIPE or MODEL argument names, if it is one."""
+    folder = storage.resolve(location)
+    return Run(folder) if is_run(folder) else None
+
+
+def find_on_all_hosts(folder: Path) -> Run | None:
+    """The run as process 0 sees it. A host with a folder of its own would save where no other looks."""
+
+    def last_launched(run: Run | None) -> float | None:
+        return run.record.starts[-1].time if run else None
+
+    run = find_run(str(folder))
+    expected = hosts.broadcast(last_launched(run))
+
+    def look_again() -> list[Run | None] | None:
+        found = find_run(str(folder))
+        return [found] if last_launched(found) == expected else None
+
+    if last_launched(run) != expected:
+        (run,) = hosts.once_visible(
+            look_again,
+            f"{folder} on {hosts.name()} is not the folder that host 0 sees. Give an --out on a file "
+            "system that all hosts share, or on gs://.",
+        )
+    hosts.gather()
+    return run
+
+
+def writable(out: str | os.PathLike[str]) -> Path:
+    """Refuses an `--out` that is not new, empty or a run."""
+    if str(out).startswith("s3://"):
+        raise UserError(f"{out}: Orbax cannot save to S3. Keep the run on a shared file system, or on gs://.")
+    folder = storage.resolve(out)
+    if not is_run(folder):
+        names = storage.sizes(folder).keys() - lock.NAMES
+        if names - set(fnmatch.filter(names, f".{RECORD}.*")) or (
+            not storage.is_remote(folder) and storage.is_file(folder)
+        ):
+            raise UserError(f"{folder} exists and is not a run folder. Choose another --out.")
+    return folder
+
+
+def claim(folder: Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    """Makes this process the folder's only trainer."""
+    return lock.holding(
+        folder, f"Another `llm train` is running on {folder}. Stop it, or choose another --out."
+    )
+
+
+def record_launch(
+    folder: Path,
+    earlier: Run | None,
+    inputs: RunInputs,
+    step: int,
+    devices: str,
+    skipped_through: int | None = None,
+    write_files: Callable[[Path], None] = lambda folder: None,
+    chosen: Chosen | None = None,
+    pretrained: str | None = None,
+) -> Run:
+    """Notes that training is about to go on from `step`. `write_files` adds to a new run's files."""
+    tokenizer = inputs.tokenizer
+    recipe = without_secrets(inputs.recipe)
+    if not recipe.finetune:
+        recipe = recipe.replace(tokenizer=tokenizer.stored_name)
+    start = Launch(
+        step=step,
+        skipped_through=skipped_through,
+        time=time.time(),
+        recipe=recipe,
+        chosen=chosen,
+        pretrained=pretrained,
+        corpora=inputs.digests,
+        sizes=inputs.sizes,
+        devices=devices,
+        hosts=hosts.count(),
+        versions=versions(),
+        commit=commit(),
+    )
+    starts = [*earlier.record.starts, start] if earlier and step else [start]
+    healthy = earlier.record.healthy if earlier and step else None
+    record = RunRecord(
+        tokenizer=tokenizer.stored_name,
+        fingerprint=tokenizer.fingerprint,
+        inherited=inputs.inherited,
+        saved=step,
+        healthy=healthy and min(healthy, step),
+        starts=starts,
+    )
+    _write_record(folder, record)
+    settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    storage.write(folder / RECIPE_FILE, settings.encode())
+    if step == 0:
+        if storage.sizes(folder / ORIGIN):  # of an earlier start, which saved nothing
+            storage.remove_tree(folder / ORIGIN)
+        with tempfile.TemporaryDirectory() as staged:
+            tokenizer.save(Path(staged))
+            write_files(Path(staged))
+            for path in sorted(Path(staged).rglob("*")):
+                if path.is_file():
+                    storage.write(folder / str(path.relative_to(staged)), path.read_bytes())
+                else:
+                    storage.make_folder(folder / str(path.relative_to(staged)))
+    return Run(folder)
+
+
+def _write_record(folder: Path, record: RunRecord) -> None:
+    storage.write(folder / RECORD, dump_record(record))
+
+
+class Status(NamedTuple):
+    state: Literal["running", "stopped", "finished", "diverged"]
+    step: int
+    """The last that was logged. Of a run that has stopped or finished, the last that was saved."""
+    steps: int | None
+    """Unknown until the first start is recorded."""
+    loss: float | None
+    """The training loss last logged, up to `step`."""
+    saved_step: int
+    """Where the run would resume, or 0."""
+    checkpoints: list[int]
+
+
+def run_status(folder: Path) -> Status:
+    running = lock.is_held(folder)
+    if running and not is_run(folder):
+        return Status("running", 0, None, None, 0, [])
+    run = Run(folder)
+    steps = run.history(run.recipe).batches.steps
+    saved = saved_steps(run.checkpoints)
+    newest = max(saved, default=0)
+    state: Literal["running", "stopped", "finished", "diverged"]
+    if running or run.record.starts[-1].diverged:
+        state, step = "running" if running else "diverged", max(newest, last_logged_step(folder))
+    else:
+        state, step = "finished" if newest >= steps else "stopped", newest
+    losses = (line["loss"] for line in newest_first(folder) if "loss" in line and line["step"] <= step)
+    return Status(state, step, steps, next(losses, None), newest, saved)

@@ -1,0 +1,120 @@
+"""The train spec: what a run trains, on which data, and how it is evaluated. Pretraining is the default."""
+
+import abc
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from jax.sharding import Mesh
+
+from llm.config.model import NO_STACK
+from llm.config.objective import KINDS
+from llm.config.recipe import Recipe
+from llm.data.dataset import FULL_SHARES, ValidationSet
+from llm.data.loader import MOST_WORKERS, DataLoader
+from llm.data.schedule import DataState
+from llm.distributed import hosts
+from llm.objectives.base import Objective
+from llm.training.build import build_objective, build_trainer
+from llm.training.checkpoints import BestStep
+from llm.training.inputs import Inputs, RunInputs, mixture_table
+from llm.training.layout.workload import Devices, Workload
+from llm.training.run_dir import Run
+from llm.training.step import TrainState
+from llm.training.trainer import Evaluator, Trainer
+from llm.training.validation import ValidationLoss
+from llm.types import Params
+
+
+class TrainSpec(abc.ABC):
+    """All that differs between pretraining, continued pretraining and fine-tuning."""
+
+    inputs: RunInputs
+
+    @abc.abstractmethod
+    def workload(self, recipe: Recipe, devices: Devices) -> Workload:
+        """What the estimate of a step's memory needs."""
+
+    @abc.abstractmethod
+    def build_trainer(self, recipe: Recipe, mesh: Mesh) -> Trainer:
+        """`recipe` has its microbatch and its remat policy chosen."""
+
+    @abc.abstractmethod
+    def evaluators(self, trainer: Trainer) -> list[Evaluator]: ...
+
+    @abc.abstractmethod
+    def untrained_loss(self) -> float:
+        """About the highest loss that a model with random weights has on any batch."""
+
+    def init_state(self, trainer: Trainer) -> TrainState:
+        """The state of a new run."""
+        return trainer.init_state()
+
+    def pretrained_name(self) -> str | None:
+        """The model whose weights `init_state` loads, as `hf:NAME@COMMIT` or `PATH, step N`."""
+        return None
+
+    def best_step(self) -> BestStep | None:
+        """With one, the checkpoint that validates best is saved and kept."""
+        return None
+
+    def write_files(self, folder: Path) -> None:  # noqa: B027
+        """Writes what a new run folder needs besides the tokenizer."""
+
+
+OpenSpec = Callable[[Recipe, DataState, Run | None], TrainSpec]
+"""Takes the recipe, how far the run has read its data, and the run if it resumes."""
+
+MakeEvaluator = Callable[[Run, Trainer, Params | None], Evaluator]
+"""Makes the evaluator of `eval.tasks`. Given weights, it first tries each task on a few examples."""
+
+
+class Pretraining(TrainSpec):
+    inputs: Inputs
+
+    def __init__(self, inputs: Inputs, data_state: DataState, custom: type[Objective] | None = None) -> None:
+        """`custom` is the user's own objective, in place of the recipe's."""
+        self.inputs, self._data_state, self._custom = inputs, data_state, custom
+
+    def workload(self, recipe: Recipe, devices: Devices) -> Workload:
+        return Workload(recipe, devices, build_objective(recipe, self.inputs.collator, custom=self._custom))
+
+    def build_trainer(self, recipe: Recipe, mesh: Mesh) -> Trainer:
+        dataset = self.inputs.dataset
+        mixture_table(recipe, dataset.corpora, dataset.shape, self._data_state)  # warns of repeated epochs
+        trainer = build_trainer(
+            recipe, self.inputs.collator, dataset.rows, mesh, self._custom, self.inputs.data_schedule.batches
+        )
+        if dataset.remote:
+            trainer.loader.download = dataset.prefetch
+        if not self._custom:  # its class may live in a script or a notebook, which a worker cannot import
+            trainer.loader.workers = data_loader(self.inputs)
+        return trainer
+
+    def evaluators(self, trainer: Trainer) -> list[Evaluator]:
+        recipe = self.inputs.recipe
+        if not recipe.eval.every:
+            return []
+        measures_text = recipe.objective.kind == "causal"  # bits per byte need a loss on every token
+        held_out = ValidationSet(self.inputs.dataset, recipe.eval.tokens, measures_text)
+        usual_samples = held_out.samples / len(held_out) if len(held_out) > FULL_SHARES else None
+        return [ValidationLoss(trainer, held_out, usual_samples)]
+
+    def untrained_loss(self) -> float:
+        objective, coin_flip = self.inputs.recipe.objective, math.log(2)
+        if objective.kind in KINDS[NO_STACK] and objective.negatives:
+            return (1 + objective.negatives) * coin_flip
+        loss = math.log(self.inputs.tokenizer.vocab_size)
+        if objective.kind == "replaced_token":
+            return loss + objective.discriminator_weight * coin_flip
+        return loss + coin_flip if objective.sentence_task else loss
+
+
+def data_loader(inputs: Inputs, at_once: bool = False) -> DataLoader:
+    """All hosts call it. Unless `data.workers` or `at_once` says otherwise, workers start only on demand."""
+    cores, limit = hosts.cores(), inputs.recipe.data.workers
+    if limit is None:
+        limit = min(cores, MOST_WORKERS) if cores > 1 else 0
+    else:
+        at_once = True
+    return DataLoader(inputs.dataset, inputs.collator.batch, limit if at_once else 0, limit)

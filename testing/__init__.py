@@ -1,0 +1,1 @@
+"""Fixtures that the tests and the tools share. They import neither."""
