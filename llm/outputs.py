@@ -1,16 +1,18 @@
-"""Files of results, with a record for each example or run."""
+"""A command's `--out`: claiming an output folder, and writing files of results."""
 
+import contextlib
 import csv
+import fnmatch
 import io
 import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llm import storage
+from llm import lock, storage
 from llm.errors import UserError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -18,6 +20,38 @@ SUFFIXES = (".jsonl", *_DELIMITERS)
 _FORMULA = re.compile(r"(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@])")
 
 Records = Sequence[Mapping[str, Any]]
+
+
+def check_folder(out: Path, marker: str, what: str, leftovers: Collection[str] = ()) -> bool:
+    """Refuses an output folder unless it is new, is empty, or holds `marker`. Returns whether it does.
+
+    `marker` is what an earlier attempt of the same command has left, and `what` names such a folder. A lock,
+    a half-written marker and the patterns in `leftovers` do not count as contents.
+    """
+    names = storage.sizes(out).keys()
+    if marker in names:
+        return True
+    ignored = (*lock.NAMES, f".{marker}.*", *leftovers)
+    has_contents = any(not any(fnmatch.fnmatch(name, each) for each in ignored) for name in names)
+    with storage.explained(out):
+        if has_contents or (out.is_file() if storage.is_remote(out) else storage.is_file(out)):
+            raise UserError(f"{out} already exists and is not {what}. Choose another --out.")
+    return False
+
+
+@contextlib.contextmanager
+def claim_folder(
+    out: Path, marker: str, what: str, leftovers: Collection[str] = ()
+) -> Iterator[Callable[[], None]]:
+    """`check_folder`, then makes the folder and locks it. What it yields raises if the lock is lost."""
+    check_folder(out, marker, what, leftovers)
+    with lock.holding(out, busy_message(out)) as check_lock:
+        check_folder(out, marker, what, leftovers)  # the lock's last holder may have just finished
+        yield check_lock
+
+
+def busy_message(out: Path) -> str:
+    return f"Another process is writing {out}. Wait for it, or choose another --out."
 
 
 def new_file(name: str, flag: str, suffixes: Collection[str] = ()) -> Path:

@@ -183,7 +183,7 @@ def curate(
     )
 
 
-@tokenizer_app.command()
+@tokenizer_app.command("train")
 def train_tokenizer(
     inputs: options.Inputs,
     vocab_size: Annotated[int, typer.Option(help="Number of ids, bytes and special tokens included.")],

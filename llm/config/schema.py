@@ -254,10 +254,12 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def config_diff(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The config diff: each dotted key that differs, with its old and new values. A missing key is None."""
     old, new = flatten(old), flatten(new)
-    return [
-        f"{key}: {old.get(key)!s:.80} -> {new.get(key)!s:.80}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    ]
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def config_diff(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """`changed_keys` as lines for a message."""
+    return [f"{key}: {was!s:.80} -> {now!s:.80}" for key, (was, now) in changed_keys(old, new).items()]

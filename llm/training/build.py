@@ -22,25 +22,13 @@ from llm.model.kernels import check
 from llm.model.transformer import PLAIN, Transformer
 from llm.objectives.base import Objective
 from llm.objectives.collators.base import Collator
-from llm.objectives.electra import ReplacedToken
-from llm.objectives.lm import LanguageModeling
-from llm.objectives.word2vec import Word2Vec
-from llm.objectives.xlnet import Permutation
+from llm.objectives.registry import OBJECTIVES
 from llm.training.device_loader import DeviceLoader
 from llm.training.trainer import Trainer
 from llm.training.xla_flags import step_options
 from llm.types import Batch
 
 log = logging.getLogger(__name__)
-
-
-_OBJECTIVES = {
-    "replaced_token": ReplacedToken,
-    "permutation": Permutation,
-    "skipgram": Word2Vec,
-    "cbow": Word2Vec,
-    "custom": Objective,
-}
 
 
 def build_model(recipe: Recipe, options: Execution) -> Transformer:
@@ -51,9 +39,7 @@ def build_model(recipe: Recipe, options: Execution) -> Transformer:
 def build_objective(
     recipe: Recipe, collator: Collator, options: Execution = PLAIN, custom: type[Objective] | None = None
 ) -> Objective:
-    return (custom or _OBJECTIVES.get(recipe.objective.kind, LanguageModeling))(
-        build_model(recipe, options), collator
-    )
+    return (custom or OBJECTIVES[recipe.objective.kind])(build_model(recipe, options), collator)
 
 
 def execution_for(

@@ -4,7 +4,6 @@ The state of a run, from its folder.
 """
 
 import contextlib
-import fnmatch
 import functools
 import json
 import logging
@@ -17,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from llm import hub, lock, storage
+from llm import hub, lock, outputs, storage
 from llm.checkpoint.files import saved_steps
 from llm.config.migrations import migrate
 from llm.config.recipe import RECIPE_FILE, Recipe, without_secrets
@@ -178,12 +177,7 @@ def writable(out: str | os.PathLike[str]) -> Path:
     if str(out).startswith("s3://"):
         raise UserError(f"{out}: Orbax cannot save to S3. Keep the run on a shared file system, or on gs://.")
     folder = storage.resolve(out)
-    if not is_run(folder):
-        names = storage.sizes(folder).keys() - lock.NAMES
-        if names - set(fnmatch.filter(names, f".{RECORD}.*")) or (
-            not storage.is_remote(folder) and storage.is_file(folder)
-        ):
-            raise UserError(f"{folder} exists and is not a run folder. Choose another --out.")
+    outputs.check_folder(folder, RECORD, "a run folder")
     return folder
 
 

@@ -128,7 +128,7 @@ def test_a_diverged_run_rewinds_skips_the_rows_and_says_so(cli, recipe, trained,
     settings = [recipe, "faults={patience: 3, rewind_steps: 5}", "--out", tmp_path]
     assert "Set faults.rewinds=1 to go back to step 4" in cli("train", *settings, status=1).err
     assert saved(tmp_path) == [4, 8]
-    assert "skips the rows of steps 5 to 12" in cli("train", *settings, "faults.rewinds=1").err
+    assert "skips the samples of steps 5 to 12" in cli("train", *settings, "faults.rewinds=1").err
 
     def rows(source, first, count):
         shown = cli("data", "show", source, "--step", first, "--count", count, "--json").json["rows"]
