@@ -89,6 +89,17 @@ class TokenTemplate(Config):
         """What an encoder-decoder writes before its text. EOS follows the text."""
         return self.opening if self.family == "encoder-decoder" else ()
 
+    @property
+    def document_start(self) -> tuple[int, ...]:
+        """What a model reads before the first token of a document that it scores or generates.
+
+        For a decoder that is BOS, or else the EOS of the document before, so it is never empty. For an
+        encoder-decoder it is `target_opening`, which comes after `start`.
+        """
+        if self.family == "encoder-decoder":
+            return self.target_opening
+        return self.opening or (self.roles["eos"],)
+
     def around(self, ids: Sequence[int]) -> list[int]:
         return [*self.opening, *ids, *self.closing]
 
