@@ -1,1 +1,1 @@
-"""Fixtures that the tests and the tools share. They import neither."""
+"""What the tests and the tools share. It imports neither, and neither imports the other."""

@@ -13,12 +13,11 @@ from pathlib import Path
 import pytest
 
 import llm
-from llm.scaling.folder import Folder
 from tests.helpers import metrics
-from tools import context_curves
 
 pytestmark = pytest.mark.tutorials
-PAGES = Path(__file__).parents[1] / "docs/tutorials"
+ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "docs/tutorials"
 DATA = Path(os.environ.get("LLM_TEST_DATA", ""))
 
 
@@ -52,21 +51,34 @@ def write_texts(folder, corpus, count):
     return texts
 
 
-def test_scaling(tmp_path):
-    write_texts(tmp_path, "books", 60)
+@pytest.fixture(scope="module")
+def scaling(tmp_path_factory):
+    """The folder in which that tutorial was followed, and what its commands printed."""
+    folder = tmp_path_factory.mktemp("scaling")
+    write_texts(folder, "books", 60)
     smaller = {
         "[1e11, 2.5e11, 6.3e11]": "[2e9, 5e9]",
         "sizes: 5": "sizes: 3\n  widths: [4, 12, 48]\neval: {tokens: 2048}",
     }
-    *_, fit, plan = follow("scaling.md", tmp_path, smaller)
-    assert "repeats 'texts'" in fit.stderr and (tmp_path / "sweep/plots/isoflop.png").exists()
-    recipe = llm.load_recipe(tmp_path / "best.yaml", plan.stdout.splitlines()[-1].split())
+    return folder, follow("scaling.md", folder, smaller)
+
+
+def test_scaling(scaling):
+    folder, (*_, fit, plan) = scaling
+    assert "repeats 'texts'" in fit.stderr and (folder / "sweep/plots/isoflop.png").exists()
+    recipe = llm.load_recipe(folder / "best.yaml", plan.stdout.splitlines()[-1].split())
     assert recipe.mesh.data * recipe.mesh.fsdp * recipe.mesh.sequence * recipe.mesh.tensor == 64
 
-    # Here too, as no other test has a trained sweep: the tool that draws its loss against the context.
-    loss, entry = min(context_curves.best_runs(sweep := Folder(tmp_path / "sweep")).values())
-    losses = context_curves.by_place(sweep.run(entry), context_curves.windows(entry, 64))
-    assert losses[8:].mean() == pytest.approx(loss, abs=0.3)
+
+@pytest.mark.thorough
+def test_the_tool_that_draws_a_sweep_s_loss_against_the_context(scaling, tmp_path):
+    """Here, as no other test has a trained sweep."""
+    command = [sys.executable, "-m", "tools.context_curves", scaling[0] / "sweep", "--windows", "64"]
+    table = subprocess.check_output([*command, "--picture", tmp_path / "a.png"], cwd=ROOT, text=True)
+    _, _, _, _, loss, *by_context = min(
+        (line.split() for line in table.splitlines()[1:]), key=lambda cells: float(cells[4])
+    )
+    assert float(by_context[-1]) == pytest.approx(float(loss), abs=0.3)
 
 
 def test_pretraining(tmp_path):
@@ -79,10 +91,8 @@ def test_pretraining(tmp_path):
     *_, resumed, evaluated, _, theirs = follow("pretraining.md", tmp_path, smaller)
     assert json.loads((tmp_path / "curated/report.json").read_text())["removed"]["test_overlap"] == 1
     assert re.search("Resuming: steps [12]01 to 300", resumed.stderr)
-    assert [start["hosts"] for start in json.loads((tmp_path / "run/run.json").read_text())["starts"]] == [
-        2,
-        1,
-    ]
+    launches = json.loads((tmp_path / "run/run.json").read_text())["starts"]
+    assert [launch["hosts"] for launch in launches] == [2, 1]
     first, *_, last = log = metrics(tmp_path / "run")
     assert [line["step"] for line in log] == [1, *range(50, 301, 50)]
     assert last["eval/texts/loss"] < first["loss"] - 1

@@ -1,4 +1,4 @@
-"""`llm train` as users run it: how soon it starts, and how much of the bare step's rate it keeps.
+"""Benchmarks `llm train` as users run it: how soon it starts, and how much of the bare step's rate it keeps.
 
 python -m tools.bench_command bench-small
 """
@@ -33,17 +33,21 @@ def _to_first_step(command: list[str], run: Path, step: int) -> float:
 
 def _share_of_bare_rate(command: list[str], run: Path, bare: bench_train.Side) -> float:
     """They take turns. The command is stopped in the other's, so a save's threads cannot slow that down."""
-    done, turns, pauses = len(read_log(run)), [bare.ask(f"train {_TURN}")["seconds"]], []
+    done = len(read_log(run))
+    turns = [bare.ask(f"train {_TURN}")["seconds"]]
+    pauses = []
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             while len(read_log(run)) == done and process.poll() is None:
                 time.sleep(0.2)
-            while time.sleep(turns[-1]) or process.poll() is None:
+            time.sleep(turns[-1])
+            while process.poll() is None:
                 process.send_signal(signal.SIGSTOP)
                 stopped = time.time()
                 turns.append(bare.ask(f"train {_TURN}")["seconds"])
                 pauses.append((stopped, time.time()))
                 process.send_signal(signal.SIGCONT)
+                time.sleep(turns[-1])
         finally:
             process.kill()
     if process.returncode:

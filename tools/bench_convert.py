@@ -1,4 +1,4 @@
-"""Peak memory and time of `llm convert` on a generated GPT-3 of 2B parameters.
+"""Benchmarks `llm convert`: its peak memory and time on a generated GPT-3 of 2B parameters.
 
 Making the model takes about 20 GB of memory, and the files 35 GB of disk.
 Fails if a peak is over the largest tensor of one layer or table, plus one output shard, plus 1 GB.
@@ -46,7 +46,8 @@ def generate(folder: Path, width: int) -> tuple[int, int]:
     shape = [f"model.width={width}", "model.decoder.layers=24", "model.decoder.heads=20"]
     inputs = open_inputs(load_recipe("gpt3-125m", [*shape, corpus]))
     (folder / "run").mkdir()
-    run, generator = record_launch(folder / "run", None, inputs, 0, "none"), np.random.default_rng(0)
+    run = record_launch(folder / "run", None, inputs, 0, "none")
+    generator = np.random.default_rng(0)
     shapes = transformer.shapes(model_config(inputs.recipe))
     params = jax.tree.map(lambda like: jax.device_put(generator.random(like.shape, np.float32)), shapes)
     with contextlib.closing(Saver(run.checkpoints)) as saver:

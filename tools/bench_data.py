@@ -1,5 +1,6 @@
-"""On one core: the loader's speed, seek time and memory at two sizes of corpus, and each noise's speed.
+"""Benchmarks the data loader.
 
+By default, on one core: its speed, seek time and memory at two sizes of corpus, and each collator's speed.
 With --storage: what is fetched from an emulated bucket, for a corpus much larger than the cache.
 With --workers: the data loader's rate on one core and on two, up to arrays on the device.
 """
@@ -16,25 +17,20 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
-from unittest import mock
 
 import numpy as np
 
-from llm import storage
 from llm.api import load_recipe
 from llm.cli.console import print_table
-from llm.data import block_cache
-from llm.data.block_cache import CACHED_BLOCKS
-from llm.data.corpus import Corpus
 from llm.data.loader import DataLoader
 from llm.data.schedule import batch_schedule
-from llm.data.shuffle import BLOCK_TOKENS, WINDOW_BLOCKS, Shuffle
 from llm.quickstart import write_python_text
 from llm.readers import inputs
 from llm.readers.inputs import Texts
 from llm.tokenizer import load_tokenizer, training
 from llm.training.inputs import Inputs, open_inputs
 from testing import emulators, synthetic
+from testing.read_amplification import fetched, write_letters
 from testing.synthetic import prepare_texts
 from tools.memory import peak_resident
 
@@ -44,16 +40,8 @@ if TYPE_CHECKING:
 
 WEIGHTS = {"web": 60, "books": 22, "code": 8, "papers": 8, "wiki": 3}
 NOISES = ("roberta-base", "bert-base", "albert-base", "xlnet-base", "t5-base", "ul2-20b", "bart-base")
-ROW = 2048
 # Tokens a second that 8 H100s take at 40% MFU.
 NEEDED = {"gpt2-124m": 4.5e6, "bert-base": 5.4e6, "roberta-base": 5.4e6, "t5-base": 3.8e6}
-
-
-class Fetched(NamedTuple):
-    rows: int
-    requests: int
-    amplification: float
-    """Bytes asked for, over bytes in the rows."""
 
 
 def measure(overrides: list[str], tokens: int) -> tuple[float, float, float]:
@@ -76,24 +64,26 @@ def measure(overrides: list[str], tokens: int) -> tuple[float, float, float]:
 def real_text(folder: Path) -> str:
     """Stores Python's docstrings, and returns the override that makes them a recipe's only corpus."""
     texts = Texts(inputs.open_inputs([str(write_python_text(folder)["docstrings"])]))
-    (model := folder / "tokenizer.model").write_bytes(training.train(texts, 8000))
+    model = folder / "tokenizer.model"
+    model.write_bytes(training.train(texts, 8000))
     prepare_texts(texts, load_tokenizer(str(model)), folder / "corpus")
     return f"data.corpora={json.dumps({'text': {'path': str(folder / 'corpus')}})}"
 
 
 def noise(tokens: int, rounds: int) -> None:
-    """From a corpus of real text to whole batches of 64 rows, counting the corpus's tokens."""
+    """From a corpus of real text to whole batches of 64 sequences, counting the corpus's tokens."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         corpora = real_text(Path(folder))
         inputs = {name: open_inputs(load_recipe(name, [corpora])) for name in NOISES}
         rates: dict[str, list[float]] = {name: [] for name in NOISES}
         for name in NOISES * rounds:
-            stream, collator, started = inputs[name].dataset, inputs[name].collator, time.perf_counter()
-            firsts = range(0, tokens // stream.shape.stride, 64)
+            dataset, collator = inputs[name].dataset, inputs[name].collator
+            started = time.perf_counter()
+            firsts = range(0, tokens // dataset.shape.stride, 64)
             for first in firsts:
-                collator.batch(stream.rows(range(first, first + 64)))
-            rates[name].append(len(firsts) * 64 * stream.shape.stride / (time.perf_counter() - started))
+                collator.batch(dataset.rows(range(first, first + 64)))
+            rates[name].append(len(firsts) * 64 * dataset.shape.stride / (time.perf_counter() - started))
     print_table([("Noise", "tokens/s"), *((n, f"{statistics.median(x):,.0f}") for n, x in rates.items())])
 
 
@@ -187,40 +177,13 @@ def scaling(names: list[str], seconds: float, rounds: int) -> None:
     print("Ratios are to the rates on one core, and to what 8 H100s need. Nanoseconds are CPU time a token.")
 
 
-def write_letters(url: str, blocks: int) -> None:
-    """A corpus of that many blocks of the order. Its shards are small, as an emulator reads them whole."""
-    generator = np.random.default_rng(0)
-    documents = range(blocks * BLOCK_TOKENS // 50_000)
-    texts = (generator.integers(97, 123, 50_000, np.uint8).tobytes().decode() for _ in documents)
-    prepare_texts(texts, load_tokenizer("bytes"), storage.resolve(url), part_bytes=1 << 22, validation=0.001)
-
-
-def fetched(url: str, window_blocks: int, windows: int, hosts: int) -> Fetched:
-    """By one host, over the first windows. The window and the cache are scaled down together."""
-    with mock.patch.object(block_cache, "CACHED_BLOCKS", CACHED_BLOCKS * window_blocks // WINDOW_BLOCKS):
-        corpus = Corpus(url)
-    order = Shuffle((corpus.train_tokens - 1) // ROW, BLOCK_TOKENS // ROW, 0, "text", window_blocks)
-    window = window_blocks * order.block_rows
-    spans = [(ROW * order[draw], ROW * (order[draw] + 1) + 1) for draw in range(0, windows * window, hosts)]
-    emulators.TRAFFIC.reset()
-    ahead = window // 4 // hosts
-    for n in range(-ahead, len(spans)):
-        if n + ahead < len(spans):
-            corpus.prefetch(*spans[n + ahead])
-        if n >= 0:
-            corpus.read_train(*spans[n])
-    ranges = [request.range.removeprefix("bytes=").split("-") for request in emulators.TRAFFIC.requests]
-    asked = sum(int(last) + 1 - int(first) for first, last in ranges)
-    return Fetched(len(spans), len(ranges), asked / (len(spans) * ROW * corpus.dtype.itemsize))
-
-
 def bucket(window_blocks: int) -> None:
-    table = [("Hosts", "rows a host", "requests", "bytes fetched / used")]
+    table = [("Hosts", "samples a host", "requests", "bytes fetched / used")]
     with emulators.isolated(), emulators.gcs() as url:
         write_letters(f"{url}/letters", 64 * window_blocks)
         for hosts in (1, 8, 64):
-            rows, requests, amplification = fetched(f"{url}/letters", window_blocks, 16, hosts)
-            table.append((str(hosts), f"{rows:,}", f"{requests:,}", f"{amplification:.2f}"))
+            samples, requests, amplification = fetched(f"{url}/letters", window_blocks, 16, hosts)
+            table.append((str(hosts), f"{samples:,}", f"{requests:,}", f"{amplification:.2f}"))
     print_table(table)
 
 
@@ -230,13 +193,18 @@ def main() -> None:
     parser.add_argument("--storage", action="store_true", help="needs the extras gcs and emulators")
     parser.add_argument("--workers", action="store_true", help="takes about 100 s")
     arguments = parser.parse_args()
-    quick = arguments.quick
     if arguments.storage:
-        return bucket(2 if quick else 16)
-    if arguments.workers:
-        return scaling(["bert-base"], 0.2, 1) if quick else scaling(list(NEEDED), 1.5, 2)
-    loader(*(2_000_000, 1) if quick else (50_000_000, 3))
-    noise(*(200_000, 1) if quick else (3_000_000, 5))
+        bucket(window_blocks=2 if arguments.quick else 16)
+    elif arguments.workers and arguments.quick:
+        scaling(["bert-base"], seconds=0.2, rounds=1)
+    elif arguments.workers:
+        scaling(list(NEEDED), seconds=1.5, rounds=2)
+    elif arguments.quick:
+        loader(small=2_000_000, rounds=1)
+        noise(tokens=200_000, rounds=1)
+    else:
+        loader(small=50_000_000, rounds=3)
+        noise(tokens=3_000_000, rounds=5)
 
 
 if __name__ == "__main__":

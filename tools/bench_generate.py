@@ -1,4 +1,4 @@
-"""Our decoding against transformers' `generate`, in interleaved rounds. Both must write the same tokens.
+"""Benchmarks decoding against transformers' `generate`, in interleaved rounds. The tokens must be the same.
 
 python -m tools.bench_generate openai-community/gpt2 google-t5/t5-small
 """
@@ -7,55 +7,11 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import llm
 from llm.cli.console import print_table
-
-_SENTENCES = (
-    "The old harbour was quiet in the morning, and the fishermen had not yet come back from the sea.",
-    "Nobody in the village could remember a winter as long as that one.",
-    "She opened the letter twice before she understood what the bank wanted from her.",
-    "A small brown dog waited at the station every evening.",
-    "The council will vote on the new bridge next week, although the money has not been found.",
-)
-
-
-def prompts(count: int, name: str) -> list[str]:
-    """Of one to three sentences."""
-    task = "translate English to German: " * ("t5" in name)
-    return [task + " ".join((_SENTENCES * 2)[n % 5 :][: 3 - n % 3]) for n in range(count)]
-
-
-class Reference:
-    """Without the settings that a model's authors suggest, such as bans on repeated n-grams."""
-
-    def __init__(self, name: str) -> None:
-        import torch
-        import transformers
-
-        self.answers = transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
-        kind = transformers.AutoModelForSeq2SeqLM if self.answers else transformers.AutoModelForCausalLM
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        dtype = torch.bfloat16 if self.device == "cuda" else torch.float32
-        self.model = kind.from_pretrained(name, dtype=dtype).to(self.device)
-        side = "right" if self.answers else "left"
-        self.tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self.forced = tokenizer.bos_token_id if self.answers else None
-        self.model.generation_config = transformers.GenerationConfig(
-            decoder_start_token_id=self.model.generation_config.decoder_start_token_id,
-            forced_bos_token_id=self.forced,
-            eos_token_id=tokenizer.eos_token_id,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-
-    def generate(self, texts: Sequence[str], max_tokens: int, **options: float) -> list[list[int]]:
-        inputs = self.tokenizer(list(texts), padding=True, return_tensors="pt").to(self.device)
-        forced, eos = self.forced is not None, self.tokenizer.eos_token_id
-        rows = self.model.generate(**inputs, max_new_tokens=max_tokens + forced, do_sample=False, **options)
-        skipped = 1 + forced if self.answers else inputs["input_ids"].shape[1]
-        return [row[: [*row, eos].index(eos)] for row in rows[:, skipped:].tolist()]
+from testing.references import ReferenceGenerator, prompts
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -74,7 +30,7 @@ def main() -> None:
     options = parser.parse_args()
     rows = [("", "batch", "tokens/s", "theirs", "ratio", "range", "first call, s")]
     for name in options.models:
-        model, reference = llm.load_model(f"hf:{name}"), Reference(name)
+        model, reference = llm.load_model(f"hf:{name}"), ReferenceGenerator(name)
         for batch in options.batch or (1, 16):
             texts, count, beams = prompts(batch, name), options.tokens, options.beams
             ours = functools.partial(model.generate, texts, max_tokens=count, temperature=0, beams=beams)

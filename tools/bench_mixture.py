@@ -1,32 +1,30 @@
-"""What many corpora, schedules and restarts cost: CPU time and peak memory, each in a process of its own.
+"""Benchmarks data mixtures: the CPU time and peak memory of many corpora, schedules and restarts.
 
-python -m tools.bench_mixture [--corpora 200 2000] [--restarts 200] [--tree OTHER_CHECKOUT]
+python -m tools.bench_mixture [--corpora 200 2000] [--restarts 200]
 
 One folder stands for all the corpora, under many names. It holds out more than `eval.tokens`.
 """
 
 import argparse
-import json
 import logging
-import os
-import subprocess
-import sys
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import llm
 from llm.config.data import CorpusConfig
 from llm.config.recipe import Recipe
+from llm.data.dataset import ValidationSet
 from llm.training.inputs import Inputs, describe_mixture, open_inputs
 from llm.training.run_dir import RECORD, Run, record_launch
 from testing import synthetic
 from tools import memory
 
 STEPS, BATCH, SEQ_LEN, EVAL_TOKENS = 100_000, 64, 128, 1 << 13
-ROOT = Path(__file__).parents[1]
 
 
 def recipe_of(folder: Path, count: int, schedules: bool = False) -> Recipe:
@@ -56,16 +54,12 @@ def table(folder: Path, count: int) -> Callable[[], Any]:
 
 def batches(folder: Path, count: int) -> Callable[[], Any]:
     inputs = open_inputs(recipe_of(folder, count))
-    return lambda: [inputs.dataset.rows([row]) for row in range(10_000)]
+    return lambda: [inputs.dataset.rows([position]) for position in range(10_000)]
 
 
 def validation(folder: Path, count: int) -> Callable[[], Any]:
-    stream = open_inputs(recipe_of(folder, count)).dataset
-    if not Path(llm.__file__).with_name("data").joinpath("validation_set.py").exists():  # an older --tree
-        return lambda: [stream.validation(name, EVAL_TOKENS) for name in stream.corpora]
-    from llm.data.dataset import ValidationSet
-
-    return lambda: ValidationSet(stream, EVAL_TOKENS, True)
+    dataset = open_inputs(recipe_of(folder, count)).dataset
+    return lambda: ValidationSet(dataset, EVAL_TOKENS, True)
 
 
 def write_run(folder: Path, count: int, restarts: int, changes: bool) -> None:
@@ -112,25 +106,19 @@ def measure(folder: Path, case: str, count: int) -> dict[str, float]:
     return {"seconds": time.process_time() - started, "bytes": memory.peak_resident() - before}
 
 
-def in_a_process(tree: Path, function: str, *arguments: Any) -> Any:
-    """This file's function, with the `llm` of `tree`."""
-    command = [sys.executable, "-P", __file__, "--call", json.dumps([function, *arguments], default=str)]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tree)}))
+def in_a_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    spawn = multiprocessing.get_context("spawn")
+    # Without the warnings of repeated text.
+    with ProcessPoolExecutor(1, spawn, logging.disable, (logging.WARNING,)) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--corpora", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--restarts", type=int, default=200)
-    parser.add_argument("--tree", type=Path, default=ROOT, help="Another checkout, to measure its `llm`.")
     parser.add_argument("--quick", action="store_true", help="40 corpora and 5 restarts.")
-    parser.add_argument("--call", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    logging.disable(logging.WARNING)  # of repeated text
-    if options.call:
-        function, folder, *arguments = options.call
-        print(json.dumps(globals()[function](Path(folder), *arguments)))
-        return
     counts, restarts = ([40], 5) if options.quick else (options.corpora, options.restarts)
     print(f"| With {restarts} restarts |" + "".join(f" {count:,} corpora |" for count in counts))
     print("|---" * (1 + len(counts)) + "|")
@@ -142,9 +130,9 @@ def main() -> None:
             for count in counts:
                 record = ""
                 if CASES[case] is resuming:
-                    in_a_process(options.tree, "write_run", folder, count, restarts, "changes" in case)
+                    in_a_process(write_run, folder, count, restarts, "changes" in case)
                     record = f"; `{RECORD}` {(folder / 'run' / RECORD).stat().st_size / 1e6:.1f} MB"
-                found = in_a_process(options.tree, "measure", folder, case, count)
+                found = in_a_process(measure, folder, case, count)
                 cells.append(f"{found['seconds']:.2f} s, {found['bytes'] / 1e6:,.0f} MB{record}")
             print(f"| {case} | {' | '.join(cells)} |", flush=True)
 

@@ -1,4 +1,4 @@
-"""`llm data prepare` on one and two cores against the bare tokenizer, at two sizes of one JSON Lines file.
+"""Benchmarks `llm data prepare` on one and two cores against the bare tokenizer, at two sizes of input.
 
 The command is timed whole, with its start-up. The bare library is timed on text that is already in memory.
 """
@@ -34,7 +34,8 @@ def write_input(sources: list[str], path: Path, size: int) -> int:
     with path.open("w", encoding="utf-8") as file:
         for count, (line, length) in enumerate(itertools.cycle(texts), 1):
             file.write(line + "\n")
-            if (size := size - length) <= 0:
+            size -= length
+            if size <= 0:
                 return count
     raise ValueError("no text")
 

@@ -1,4 +1,4 @@
-"""The host memory that saving takes, and whether many saves leak any. For Linux."""
+"""Benchmarks checkpointing, on Linux: the host memory that a save takes, and whether many saves leak any."""
 
 import argparse
 import contextlib
@@ -15,7 +15,7 @@ from llm.cli.console import size
 from llm.distributed.malloc import release_freed
 from tools.memory import peak_resident, reset_peak, resident
 
-BOUND = 1.5
+BOUND = 1.5  # times the state's size, that a save may add
 
 
 def state(recipe: str, *overrides: str) -> dict[str, Any]:
@@ -27,10 +27,8 @@ def state(recipe: str, *overrides: str) -> dict[str, Any]:
     from llm.config.recipe import model_config
     from llm.model import transformer
 
-    shapes, generator = (
-        transformer.shapes(model_config(load_recipe(recipe, overrides))),
-        np.random.default_rng(0),
-    )
+    shapes = transformer.shapes(model_config(load_recipe(recipe, overrides)))
+    generator = np.random.default_rng(0)
 
     def tree() -> Any:
         return jax.tree.map(

@@ -1,4 +1,4 @@
-"""Our real train step against transformers' model on PyTorch, in interleaved rounds.
+"""Benchmarks training: our train step against transformers' model on PyTorch, in interleaved rounds.
 
 python -m tools.bench_train bench-small
 python -m tools.bench_train tools/shapes/t5-9m.yaml --baseline torch --variant execution.layers=scan
@@ -7,6 +7,7 @@ python -m tools.bench_train tools/shapes/t5-9m.yaml --baseline torch --variant e
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -57,15 +58,8 @@ class Bench(NamedTuple):
         # Several processes share the GPU, so none may reserve most of it.
         own = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         own |= {"XLA_FLAGS": " ".join([*os.environ.get("XLA_FLAGS", "").split(), *flags])}
-        command = [
-            sys.executable,
-            "-m",
-            "tools.contenders",
-            kind,
-            str(self.weights),
-            *self.recipe,
-            *overrides,
-        ]
+        command = [sys.executable, "-m", "tools.contenders", kind, str(self.weights)]
+        command += [*self.recipe, *overrides]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | own)
 
@@ -95,7 +89,7 @@ class Bench(NamedTuple):
                 "ratios": [a["seconds"] / b["seconds"] for a, b in zip(first, own, strict=True)],
                 "memory": own[-1]["memory"],
                 "losses": side.losses,
-                "gap": max(gaps, key=lambda gap: gap if gap == gap else float("inf")),
+                "gap": max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap),
             }
         return figures
 
@@ -103,7 +97,8 @@ class Bench(NamedTuple):
 @contextlib.contextmanager
 def prepared(recipe: Sequence[str], weights: bool = True) -> Iterator[Bench]:
     loaded = load_recipe(recipe[0], recipe[1:])
-    vocab_size, tokens = model_config(loaded).vocab_size, loaded.train.batch_size * loaded.data.seq_len
+    vocab_size = model_config(loaded).vocab_size
+    tokens = loaded.train.batch_size * loaded.data.seq_len
     compared = WARM_UP if loaded.optimizer.kind == "adamw" else 1
     with tempfile.TemporaryDirectory() as folder:
         corpus = synthetic.write_corpus(Path(folder, "corpus"), 4_000_000, vocab_size, noise=True)
@@ -119,16 +114,9 @@ def show(figures: dict[str, dict[str, Any]]) -> None:
     rows = [("", "tokens/s", "ratio", "range", "peak MB", "loss gap")]
     for name, own in figures.items():
         ratios = own["ratios"]
-        cells = f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f}-{max(ratios):.2f}"
-        rows.append(
-            (
-                name,
-                f"{own['tokens_per_second']:,.0f}",
-                *cells,
-                f"{own['memory'] / 1e6:,.0f}",
-                f"{own['gap']:.1e}",
-            )
-        )
+        ratio, spread = f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f}-{max(ratios):.2f}"
+        rate, memory = f"{own['tokens_per_second']:,.0f}", f"{own['memory'] / 1e6:,.0f}"
+        rows.append((name, rate, ratio, spread, memory, f"{own['gap']:.1e}"))
     print_table(rows)
     sys.stdout.flush()
 
@@ -137,21 +125,20 @@ def headline(
     bench: Bench, sides: Sequence[Side], rounds: int, steps: int, tolerance: float
 ) -> dict[str, Any]:
     """Races baselines and `llm`, and fails if their losses differ. A variant may compute another loss."""
-    show(figures := bench.race(sides, rounds, steps))
+    figures = bench.race(sides, rounds, steps)
+    show(figures)
     for name in figures.keys() & {*BASELINES, "llm"}:
         if not figures[name]["gap"] < tolerance:
             raise Failed(
                 f"The losses differ: {name} {figures[name]['losses']}, {sides[0].name} {sides[0].losses}"
             )
-    ours, rate = (
-        figures["llm"],
-        max(side.ask("multiply") for side in sides if side.name in (*BASELINES, "llm")),
-    )
+    ours = figures["llm"]
+    rate = max(side.ask("multiply") for side in sides if side.name in (*BASELINES, "llm"))
     best = max(figures.keys() & set(BASELINES), key=lambda name: statistics.median(figures[name]["ratios"]))
     ratios = [a / b for a, b in zip(ours["ratios"], figures[best]["ratios"], strict=True)]
     print(
         f"llm over {best}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}). Its "
-        f"useful FLOP/s are {ours['flops_per_second'] / rate:.0%} of a large product's {rate / 1e9:,.0f} G.",
+        f"useful FLOP/s are {ours['flops_per_second'] / rate:.0%} of a large matmul's {rate / 1e9:,.0f} G.",
         flush=True,
     )
     return figures
@@ -168,9 +155,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="in each round")
     parser.add_argument("--tolerance", type=float, default=1e-3, help="on the losses of the first steps")
     options = parser.parse_args()
-    entries = [(kind, "") for kind in options.baseline or BASELINES] + [
-        ("llm", v) for v in ["", *options.variant]
-    ]
+    entries = [(kind, "") for kind in options.baseline or BASELINES]
+    entries += [("llm", variant) for variant in ["", *options.variant]]
     try:
         with prepared(options.recipe) as bench, contextlib.ExitStack() as stack:
             sides = [stack.enter_context(bench.side(*entry)) for entry in entries]

@@ -1,4 +1,4 @@
-"""Word2Vec against gensim's, on the same words and settings: speed, scores and nearest neighbours.
+"""Benchmarks Word2Vec against gensim's, on the same words and settings: speed, scores and nearest neighbours.
 
 python -m tools.bench_word2vec DATA/corpora/{books,wikipedia,web_c4}.jsonl.gz
 """
@@ -94,7 +94,9 @@ def main() -> None:
         folder, texts = Path(temporary), Texts(open_inputs(options.inputs))
         (folder / "words.json").write_bytes(train_words(texts, options.vocab_size, 10**8))
         prepare_texts(texts, load_tokenizer(str(folder / "words.json")), folder / "corpus")
-        text, tokens = sentences(corpus := Corpus(folder / "corpus")), options.epochs * corpus.train_tokens
+        corpus = Corpus(folder / "corpus")
+        text = sentences(corpus)
+        tokens = options.epochs * corpus.train_tokens
         settings = [f"data.corpora.text.path={corpus.path}", f"train.tokens={tokens}", *options.set]
         for name in options.recipes:
             runs = {"llm": [], "gensim": []}

@@ -9,17 +9,10 @@ import argparse
 import itertools
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import safetensors.torch
-import torch
-
-from llm.convert import exporting, verify
-from llm.convert.job import Options, convert
-from llm.convert.opening import open_model
 from llm.readers.inputs import Texts, open_inputs
+from testing.references import round_trip
 
 RELEASED = (
     "openai-community/openai-gpt",
@@ -41,12 +34,6 @@ RELEASED = (
 )
 
 
-class Result(NamedTuple):
-    class_name: str
-    report: verify.Report
-    same_tensors: bool
-
-
 def sample(path: str) -> list[str]:
     """The starts of four documents, of such different lengths that a batch of them has padding."""
     documents = (text for text in Texts(open_inputs([path])) if len(text) > 1000)
@@ -54,26 +41,6 @@ def sample(path: str) -> list[str]:
         text[:size].rstrip()
         for text, size in zip(itertools.islice(documents, 4), (1000, 400, 150, 40), strict=True)
     ]
-
-
-def tensors(folder: Path) -> dict[str, tuple[object, ...]]:
-    """As another reader sees them: each one's type, shape and bytes."""
-    return {
-        name: (x.dtype, x.shape, hash(x.reshape(-1).view(torch.uint8).numpy().tobytes()))
-        for path in folder.glob("*.safetensors")
-        for name, x in safetensors.torch.load_file(path).items()
-    }
-
-
-def check(location: str, texts: Sequence[str], scratch: Path) -> Result:
-    """Leaves `scratch/native`, and the export from that, `scratch/hf`."""
-    original = open_model(location)
-    convert(original, scratch / "native", Options("native"))
-    ours = open_model(scratch / "native")
-    convert(ours, scratch / "hf", Options("hf"))
-    name = exporting.plan(ours).class_name
-    report = verify.compare(ours, original.folder, name, texts)
-    return Result(name, report, tensors(scratch / "hf") == tensors(original.folder))
 
 
 def main() -> None:
@@ -84,12 +51,14 @@ def main() -> None:
     texts, passed = sample(arguments.text), True
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
-            class_name, report, same = check(f"hf:{name}", texts, Path(scratch))
+            class_name, report, same = round_trip(f"hf:{name}", texts, Path(scratch))
         outputs = report.outputs.values()
         worst = max(outputs, key=lambda each: each.difference / each.largest)
         agreeing = f"{sum(x.places - x.other_argmax for x in outputs)} of {sum(x.places for x in outputs)}"
         figures = f"{worst.difference:.1e} | {worst.difference / worst.largest:.1e} | {agreeing}"
-        problems = " OTHER TENSORS" * (not same) + " OTHER IDS" * (not report.same_ids)
+        problems = "" if same else " OTHER TENSORS"
+        if not report.same_ids:
+            problems += " OTHER IDS"
         print(f"| {name} | {class_name} | {figures} |{problems}", flush=True)
         passed &= same and report.agrees and bool(report.same_ids)
     sys.exit(not passed)

@@ -29,7 +29,7 @@ CHARACTERS = 30_000
 
 
 def samples(name: str, count: int) -> Iterator[list[str]]:
-    """Runs of documents of about `CHARACTERS`, from evenly spaced places in the file."""
+    """Runs of documents of about `CHARACTERS`, from evenly spaced positions in the file."""
     texts = list(Texts(open_inputs([name])))
     for start in np.linspace(0, len(texts), count, endpoint=False, dtype=int):
         sizes = itertools.accumulate(map(len, texts[start:]))
@@ -49,8 +49,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--samples", type=int, default=8, help="of each input")
+    parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
     options = parser.parse_args()
-    tokenizers = {name: load_tokenizer(name) for name in TOKENIZERS}
+    tokenizers = {name: load_tokenizer(name) for name in options.tokenizers}
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sample.bin")

@@ -25,7 +25,7 @@ from llm.training.schedule import rate_factor
 from llm.types import Batch
 from tools.memory import peak_resident
 
-_IGNORED = -100  # PyTorch's label for a place that has none
+_IGNORED = -100  # PyTorch's label for a position that has none
 
 
 class Ours:
@@ -37,11 +37,12 @@ class Ours:
         from llm.training.layout import auto
 
         runtime.configure()
-        recipe, self._device = inputs.recipe, jax.devices()[0]
-        jax.set_mesh(mesh := mesh_for(recipe, [self._device]))
+        self._device = jax.devices()[0]
+        mesh = mesh_for(inputs.recipe, [self._device])
+        jax.set_mesh(mesh)
         make = functools.partial(build_trainer, collator=inputs.collator, rows=inputs.dataset.rows, mesh=mesh)
-        self.trainer = trainer = auto.fit_trainer(recipe, mesh, make, step=1 if trains else None)
-        self.state = trainer.init_state()
+        self.trainer = auto.fit_trainer(inputs.recipe, mesh, make, step=1 if trains else None)
+        self.state = self.trainer.init_state()
         self.flops = 0
 
     def losses(self) -> Iterator[Any]:
@@ -49,17 +50,17 @@ class Ours:
         from llm.distributed.sharding import on_one_cpu
 
         step = self.trainer.compile(1)
-        with keeping_freed(on_one_cpu()) as tidy:
-            for fed in self.trainer.loader.prefetch(range(1, sys.maxsize)):
-                self.state, results = step(self.state, fed.inputs)
-                self.flops += fed.flops
-                tidy()
+        with keeping_freed(on_one_cpu()) as trim_heap:
+            for batch in self.trainer.loader.prefetch(range(1, sys.maxsize)):
+                self.state, results = step(self.state, batch.inputs)
+                self.flops += batch.flops
+                trim_heap()
                 yield results["loss"]
 
     def device_peak(self) -> int | None:
         return (self._device.memory_stats() or {}).get("peak_bytes_in_use")
 
-    def product(self, x: np.ndarray) -> Callable[[], Any]:
+    def matmul(self, x: np.ndarray) -> Callable[[], Any]:
         import jax.numpy as jnp
 
         placed = jnp.asarray(x, "float32" if self._device.platform == "cpu" else "bfloat16")
@@ -90,7 +91,9 @@ class PyTorch:
         if config.model_type == "gpt2":
             config.activation_function = "gelu_pytorch_tanh"  # the fused form of its GELU
         model = getattr(transformers, config.architectures[0])
-        recipe, attention, self._causal = inputs.recipe, "sdpa", None
+        recipe = inputs.recipe
+        attention = "sdpa"
+        self._causal = None
         if recipe.model.family == "decoder" and (inputs.collator.segments or any(recipe.model.last.windows)):
             sparse = on_gpu and compiled and not recipe.train.attention_dropout
             self._causal = torch_masks.CausalMasks(recipe.model.last.windows, self._device, sparse)
@@ -107,14 +110,14 @@ class PyTorch:
                 given = dict(given)
                 ids, mask = given.pop("input_ids"), given.pop("encoder_mask")
                 given["encoder_outputs"] = self._model.encoder(input_ids=ids, attention_mask=mask)
-            outputs, total = self._model(**given), 0
+            outputs = self._model(**given)
+            total = 0
             for name, wanted in labels.items():
                 logits, wanted = outputs[name].flatten(0, -2), wanted.flatten()
                 term = torch.nn.functional.cross_entropy(logits, wanted, reduction="sum")
                 if z_loss := self._inputs.recipe.objective.z_loss:
-                    term = (
-                        term + z_loss * (logits.float().logsumexp(-1).square() * (wanted != _IGNORED)).sum()
-                    )
+                    log_z = logits.float().logsumexp(-1)
+                    term = term + z_loss * (log_z.square() * (wanted != _IGNORED)).sum()
                 total = total + term / counts[name]
             return total
 
@@ -164,10 +167,11 @@ class PyTorch:
         optimizer = self._optimizer()
         forward = torch.compile(self._loss) if self._compiled else self._loss
         for step in itertools.count(1):
-            rows = self._inputs.dataset.rows(steps.rows(step))
-            (given, labels), total = _arguments(self._inputs.collator.batch(rows)), 0
+            samples = self._inputs.dataset.rows(steps.rows(step))
+            given, labels = _arguments(self._inputs.collator.batch(samples))
+            total = 0
             counts = self._placed({name: np.array([np.sum(x != _IGNORED)]) for name, x in labels.items()})
-            for part in (slice(first, first + size) for first in range(0, len(rows.ids), size)):
+            for part in (slice(first, first + size) for first in range(0, len(samples.ids), size)):
                 loss = forward(self._masked(self._placed(given, part)), self._placed(labels, part), counts)
                 loss.backward()
                 total += loss.detach()
@@ -184,7 +188,7 @@ class PyTorch:
 
         return torch.cuda.max_memory_allocated() if self._device == "cuda" else None
 
-    def product(self, x: np.ndarray) -> Callable[[], Any]:
+    def matmul(self, x: np.ndarray) -> Callable[[], Any]:
         import torch
 
         dtype = torch.float32 if self._device == "cpu" else torch.bfloat16
@@ -193,18 +197,19 @@ class PyTorch:
 
 
 def _arguments(batch: Batch) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """The model's; and the labels, by the name of the logits that they are for."""
-    first, (name,) = batch.source or batch.tokens, batch.weights.keys() - {"sentence"}
+    """The model's arguments; and the labels, by the name of the logits that they are for."""
+    first = batch.source or batch.tokens
+    (name,) = batch.weights.keys() - {"sentence"}
     given = {"input_ids": first.ids} | ({} if first.types is None else {"token_type_ids": first.types})
     if batch.source:
         given["decoder_input_ids"] = batch.tokens.ids
     if batch.tokens.segments is not None:
         given["segments"] = batch.tokens.segments
         given |= {"source_segments": first.segments} if batch.source else {"position_ids": first.positions}
-    labels, (rows, columns) = np.full_like(batch.tokens.ids, _IGNORED), np.nonzero(batch.weights[name])
-    labels[rows, columns if batch.places is None else batch.places[rows, columns]] = batch.targets[
-        rows, columns
-    ]
+    labels = np.full_like(batch.tokens.ids, _IGNORED)
+    samples, columns = np.nonzero(batch.weights[name])
+    positions = columns if batch.places is None else batch.places[samples, columns]
+    labels[samples, positions] = batch.targets[samples, columns]
     if "sentence" in batch.weights:
         return given, {"prediction_logits": labels, "seq_relationship_logits": batch.extras["sentence"]}
     return given, {"logits": labels}
@@ -229,13 +234,13 @@ def write_weights(ours: Ours, inputs: Inputs, path: Path) -> None:
     convert(StoredModel("fresh", path.parent, about, weights), path, Options("hf"))
 
 
-def _product_rate(side: Ours | PyTorch) -> float:
-    """The best FLOP/s of several products of two large square matrices."""
+def _matmul_rate(side: Ours | PyTorch) -> float:
+    """The best FLOP/s of several matmuls of two large square matrices."""
     size, times = 8192 if side.device_peak() else 2048, []
-    product = side.product(np.random.default_rng(0).standard_normal((size, size), np.float32))
+    matmul = side.matmul(np.random.default_rng(0).standard_normal((size, size), np.float32))
     for _ in range(6):
         started = time.perf_counter()
-        product()
+        matmul()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)
 
@@ -257,7 +262,7 @@ def serve(kind: str, weights: str, source: str, *overrides: str) -> None:
                     answer = {"seconds": time.perf_counter() - started, "losses": values, "flops": side.flops}
                     answer["memory"] = side.device_peak() or peak_resident()
                 else:
-                    answer = _product_rate(side)
+                    answer = _matmul_rate(side)
             print(json.dumps(answer), flush=True)
 
 

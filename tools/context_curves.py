@@ -1,4 +1,4 @@
-"""Draws a sweep's held-out loss against size, and against the place in the context, for each kind of block.
+"""Draws a sweep's held-out loss against size, and against position in the context, for each kind of block.
 
 python -m tools.context_curves SWEEP --picture docs/lstm.png
 """
@@ -34,7 +34,7 @@ def best_runs(folder: Folder) -> dict[tuple[str, int], tuple[float, Entry]]:
 
 
 def windows(entry: Entry, most: int) -> np.ndarray:
-    """From inside held-out documents. They overlap, so that all places predict much the same tokens."""
+    """From inside held-out documents. They overlap, so that all positions predict much the same tokens."""
     length, found = entry.recipe.data.seq_len + 1, []
     for name in entry.weights:
         corpus = Corpus(entry.recipe.data.corpora[name].path)
@@ -44,9 +44,9 @@ def windows(entry: Entry, most: int) -> np.ndarray:
     return np.array([found[n] for n in np.random.default_rng(0).permutation(len(found))[:most]])
 
 
-def by_place(run: Path, rows: np.ndarray) -> np.ndarray:
+def by_position(run: Path, sequences: np.ndarray) -> np.ndarray:
     """The mean loss after 1, 2, ... tokens."""
-    questions = [Question(Row(tuple(row[:-1])), range(len(row) - 1), row[1:]) for row in rows.tolist()]
+    questions = [Question(Row(tuple(ids[:-1])), range(len(ids) - 1), ids[1:]) for ids in sequences.tolist()]
     answers = load_engine(run).ask(questions, 1)
     return -np.mean([[step.log_probability for step in steps] for _, steps in answers], axis=0)
 
@@ -57,26 +57,27 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=4096)
     options = parser.parse_args()
-    runs = best_runs(folder := Folder(options.sweep))
-    rows = windows(next(iter(runs.values()))[1], options.windows)
-    length = rows.shape[1] - 1
+    folder = Folder(options.sweep)
+    runs = best_runs(folder)
+    sequences = windows(next(iter(runs.values()))[1], options.windows)
+    length = sequences.shape[1] - 1
     spans = list(itertools.pairwise([*(2**n for n in range((length - 1).bit_length())), length + 1]))
 
     figure = Figure((9, 3.6), layout="constrained")
-    sizes, places = figure.subplots(1, 2)
+    sizes, positions = figure.subplots(1, 2)
     table = [("Block", "Width", "Parameters", "Rate", "Loss", *(f"{a}-{b - 1}" for a, b in spans))]
     for colour, (block, group) in enumerate(itertools.groupby(runs, lambda key: key[0])):
         own = [runs[key] for key in group]
         counts = [entry.non_embedding_parameters for _, entry in own]
         sizes.plot(counts, [loss for loss, _ in own], f"o-C{colour}", label=block)
         for rank, (loss, entry) in enumerate(own, 1):
-            losses, recipe = by_place(folder.run(entry), rows), entry.recipe
+            losses, recipe = by_position(folder.run(entry), sequences), entry.recipe
             means, label = [losses[a - 1 : b - 1].mean() for a, b in spans], count_label(counts[rank - 1])
             middles = [(a * (b - 1)) ** 0.5 for a, b in spans]
-            places.plot(middles, means, f".-C{colour}", alpha=rank / len(own), label=f"{block}, {label}")
+            positions.plot(middles, means, f".-C{colour}", alpha=rank / len(own), label=f"{block}, {label}")
             facts = block, str(recipe.model.width), label, f"{recipe.optimizer.learning_rate:g}"
             table.append((*facts, *(f"{x:.3f}" for x in (loss, *means))))
-    for axes, label in ((sizes, "Parameters, without embeddings"), (places, "Tokens of context")):
+    for axes, label in ((sizes, "Parameters, without embeddings"), (positions, "Tokens of context")):
         axes.set(xscale="log", xlabel=label, ylabel="Held-out loss, nats")
         axes.xaxis.set(major_locator=Ticks(), minor_formatter=ticker.NullFormatter())
         axes.xaxis.set_major_formatter(count_label)

@@ -20,7 +20,7 @@ from llm.tokenizer import load_tokenizer, training
 from llm.training import inputs as training_inputs
 from testing.synthetic import prepare_texts
 
-_COUNTED_ROWS = 40_000
+_COUNTED_SAMPLES = 40_000
 
 
 class Curve(NamedTuple):
@@ -33,9 +33,8 @@ class Curve(NamedTuple):
 def make_corpora(data: Path, folder: Path, vocab_size: int) -> None:
     names = ("corpora/books.jsonl.gz", "eval/multi30k/train.en.gz", "eval/multi30k/train.de.gz")
     books, english, german = ([str(data / name)] for name in names)
-    (model := folder / "tokenizer.model").write_bytes(
-        training.train(Texts(open_inputs(books + english + german)), vocab_size)
-    )
+    model = folder / "tokenizer.model"
+    model.write_bytes(training.train(Texts(open_inputs(books + english + german)), vocab_size))
     tokenizer = load_tokenizer(str(model))
     prepare_texts(Texts(open_inputs(books)), tokenizer, folder / "books")
     prepare_texts(Texts(open_inputs(english, targets=german)), tokenizer, folder / "pairs", paired=True)
@@ -52,7 +51,9 @@ def unigram_loss(recipe: llm.Recipe, corpus: str) -> float:
             (counted,) = (x for name, x in batch.weights.items() if name.endswith("_token"))
         return np.bincount(batch.targets[counted > 0], minlength=inputs.tokenizer.vocab_size)
 
-    seen = 0.1 + sum(counts(inputs.dataset.rows(range(n, n + 1000))) for n in range(0, _COUNTED_ROWS, 1000))
+    seen = 0.1 + sum(
+        counts(inputs.dataset.rows(range(n, n + 1000))) for n in range(0, _COUNTED_SAMPLES, 1000)
+    )
     held_out = counts(inputs.dataset.validation(corpus, recipe.eval.tokens)[0])
     return float(-(held_out * np.log(seen / seen.sum())).sum() / held_out.sum())
 
@@ -107,7 +108,8 @@ def main() -> None:
     names = options.recipes or [name for name in tiny if llm.load_recipe(name).model.attends]
     overrides = [f"train.steps={options.steps}", f"eval.every={options.steps // 10}", "checkpoint.every=0"]
     with tempfile.TemporaryDirectory() as temporary:
-        if not ((folder := options.out or Path(temporary)) / "pairs").exists():
+        folder = options.out or Path(temporary)
+        if not (folder / "pairs").exists():
             folder.mkdir(exist_ok=True)
             make_corpora(options.data, folder, options.vocab_size)
         found = [curve for name in names for curve in curves(name, folder, overrides)]

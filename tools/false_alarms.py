@@ -107,7 +107,8 @@ def main() -> None:
     names = options.recipes or [name for name in loader.bundled_recipes() if name.endswith("-tiny")]
     trained, tuned = {}, {}
     with tempfile.TemporaryDirectory() as temporary:
-        make_corpora(options.data, folder := Path(temporary))
+        folder = Path(temporary)
+        make_corpora(options.data, folder)
         for name in names:
             trained[name] = pretraining(name, folder)
             if name in FINE_TUNED:

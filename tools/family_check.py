@@ -23,7 +23,8 @@ def error(name: str) -> float:
     example = collator.example(4)
     text = collator.vocabulary.random(Rows.of(example.ids).uniform("text", example.ids.shape[1]))
     rows = example._replace(ids=np.where(collator.vocabulary.ordinary[example.ids], text, example.ids))
-    batch, params = collator.batch(rows), jax.jit(build_objective(recipe, collator).init)(jax.random.key(0))
+    batch = collator.batch(rows)
+    params = jax.jit(build_objective(recipe, collator).init)(jax.random.key(0))
 
     def gradients(options: Execution) -> tuple[jax.Array, Params]:
         def loss(params: Params) -> jax.Array:

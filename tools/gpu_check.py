@@ -1,4 +1,4 @@
-"""On one GPU: checks the kernels and each family's gradients, and times published recipes against PyTorch.
+"""The GPU check: kernels and each family's gradients on one GPU, and published recipes timed against PyTorch.
 
     python tools/gpu_check.py                       # everything
     python tools/gpu_check.py kernels gpt2-124m     # some parts
@@ -55,7 +55,10 @@ TIMED = {
     # One stage in place of the ramp: a full batch from the start, in the same loop of variable length.
     "gpt3-1.3b": Timed("gpt3-1.3b", ("train.batch_size=64", "train.stages=[[64, 1]]"), 4, 1, 50_000),
     "bert-base": Timed(
-        *("bert-base", (), 64, 4),
+        "bert-base",
+        (),
+        64,
+        4,
         masks=("objective.sentence_task=null", "data.mask_documents=true"),
         tolerance=_OTHER_MASKS,
     ),
@@ -216,7 +219,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in everything]:
         parser.error(f"there is no part {unknown[0]}")
-    started, figures, capability = time.monotonic(), {}, 0.0
+    started = time.monotonic()
+    capability = 0.0
     if options.cpu:
         os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     else:
@@ -226,6 +230,7 @@ def main() -> None:
             raise SystemExit("JAX sees no GPU of Ampere or later. Install the cuda extra, or pass --cpu.")
         print(description, flush=True)
         os.environ["JAX_PLATFORMS"] = "cuda"  # so that neither side falls back to the CPU
+    figures = {}
     for label, own in _parts(options.parts or everything, options.cpu, capability):
         figures[label] = own
         if options.out:

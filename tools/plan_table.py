@@ -1,8 +1,9 @@
 """Prints the table in docs/planning.md: `llm plan`'s estimate of memory against the compiler's figure.
 
-    python -m tools.plan_table [RECIPE:TARGET ...]
+    PYTHONPATH=.venv/overlays/cuda python -m tools.plan_table [RECIPE:TARGET ...]
 
-Needs the compiler of each target. Exits 1 if an estimate is more than 20% off, or a step does not fit.
+Needs each target's compiler, which `make test-cuda` installs there. Exits 1 if an estimate is more than 20%
+off, or a step does not fit.
 """
 
 import sys

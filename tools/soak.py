@@ -49,7 +49,9 @@ WHILE_TRAINING = (
 
 class Soak:
     def __init__(self, folder: Path, seed: int) -> None:
-        self.run, self.random, self.io = folder / "run", random.Random(seed), Faults(folder)
+        self.run = folder / "run"
+        self.random = random.Random(seed)
+        self.io = Faults(folder)
         os.environ |= self.io.env | {
             "LLM_RETRY_SECONDS": "0.5",
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -63,10 +65,11 @@ class Soak:
         # differently now and then.
         self.command += [f"train.batch_size={max(BATCHES)}"]
         self.hosts, self.batch = DEVICES, BATCHES[1]
-        self.batches: dict[int, int] = {}  # by the checkpoint from which each start took it
+        self.batches: dict[int, int] = {}  # by the checkpoint from which each launch took it
         self.ever_saved: set[int] = set()
         self.job: Hosts | None = None
-        self.counts, self.exits = collections.Counter[str](), list[float]()
+        self.counts = collections.Counter[str]()
+        self.exits: list[float] = []  # seconds from each kill until the survivor had exited
 
     def start(self, *more: object) -> Hosts:
         """The job that is running, or a new one."""
@@ -75,16 +78,10 @@ class Soak:
             self.batches = {step: size for step, size in self.batches.items() if step < first}
             self.batches[first] = self.batch
             saves = f"checkpoint={{every: {EVERY}, keep: {KEEP}, keep_every: {MILESTONE}}}"
-            arguments = [
-                *self.command,
-                saves,
-                f"train.stages=[[{self.batch}, 1e9]]",
-                "--out",
-                self.run,
-                *more,
-            ]
+            stages = f"train.stages=[[{self.batch}, 1e9]]"
+            arguments = [*self.command, saves, stages, "--out", self.run, *more]
             self.job = Hosts(arguments, self.hosts, DEVICES // self.hosts)
-            self.counts["starts"] += 1
+            self.counts["launches"] += 1
         return self.job
 
     def newest(self) -> int:

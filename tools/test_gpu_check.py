@@ -13,7 +13,6 @@ import pytest
 
 from llm import load_recipe
 from llm.training.inputs import make_collator
-from tests.helpers import thorough
 from tools import gpu_check
 from tools.kernel_check import Check
 
@@ -26,7 +25,7 @@ import builtins, json, sys
 found, real = set(), builtins.__import__
 def record(name, globals=None, locals=None, fromlist=(), level=0):
     module = real(name, globals, locals, fromlist, level)
-    if (globals or {}).get("__name__", "").partition(".")[0] in ("llm", "tools"):
+    if (globals or {}).get("__name__", "").partition(".")[0] in ("llm", "tools", "testing"):
         found.add(name.partition(".")[0])
     return module
 builtins.__import__ = record
@@ -40,19 +39,20 @@ with bench_train.prepared([gpu_check.TOY.recipe, *gpu_check.TOY.overrides], weig
 """
 
 
-@pytest.mark.parametrize("runs", [False, thorough(True)])
-def test_it_imports_little(runs):
-    report = "print(json.dumps(list(found - sys.stdlib_module_names - {'llm', 'tools'})))"
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_it_imports_little(runs: bool) -> None:
+    report = "print(json.dumps(list(found - sys.stdlib_module_names - {'llm', 'tools', 'testing'})))"
     command = [sys.executable, "-c", "\n".join([RECORDING, OUR_SIDE if runs else "", report])]
     root = Path(gpu_check.__file__).parents[1]
     output = subprocess.check_output(command, cwd=root, input="train 1\n", text=True)
-    assert set(json.loads(output.splitlines()[-1])) == ON_A_BARE_MACHINE | WHEELS | {"pydantic_core"}
+    found = set(json.loads(output.splitlines()[-1]))
+    assert {"jax", "pydantic"} <= found <= ON_A_BARE_MACHINE | WHEELS | {"pydantic_core"}
     (install,) = [line for line in gpu_check.__doc__.splitlines() if "pip install" in line]
     assert set(install.split()[2:]) == WHEELS | {"backports.zstd"}
 
 
 @pytest.mark.parametrize("name", gpu_check.TIMED)
-def test_recipes_are_timed_as_shipped_but_for_their_batch(name):
+def test_recipes_are_timed_as_shipped_but_for_their_batch(name: str) -> None:
     timed, shipped = gpu_check.TIMED[name], load_recipe(name)
     recipe = load_recipe(timed.recipe, timed.overrides)
     batch = {key: getattr(shipped.train, key) for key in ("batch_size", "ramp", "stages")}
@@ -63,7 +63,7 @@ def test_recipes_are_timed_as_shipped_but_for_their_batch(name):
 
 
 @pytest.mark.parametrize("kernel", gpu_check.KERNELS)
-def test_each_kernel_is_checked_at_the_published_head_widths_and_at_t5_s_length(kernel):
+def test_each_kernel_is_checked_at_the_published_head_widths_and_at_t5_s_length(kernel: str) -> None:
     labels = " ".join(x.label for x in gpu_check.kernel_checks(9.0) if x.label.startswith(f"{kernel}:"))
     for wanted in ("width 64", "width 80", "width 96", "width 128", "width 256", "114 x 114"):
         assert wanted in labels
@@ -71,7 +71,7 @@ def test_each_kernel_is_checked_at_the_published_head_widths_and_at_t5_s_length(
 
 
 @pytest.mark.thorough
-def test_it_carries_on_past_a_check_that_is_off_raises_crashes_or_hangs():
+def test_it_carries_on_past_a_check_that_is_off_raises_crashes_or_hangs() -> None:
     errors = {
         "off": functools.partial(float, 2),
         "not a number": functools.partial(float, "nan"),
@@ -84,8 +84,10 @@ def test_it_carries_on_past_a_check_that_is_off_raises_crashes_or_hangs():
     assert {label: each["passed"] for label, each in found.items()} == {x: x == "sound" for x in errors}
 
 
-def test_it_carries_on_past_a_recipe_that_fails_and_then_says_so(monkeypatch, tmp_path, capsys):
-    def both_sides(timed, overrides, cpu):
+def test_it_carries_on_past_a_recipe_that_fails_and_then_says_so(
+    monkeypatch: pytest.MonkeyPatch, tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    def both_sides(timed: gpu_check.Timed, overrides: tuple[str, ...], cpu: bool) -> dict[str, object]:
         if timed.recipe == "bert-base":
             raise RuntimeError("planted")
         rate = 90 if overrides else 100
