@@ -1,16 +1,15 @@
+"""The library that injects I/O faults for other tests."""
+
 import errno
 import os
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from testing.io_faults import KINDS, Call, Faults
+from tests.io_errors import needs_shim
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc"
-)
+pytestmark = needs_shim
 
 
 def use_files(folder: Path) -> None:

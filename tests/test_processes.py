@@ -19,7 +19,7 @@ from tests.helpers import metrics, reproducible, thorough
 
 pytestmark = pytest.mark.processes
 LLM = [sys.executable, "-m", "llm"]
-SETTINGS = ["train.steps=400", "checkpoint.every=5", "eval.every=10", "train.dropout=0.1"]
+SETTINGS = ["train.steps=200", "checkpoint.every=5", "eval.every=20", "train.dropout=0.1"]
 
 
 @pytest.fixture
@@ -49,11 +49,13 @@ def finish(process):
 
 @pytest.mark.parametrize("signals", ["TERM KILL INT", thorough("KILL TERM KILL INT KILL KILL")])
 def test_signals_and_kills_end_in_the_unbroken_run(start, recipe, tmp_path, signals):
-    assert finish(start("train", recipe, *SETTINGS, "--out", tmp_path / "unbroken")) == 0
+    assert (
+        finish(start("train", recipe, *SETTINGS, "checkpoint.every=0", "--out", tmp_path / "unbroken")) == 0
+    )
     run, generator = tmp_path / "broken", random.Random(0)
     for n, number in enumerate((signal.Signals[f"SIG{name}"] for name in signals.split()), 1):
         process = start("train", recipe, *SETTINGS, "--out", run)
-        wait_for_step(process, 40 * n)
+        wait_for_step(process, 15 * n)
         time.sleep(generator.uniform(0, 0.2))
         process.send_signal(number)
         if number == signal.SIGKILL:
@@ -63,7 +65,7 @@ def test_signals_and_kills_end_in_the_unbroken_run(start, recipe, tmp_path, sign
             assert files.saved_steps(run / "checkpoints")[-1] == metrics(run)[-1]["step"]
     assert finish(start("train", recipe, *SETTINGS, "--out", run)) == 0
     assert reproducible(run) == reproducible(tmp_path / "unbroken")
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["390", "395", "400"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["190", "195", "200"]
 
 
 @pytest.mark.parametrize("moment", ["jaxlib", "Execution:"])

@@ -46,15 +46,8 @@ def test_a_mixture_of_real_corpora_learns_more_than_token_frequencies(cli, tmp_p
     for name in names:
         cli("data", "prepare", source(name), "--tokenizer", tokenizer, "--out", tmp_path / name)
     corpora = [f"data.corpora.{name}.path={tmp_path / name}" for name in names]
-    cli(
-        "train",
-        "llama-tiny",
-        *corpora,
-        "train.steps=400",
-        "mesh={fsdp: 2, tensor: 2}",
-        "--out",
-        tmp_path / "run",
-    )
+    settings = ["train.steps=400", "mesh={fsdp: 2, tensor: 2}"]
+    cli("train", "llama-tiny", *corpora, *settings, "--out", tmp_path / "run")
     results = quickstart.results(tmp_path / "run")
     assert list(results) == names
     assert all(loss < entropy - 0.5 for loss, entropy in results.values()), results

@@ -1,10 +1,13 @@
 import json
 import os
 import subprocess
-from pathlib import Path
+import sys
 
+import jax
 import numpy as np
 import pytest
+
+from llm import UserError, hub
 
 # By how a class's name ends.
 AUTO = {
@@ -16,13 +19,32 @@ AUTO = {
 }
 
 
+@pytest.fixture(autouse=True)
+def skip_unserved_model(request):
+    """A mirror of the hub may lack the `model` of a thorough case. Those of the other cases must be there."""
+    model = request.node.callspec.params.get("model") if hasattr(request.node, "callspec") else None
+    if model and request.node.get_closest_marker("thorough"):
+        try:
+            hub.fetch(f"hf:{model}", [hub.CONFIG])
+        except UserError as error:
+            pytest.skip(str(error))
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    """Sharding a released model takes minutes to compile. Tiny ones show that the mesh changes nothing."""
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda backend=None: first)
+
+
 @pytest.fixture(scope="session")
 def both_versions():
     """Loads a folder by its Auto class in transformers 5 and 4, which must agree. Returns the answer."""
     from tests.reference import version4
 
-    command = [os.environ["LLM_TEST_TRANSFORMERS4"], Path(version4.__file__)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as old:
+    command, pipe = [sys.executable, version4.__file__], subprocess.PIPE
+    overlay = os.environ | {"PYTHONPATH": os.environ["LLM_TEST_TRANSFORMERS4"]}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=overlay) as old:
 
         def load(folder, texts=()):
             config = json.loads((folder / "config.json").read_text())

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.helpers import thorough
 from tests.reference import weights
 from tests.reference.compare import assert_same, ours, theirs, unpacked
 
@@ -17,7 +18,7 @@ def next_token(batch, logits_of):
     return lambda _: (cross_entropy(logits, unpacked(batch.tokens, batch.targets).flatten()), logits)
 
 
-@pytest.mark.parametrize("settings", [{}, {"n_inner": 40, "layer_norm_epsilon": 0.1}])
+@pytest.mark.parametrize("settings", [thorough({}), {"n_inner": 40, "layer_norm_epsilon": 0.1}])
 def test_gpt_2(workspace, settings):
     own = ["model.decoder.mlp_width=40", "model.decoder.norm_epsilon=0.1"] if settings else []
     objective, batch = ours(workspace, "gpt-tiny", *own, *UNPACKED, rows=2)
@@ -25,7 +26,7 @@ def test_gpt_2(workspace, settings):
     assert_same(objective, batch, model, weights.GPT2, next_token(batch, lambda ids: model(ids).logits))
 
 
-@pytest.mark.parametrize(("groups", "epsilon", "tied"), [(2, 1e-5, False), (1, 0.1, True)])
+@pytest.mark.parametrize(("groups", "epsilon", "tied"), [(2, 1e-5, False), thorough(1, 0.1, True)])
 def test_llama(workspace, groups, epsilon, tied):
     own = f"model.decoder={{kv_heads: {groups}, norm_epsilon: {epsilon}, head_width: 12, rotary_base: 500}}"
     objective, batch = ours(workspace, "llama-tiny", own, f"model.tie_embeddings={tied}", *UNPACKED, rows=2)

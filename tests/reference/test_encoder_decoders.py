@@ -44,6 +44,7 @@ def test_t5(workspace):
     assert_same(objective, batch, model, weights.T5, translated(batch, model))
 
 
+@pytest.mark.thorough
 def test_t5_1_1(workspace, tmp_path):
     import torch
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.helpers import thorough
 from tests.reference import weights
 from tests.reference.compare import (
     IGNORED,
@@ -108,7 +109,7 @@ def test_electra(workspace):
     assert_same(objective, batch, both, weights.ELECTRA, run)
 
 
-@pytest.mark.parametrize("memory", [48, 0])
+@pytest.mark.parametrize("memory", [48, thorough(0)])
 def test_xlnet_s_two_streams_part_after_part(workspace, memory):
     import torch
     from torch.nn.functional import cross_entropy, one_hot

@@ -11,7 +11,7 @@ from llm.convert.tokenizers import SAMPLES
 from llm.tokenizer import load_tokenizer
 from llm.training.inputs import open_inputs
 from tests.convert.models import stored
-from tests.helpers import metrics
+from tests.helpers import metrics, thorough
 from tests.reference.compare import BOS, EOS, IGNORED, inputs, labels, unpacked
 
 pytestmark = pytest.mark.reference
@@ -30,11 +30,14 @@ FAMILIES = {
     "albert-tiny": ("AlbertForPreTraining", *MASKED),
     "electra-tiny": ("ElectraForPreTraining", *MASKED),
     "xlnet-tiny objective.parts=1 objective.memory=0 objective.both_directions=false": (
-        *("XLNetLMHeadModel", ["A", SEP, "B", SEP, CLS], "ForCausalLM"),
+        "XLNetLMHeadModel",
+        ["A", SEP, "B", SEP, CLS],
+        "ForCausalLM",
     ),
     "t5-tiny": ("T5ForConditionalGeneration", ["A", EOS, "B", EOS], "ForSeq2SeqLM"),
     "bart-tiny": ("BartForConditionalGeneration", [BOS, "A", EOS, EOS, "B", EOS], "ForSeq2SeqLM"),
 }
+ONE_OF_EACH_KIND = ("llama-tiny model.decoder.rotary_base=50", "bert-tiny", "t5-tiny")
 
 
 def their_loss(model, batch):
@@ -59,7 +62,7 @@ def their_loss(model, batch):
     ).item()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [x if x in ONE_OF_EACH_KIND else thorough(x) for x in FAMILIES])
 def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
     import transformers
 
@@ -67,16 +70,12 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
     recipe = llm.load_recipe(name, [*overrides, *STEPS, f"data.corpora.a.path={workspace}/big"])
     llm.train(recipe, tmp_path / "run")
     out = tmp_path / "hf"
-    report = cli("convert", tmp_path / "run", "--to", "hf", "--verify", "--json", "--out", out).json[
-        "verified"
-    ]
-    assert report["same_ids"]
+    result = cli("convert", tmp_path / "run", "--to", "hf", "--verify", "--json", "--out", out)
+    assert result.json["verified"]["same_ids"]
     assert json.loads((out / "config.json").read_text())["architectures"] == [class_name]
 
-    tokenizer, loaded = (
-        load_tokenizer(str(workspace / "tokenizer.model")),
-        both_versions(out, [*SAMPLES, "The <mask> sees <extra_id_0>."]),
-    )
+    tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
+    loaded = both_versions(out, [*SAMPLES, "The <mask> sees <extra_id_0>."])
     ids = [tokenizer.encode(text).tolist() for text in SAMPLES]
     # A mask stands for a word with its space, as in training.
     masked = [*tokenizer.encode("The"), MASK, *tokenizer.encode(" sees"), SENTINEL, *tokenizer.encode(".")]
@@ -99,7 +98,5 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
 def test_rewritten_weights_verify_in_a_narrow_type(cli, tmp_path):
     model = stored(tmp_path, "gpt-tiny", "model.decoder.windows=[null,5]")
     convert(model, tmp_path / "narrow", Options("native", "bfloat16"))
-    assert (
-        "same ids"
-        in cli("convert", tmp_path / "narrow", "--to", "hf", "--verify", "--out", tmp_path / "hf").out
-    )
+    result = cli("convert", tmp_path / "narrow", "--to", "hf", "--verify", "--out", tmp_path / "hf")
+    assert "same ids" in result.out

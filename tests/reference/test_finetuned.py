@@ -10,7 +10,7 @@ from llm.tokenizer import load_tokenizer
 from llm.tokenizer.huggingface import specification
 from tests.convert.models import stored
 from tests.finetune.helpers import jsonl, records
-from tests.helpers import metrics
+from tests.helpers import metrics, thorough
 
 pytestmark = pytest.mark.reference
 
@@ -26,7 +26,8 @@ def first_model(name, workspace, folder, to):
             n_embd=16, n_layer=2, n_head=2, n_positions=48, initializer_range=0.3
         )
         transformers.set_seed(0)
-        transformers.GPT2LMHeadModel(config).save_pretrained(folder), tokenizer.save_pretrained(folder)
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
     else:
         model = stored(workspace, name, "model.vocab_size=451", "data.seq_len=48")
         convert(model.changed(model.weights, tokenizer="tokenizer.model"), folder, Options(to))
@@ -83,15 +84,15 @@ def theirs(task, model, tokenizer, record):
 @pytest.mark.parametrize(
     ("name", "to", "task", "options"),
     [
-        ("bert-tiny", "hf", "classify", ()),
-        ("bert-tiny", "native", "choice", ()),
+        thorough("bert-tiny", "hf", "classify", ()),
+        thorough("bert-tiny", "native", "choice", ()),
         ("electra-tiny", "native", "tag", ()),
         ("roberta-tiny", "hf", "span", ("--lora", 2)),
-        ("xlnet-tiny", "native", "regress", ()),
+        thorough("xlnet-tiny", "native", "regress", ()),
         ("gpt2", "hf", "classify", ("--lora", 2)),
-        ("llama-tiny", "native", "classify", ()),
+        thorough("llama-tiny", "native", "classify", ()),
         ("t5-tiny", "hf", "seq2seq", ("data.target_len=8",)),
-        ("bart-tiny", "native", "classify", ("finetune.text_to_text=false",)),
+        thorough("bart-tiny", "native", "classify", ("finetune.text_to_text=false",)),
     ],
 )
 def test_an_export(cli, workspace, tmp_path, both_versions, name, to, task, options):
@@ -102,17 +103,9 @@ def test_an_export(cli, workspace, tmp_path, both_versions, name, to, task, opti
     data, run, out = jsonl(tmp_path / "a.jsonl", examples), tmp_path / "run", tmp_path / "hf"
     quick = ("train={steps: 3, batch_size: 4, dropout: 0, attention_dropout: 0}", "eval.every=3")
     train = jsonl(tmp_path / "train.jsonl", [x for x in records(task, 16, seed=1) if x not in examples])
-    files = (
-        "--train",
-        train,
-        "--valid",
-        data,
-        "--out",
-        run,
-        "optimizer.learning_rate=3e-3",
-        "mesh={fsdp: 4}",
-    )
-    cli("finetune", first, "--task", task, *files, *quick, *options)
+    files = ("--train", train, "--valid", data, "--out", run)
+    settings = (*quick, "optimizer.learning_rate=3e-3", "mesh={fsdp: 4}")
+    cli("finetune", first, "--task", task, *files, *settings, *options)
     cli("convert", run, "--to", "hf", "--out", out)
     both_versions(out)
 
@@ -124,7 +117,9 @@ def test_an_export(cli, workspace, tmp_path, both_versions, name, to, task, opti
     if task != "span":  # theirs counts the question among the wrong places
         loss = np.average(list(map(float, losses)), weights=weights)
         assert metrics(run)[-1]["eval/valid/loss"] == pytest.approx(loss, rel=1e-4)
-    for folder in (run, out) * (task != "seq2seq"):
+    if task == "seq2seq":
+        return
+    for folder in (run, out):
         lines = cli("predict", folder, "--data", data).out.splitlines()
         for line, wanted in zip(lines, expected, strict=True):
             ours = json.loads(line)["prediction"]

@@ -1,55 +1,46 @@
 """Released models write what they write in transformers."""
 
-import functools
-
-import jax
 import numpy as np
 import pytest
 
 import llm
-from llm.distributed import mesh
+from testing.references import ReferenceGenerator, prompts
 from tests.helpers import thorough
-from tools.bench_generate import Reference, prompts
 
-pytestmark = pytest.mark.reference
-
-
-@pytest.fixture(autouse=True)
-def one_device(monkeypatch):
-    """Splitting these would take minutes to compile. Small models show that the mesh changes nothing."""
-    monkeypatch.setattr(mesh, "make_mesh", functools.partial(mesh.make_mesh, devices=jax.devices()[:1]))
+pytestmark = [pytest.mark.reference, pytest.mark.usefixtures("one_device")]
 
 
 @pytest.mark.parametrize(
-    "name",
+    "model",
     [
-        "openai-community/gpt2",
+        "distilbert/distilgpt2",
+        thorough("openai-community/gpt2"),
+        thorough("EleutherAI/pythia-70m"),
         thorough("HuggingFaceTB/SmolLM2-135M"),
         "google-t5/t5-small",
         thorough("facebook/bart-base"),
     ],
 )
-def test_greedy_and_beams_token_for_token(name):
-    model, reference = llm.load_model(f"hf:{name}"), Reference(name)
-    texts = [text[:length] for text, length in zip(prompts(4, name), (42, 60, 51, 70), strict=True)]
-    greedy = model.generate(texts, max_tokens=12, temperature=0)
+def test_greedy_and_beams_token_for_token(model):
+    ours, reference = llm.load_model(f"hf:{model}"), ReferenceGenerator(model)
+    texts = [text[:length] for text, length in zip(prompts(4, model), (42, 60, 51, 70), strict=True)]
+    greedy = ours.generate(texts, max_tokens=12, temperature=0)
     assert [each.ids for each in greedy] == reference.generate(texts, 12)
     for text, penalty in zip(texts, (0.6, 2.0), strict=False):
-        found = model.generate(text, max_tokens=12, beams=4, n=4, length_penalty=penalty)
+        found = ours.generate(text, max_tokens=12, beams=4, n=4, length_penalty=penalty)
         theirs = reference.generate([text], 12, num_beams=4, num_return_sequences=4, length_penalty=penalty)
         assert [each.ids for each in found] == theirs
 
 
-@pytest.mark.thorough
-def test_a_chat_model_reads_its_markers_and_stops():
+@pytest.mark.parametrize("model", [thorough("HuggingFaceTB/SmolLM2-135M-Instruct")])
+def test_a_chat_model_reads_its_markers_and_stops(model):
     import transformers
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     prompt = "<|im_start|>user\nName the capital of Peru.<|im_end|>\n<|im_start|>assistant\n"
-    given = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt")
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    given = transformers.AutoTokenizer.from_pretrained(model)(prompt, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     *answer, _ = reference.generate(**given, max_new_tokens=32)[0, given.input_ids.shape[1] :].tolist()
-    (found,) = llm.load_model(f"hf:{name}").generate(prompt, max_tokens=32, temperature=0)
+    (found,) = llm.load_model(f"hf:{model}").generate(prompt, max_tokens=32, temperature=0)
     assert (found.ids, found.finish) == (answer, "end")
 
 

@@ -10,6 +10,8 @@ from llm.convert import importing, verify
 from llm.convert.architectures import ARCHITECTURES
 from llm.convert.job import Options, convert
 from llm.convert.opening import open_model
+from testing.references import round_trip, tensor_digests
+from tests.helpers import thorough
 
 pytestmark = pytest.mark.reference
 
@@ -53,12 +55,30 @@ def rope(kind="default", **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
+# Each architecture, and each kind of RoPE scaling.
 CASES = [
-    ("OpenAIGPTLMHeadModel", {"layer_norm_epsilon": 0.1}),
     ("OpenAIGPTLMHeadModel", {"afn": "swish"} | UNTIED),
     ("GPT2LMHeadModel", {"n_inner": 40, "activation_function": "relu", "layer_norm_epsilon": 0.1} | UNTIED),
-    ("GPT2Model", {"scale_attn_weights": False, "activation_function": "gelu"}),
     ("GPTNeoForCausalLM", {"intermediate_size": 40, "layer_norm_epsilon": 0.1} | UNTIED),
+    ("GPTNeoXForCausalLM", rope("yarn", partial_rotary_factor=0.5, **TRAINED)),
+    ("LlamaForCausalLM", {"mlp_bias": True, "num_key_value_heads": 1} | rope("linear", factor=2.5)),
+    ("LlamaForCausalLM", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
+    ("BertForPreTraining", OTHER | {"type_vocab_size": 3}),
+    ("DistilBertForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True} | UNTIED),
+    ("RobertaForMaskedLM", OTHER | {"pad_token_id": 3}),
+    ("AlbertForPreTraining", OTHER),
+    ("ElectraForPreTraining", OTHER),
+    ("XLNetLMHeadModel", {"ff_activation": "relu", "layer_norm_eps": 0.1}),
+    (
+        "T5ForConditionalGeneration",
+        {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 12} | UNTIED,
+    ),
+    ("T5EncoderModel", {"feed_forward_proj": "gelu"} | UNTIED),
+    ("BartForConditionalGeneration", {"scale_embedding": True, "activation_function": "relu"}),
+]
+FURTHER_CASES = [
+    ("OpenAIGPTLMHeadModel", {"layer_norm_epsilon": 0.1}),
+    ("GPT2Model", {"scale_attn_weights": False, "activation_function": "gelu"}),
     ("GPTNeoForCausalLM", {"num_hidden_layers": 3, "attention_types": [[["local"], 2], [["global"], 1]]}),
     ("GPTNeoXForCausalLM", OTHER | rope(partial_rotary_factor=0.5)),
     (
@@ -69,37 +89,22 @@ CASES = [
         "GPTNeoXForCausalLM",
         {"hidden_act": "gelu_fast"} | rope("linear", factor=3.0, partial_rotary_factor=1.0),
     ),
-    ("GPTNeoXForCausalLM", rope("yarn", partial_rotary_factor=0.5, **TRAINED)),
     ("LlamaForCausalLM", {"num_key_value_heads": 2, "head_dim": 20, "rms_norm_eps": 0.1} | rope()),
     ("LlamaForCausalLM", {"attention_bias": True, "hidden_act": "relu2", "tie_word_embeddings": True}),
-    ("LlamaForCausalLM", {"mlp_bias": True, "num_key_value_heads": 1} | rope("linear", factor=2.5)),
-    ("LlamaForCausalLM", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
     ("LlamaForCausalLM", rope("yarn", beta_fast=4.0, beta_slow=0.5, attention_factor=1.3, **TRAINED)),
     ("LlamaModel", {}),
-    ("BertForPreTraining", OTHER | {"type_vocab_size": 3}),
     ("BertForMaskedLM", UNTIED),
     ("BertForNextSentencePrediction", {}),
     ("BertModel", {}),
-    ("DistilBertForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True} | UNTIED),
-    ("RobertaForMaskedLM", OTHER | {"pad_token_id": 3}),
     ("XLMRobertaForMaskedLM", {"type_vocab_size": 1} | UNTIED),
-    ("AlbertForPreTraining", OTHER),
     ("AlbertForMaskedLM", {"num_hidden_groups": 2, "embedding_size": 48} | UNTIED),
-    ("ElectraForPreTraining", OTHER),
     ("ElectraForMaskedLM", OTHER | {"embedding_size": 48}),
-    ("XLNetLMHeadModel", {"ff_activation": "relu", "layer_norm_eps": 0.1}),
     ("XLNetLMHeadModel", UNTIED),
     ("T5ForConditionalGeneration", {"num_decoder_layers": 3, "layer_norm_epsilon": 0.1}),
     (
         "T5ForConditionalGeneration",
-        {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 12} | UNTIED,
-    ),
-    (
-        "T5ForConditionalGeneration",
         {"feed_forward_proj": "gated-silu", "relative_attention_max_distance": 40},
     ),
-    ("T5EncoderModel", {"feed_forward_proj": "gelu"} | UNTIED),
-    ("BartForConditionalGeneration", {"scale_embedding": True, "activation_function": "relu"}),
     ("T5ForSequenceClassification", {"feed_forward_proj": "gated-gelu"} | UNTIED),
     ("BartModel", {}),
 ]
@@ -108,6 +113,14 @@ HEADS = [
     for each in ARCHITECTURES
     for task in each.heads
 ]
+ONE_HEAD_FOR_EACH_TASK = (
+    "XLMRobertaForSequenceClassification",
+    "BertForMultipleChoice",
+    "GPTNeoXForTokenClassification",
+    "BartForQuestionAnswering",
+)
+CASES += [case for case in HEADS if case[0] in ONE_HEAD_FOR_EACH_TASK]
+FURTHER_CASES += [case for case in HEADS if case not in CASES]
 
 
 def saved(folder, name, settings):
@@ -124,18 +137,16 @@ def saved(folder, name, settings):
     return str(folder)
 
 
-@pytest.mark.parametrize(("name", "settings"), CASES + HEADS, ids=[name for name, _ in CASES + HEADS])
+@pytest.mark.parametrize(("name", "settings"), [*CASES, *(thorough(*case) for case in FURTHER_CASES)])
 def test_both_ways(name, settings, tmp_path, both_versions, caplog):
-    from tools.check_conversions import check, tensors
-
     with caplog.at_level(logging.WARNING, "llm.convert"):
-        result = check(saved(tmp_path / "saved", name, settings), (), tmp_path)
+        result = round_trip(saved(tmp_path / "saved", name, settings), (), tmp_path)
     assert "has settings that" not in caplog.text
     print(name, result.report)  # for docs/conversion.md
     assert result.report.agrees
     assert all(output.other_argmax == 0 for output in result.report.outputs.values())
     # The one addition: transformers 4 scales a T5's logits unless it has an output layer of its own.
-    before, after = tensors(tmp_path / "saved"), tensors(tmp_path / "hf")
+    before, after = tensor_digests(tmp_path / "saved"), tensor_digests(tmp_path / "hf")
     added = (
         {"lm_head.weight": before["shared.weight"]}
         if name.startswith("T5ForCond") and UNTIED.items() <= settings.items()

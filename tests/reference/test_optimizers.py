@@ -10,7 +10,7 @@ from llm.config.training import OptimizerConfig
 from llm.model import transformer
 from llm.model.params import param_infos
 from llm.training import optimizer
-from tests.helpers import assert_trees_close, random_params
+from tests.helpers import assert_trees_close, random_params, thorough
 from tests.reference import weights
 from tests.reference.compare import ours, theirs
 from tests.training.test_optimizer import CONFIG, unstacked
@@ -19,8 +19,9 @@ pytestmark = pytest.mark.reference
 RATE = 0.05
 
 
-@pytest.mark.parametrize("beta1", [0, 0.9])
-@pytest.mark.parametrize("factored", [True, False])
+@pytest.mark.parametrize(
+    ("factored", "beta1"), [(True, 0), (False, 0.9), thorough(True, 0.9), thorough(False, 0)]
+)
 def test_adafactor(workspace, factored, beta1):
     import torch
     from transformers.optimization import Adafactor

@@ -1,24 +1,32 @@
-"""Released models: imported, compared with transformers, and exported again."""
+"""Released models: imported, compared with transformers, exported again, and given their published scores."""
+
+import os
+import shutil
 
 import pytest
 
-from llm import load_model, load_recipe
+from llm import hub, load_recipe
 from llm.config.recipe import model_config
+from llm.convert import importing
 from llm.convert.opening import open_model
 from llm.convert.rewrites import differences
+from testing.references import round_trip
 from tests.helpers import thorough
 
-pytestmark = pytest.mark.reference
+pytestmark = [pytest.mark.reference, pytest.mark.usefixtures("one_device")]
+DATA = os.environ.get("LLM_TEST_DATA")
+needs_data = pytest.mark.skipif(not DATA, reason="needs LAMBADA and SST-2")
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @pytest.mark.parametrize(
-    "name",
+    "model",
     [
         "distilbert/distilgpt2",  # with masks among its tensors
         thorough("EleutherAI/pythia-70m"),  # in float16
         thorough("HuggingFaceTB/SmolLM2-135M"),  # in bfloat16
         thorough("google-bert/bert-base-uncased"),  # with older names for its norms
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",  # with only a vocab.txt
+        thorough(SST2),  # with only a vocab.txt
         thorough("FacebookAI/roberta-base"),
         thorough("albert/albert-base-v2"),  # with two different copies of a bias
         "google-t5/t5-small",  # with a tensor that nothing reads
@@ -26,12 +34,8 @@ pytestmark = pytest.mark.reference
         thorough("facebook/bart-base"),  # with no prefix and no head
     ],
 )
-def test_logits_and_round_trip(name, tmp_path):
-    import shutil
-
-    from tools.check_conversions import check
-
-    result = check(f"hf:{name}", (), tmp_path)
+def test_logits_and_round_trip(model, tmp_path):
+    result = round_trip(f"hf:{model}", (), tmp_path)
     shutil.rmtree(tmp_path)
     assert result.same_tensors
     assert result.report.agrees, result.report
@@ -40,30 +44,38 @@ def test_logits_and_round_trip(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "name"),
+    ("recipe", "model"),
     [
         ("gpt2-124m", "openai-community/gpt2"),
         ("bert-base", "google-bert/bert-base-uncased"),
         ("roberta-base", "FacebookAI/roberta-base"),
         thorough("albert-base", "albert/albert-base-v2"),
         ("t5-small", "google-t5/t5-small"),
-        ("t5-1.1-small", "google/flan-t5-small"),  # fine-tuned from it
+        thorough("t5-1.1-small", "google/flan-t5-small"),  # fine-tuned from it
         thorough("bart-base", "facebook/bart-base"),
     ],
 )
-def test_a_full_size_recipe_is_the_released_model(recipe, name):
+def test_a_full_size_recipe_is_the_released_model(recipe, model):
     """No count of parameters can check its heads, norms and activations."""
-    assert differences(model_config(load_recipe(recipe)), open_model(f"hf:{name}").config) == {}
+    if recipe == "t5-1.1-small":  # only its weights show that its output layer is untied
+        released = open_model(f"hf:{model}").config
+    else:
+        path = hub.fetch(f"hf:{model}", [hub.CONFIG]) / hub.CONFIG
+        released, _ = importing.check_config(hub.read_settings(path), path)
+    assert differences(model_config(load_recipe(recipe)), released) == {}
 
 
+@needs_data
 @pytest.mark.thorough
-def test_generating_straight_from_the_hub():
-    import torch
-    import transformers
+def test_gpt2_on_the_first_200_lines_of_lambada(cli):
+    data = ("--data", f"{DATA}/eval/lambada/lambada_test.jsonl", "--limit", 200)
+    found = cli("eval", "hf:openai-community/gpt2", "--task", "lambada", *data, "--json").json
+    assert found["metrics"] == {"accuracy": 74 / 200, "perplexity": pytest.approx(35.74, abs=0.005)}
 
-    name = "EleutherAI/pythia-70m"
-    prompt = transformers.AutoTokenizer.from_pretrained(name)("The old harbour was", return_tensors="pt")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    expected = theirs.generate(**prompt, max_new_tokens=12, do_sample=False)[0, -12:].tolist()
-    (ours,) = load_model(f"hf:{name}").generate("The old harbour was", max_tokens=12, temperature=0)
-    assert ours.ids == expected
+
+@needs_data
+def test_distilbert_on_sst2(cli):
+    found = cli(
+        "eval", f"hf:{SST2}", "--task", "classify", "--data", f"{DATA}/eval/sst2/dev.tsv", "--json"
+    ).json
+    assert (found["examples"], found["metrics"]["accuracy"]) == (872, 794 / 872)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.reference
 
 
 @pytest.mark.parametrize(
-    "name",
+    "model",
     [
         "openai-community/gpt2",
         thorough("HuggingFaceTB/SmolLM2-135M"),
@@ -24,10 +24,10 @@ pytestmark = pytest.mark.reference
         "google-bert/bert-base-uncased",
     ],
 )
-def test_hub_tokenizers(name, tmp_path):
+def test_hub_tokenizers(model, tmp_path):
     import transformers
 
-    ours, theirs = load_tokenizer(f"hf:{name}"), transformers.AutoTokenizer.from_pretrained(name)
+    ours, theirs = load_tokenizer(f"hf:{model}"), transformers.AutoTokenizer.from_pretrained(model)
     for text in (TEXT, "\n".join(stories(2000, 0))):
         assert ours.encode(text).tolist() == theirs.encode(text, add_special_tokens=False)
     assert ours.eos == (theirs.sep_token_id if theirs.eos_token_id is None else theirs.eos_token_id)
@@ -44,7 +44,7 @@ def test_gpt_2_s_tokenizer_has_one_fingerprint_in_every_library_version():
 
 
 @pytest.mark.parametrize(
-    "name", ["openai-community/gpt2", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
+    "name", ["openai-community/gpt2", thorough("FacebookAI/roberta-base"), "google-bert/bert-base-uncased"]
 )
 def test_a_folder_with_only_the_vocabulary_gives_the_same_tokenizer(name, tmp_path):
     for path in hub.fetch(f"hf:{name}", hub.TOKENIZER_FILES).iterdir():

@@ -1,4 +1,4 @@
-"""Runs in an environment with transformers 4, without `llm`. Answers each line of JSON with another."""
+"""Runs with transformers 4 on its path, and without `llm`. Answers each line of JSON with another."""
 
 import json
 import sys
