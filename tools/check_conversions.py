@@ -2,7 +2,7 @@
 
     python -m tools.check_conversions TEXT.jsonl.gz [NAME...]
 
-Prints a row of the table in docs/conversion.md for each. Needs the `torch` extra and the model hub.
+Prints a row of the table in docs/benchmarks.md for each. Needs the `torch` extra and the model hub.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Cuts the small training files of docs/finetuning.md out of public data, and prints their trivial baselines.
+"""Cuts the small training files of docs/benchmarks.md out of public data, and prints their trivial baselines.
 
 python -m tools.labelled_parts DATA parts
 """

@@ -1,4 +1,4 @@
-"""Prints the table in docs/planning.md: `llm plan`'s estimate of memory against the compiler's figure.
+"""Prints the table in docs/benchmarks.md: `llm plan`'s estimate of memory against the compiler's figure.
 
     PYTHONPATH=.venv/overlays/cuda python -m tools.plan_table [RECIPE:TARGET ...]
 

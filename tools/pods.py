@@ -1,4 +1,4 @@
-"""Prints the tables of many devices in docs/performance.md, from steps that are compiled and not run.
+"""Prints the tables of many devices in docs/benchmarks.md, from steps that are compiled and not run.
 
     PYTHONPATH=.venv/overlays/cuda python -m tools.pods [CHIP]
 

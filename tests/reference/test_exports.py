@@ -91,7 +91,7 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
     batch = opened.collator.batch(opened.dataset.validation("a", recipe.eval.tokens)[0])
     theirs = their_loss(getattr(transformers, f"AutoModel{auto}").from_pretrained(out), batch)
     difference = abs(theirs - metrics(tmp_path / "run")[-1]["eval/a/loss"])
-    print(f"{class_name} Loss difference: {difference:.1e}")  # for docs/conversion.md
+    print(f"{class_name} Loss difference: {difference:.1e}")  # for docs/benchmarks.md
     assert difference < 2e-5
 
 

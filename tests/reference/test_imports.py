@@ -142,7 +142,7 @@ def test_both_ways(name, settings, tmp_path, both_versions, caplog):
     with caplog.at_level(logging.WARNING, "llm.convert"):
         result = round_trip(saved(tmp_path / "saved", name, settings), (), tmp_path)
     assert "has settings that" not in caplog.text
-    print(name, result.report)  # for docs/conversion.md
+    print(name, result.report)  # for docs/benchmarks.md
     assert result.report.agrees
     assert all(output.other_argmax == 0 for output in result.report.outputs.values())
     # The one addition: transformers 4 scales a T5's logits unless it has an output layer of its own.
