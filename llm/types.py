@@ -2,36 +2,37 @@
 
 A suffix gives an array's shape, as in `x_BTD`:
 
-    B  rows               T  query positions    S  key positions     N  tokens (B and T together)
+    B  batch              T  query positions    S  key positions     N  tokens (B and T together)
     D  model width        F  MLP width          V  vocabulary        L  layers
     H  query heads        G  key/value heads    K  head width        M  microbatches
-    P  predicted places   R  distances
+    P  predicted positions                      R  relative distances
 """
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Array = Any  # NumPy on the host, JAX on a device
 Params = dict[str, Any]  # nested plain dicts of arrays
 
 
 class Tokens(NamedTuple):
-    """What a stack reads. Each is (B, T), int32."""
+    """The input of an encoder or a decoder. Each is (B, T), int32."""
 
     ids: Array
     positions: Array
     segments: Array | None = None
-    """Tokens attend within their segment; 0 is padding. None: the row is one segment."""
+    """Segment ids: tokens attend within their segment, and 0 is padding. None: one segment a sequence."""
     types: Array | None = None
-    """Which sentence, or language, each token belongs to. None: all 0."""
+    """Token types: which sentence, or language, each token belongs to. None: all 0."""
     ranks: Array | None = None
     """A token sees those whose rank is not above its own. None: in a decoder those that are not after it,
     and in an encoder all."""
 
 
 class Batch(NamedTuple):
-    """What an objective makes of some rows. Every array has the rows as its first axis."""
+    """What an objective makes of some samples. Every array has the samples as its first axis."""
 
     tokens: Tokens
     """The input of the model's last stack."""
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
     source: Tokens | None = None
     """The encoder's input, in an encoder-decoder."""
     places: Array | None = None
-    """(B, P): where in `tokens` each target is predicted. None: one target at every place."""
+    """(B, P): the index in `tokens` at which each target is predicted. None: one target for every token."""
     extras: dict[str, Array] | None = None
     """Whatever else the loss needs."""
 
@@ -60,18 +61,47 @@ class Losses(NamedTuple):
     """Only logged. One named `token_loss` is the validation loss, in place of the sum of the terms."""
 
 
+ParamKind = Literal["matrix", "convolution", "table", "vector"]
+Operand = Literal["queries", "keys", "source", "distances"]
+
+
 @dataclasses.dataclass(frozen=True)
 class ParamInfo:
-    """What an optimizer must know of a weight, since stacking the layers makes a bias a matrix too."""
+    """A parameter's metadata, which the module that owns it declares.
 
-    stacked: bool
-    """Its first axis is the layers."""
-    inputs: int
-    """How many of the other axes make the matrix's rows; 0 for a bias or a gain."""
+    The optimizer, muP, LoRA, ZeRO and the FLOP count read this. A shape would not do: stacking the layers
+    makes a bias a matrix too.
+    """
+
+    kind: ParamKind = "vector"
+    """A linear layer's `matrix`, a `convolution`'s taps, a `table` of vectors, or a bias or norm scale."""
+    inputs: int = 0
+    """How many axes, after the batch axes, make the matrix's rows. With 0 there is no weight decay."""
+    batch_axes: tuple[str, ...] = ()
+    """The leading axes, such as "layers" and "experts", along which it is many independent parameters."""
+    operand: Operand = "queries"
+    """What a matrix multiplies: the stack's tokens, the tokens that make keys (which include any memory),
+    the encoder's output, or relative distances, which all sequences share."""
+    active_share: float = 1.0
+    """The share of it that a token uses, such as k / E of the experts."""
+    dtype: Literal["float32", "activations"] = "float32"
+    """The type in which it travels between devices. `activations` if the model reads it only in theirs."""
+    update: Callable[[Array, Array], Array] | None = None
+    """A rule of its own, from the parameter and its gradient to its next value. It takes the optimizer's
+    place, and that gradient is neither clipped nor part of the gradient norm."""
     growth: float = 1.0
     """Under muP, of a hidden matrix: how many times as wide it is as in the base model."""
     multiplier: float = 1.0
     """Under muP: a constant that is part of the stored weight, and so of its steps."""
+
+    @property
+    def stacked(self) -> bool:
+        """Whether it belongs to a block. Its first axis is then the layers."""
+        return "layers" in self.batch_axes
+
+    @property
+    def batch_dims(self) -> int:
+        return len(self.batch_axes)
 
 
 class Trainable(Protocol):
@@ -80,8 +110,14 @@ class Trainable(Protocol):
     def batch(self, rows: Any) -> Batch:
         """On the host, in NumPy."""
 
+    def loss(self, params: Params, batch: Batch, key: Array | None) -> Losses:
+        """Without a key it evaluates: no dropout, and no regularising terms."""
+
     def flops(self, batch: Batch) -> int:
-        """The useful work of training on `batch`."""
+        """The model FLOPs of training on `batch`."""
+
+    def init(self, key: Array) -> Params:
+        """The Transformer's weights are under "backbone", and any heads beside it."""
 
     def shapes(self, mesh: Any) -> Params:
         """The shapes and shardings of what `init` returns."""
@@ -98,9 +134,3 @@ class Trainable(Protocol):
     @property
     def separable(self) -> bool:
         """Whether the losses of a microbatch's parts, inside `sharding.per_replica`, add up to its own."""
-
-    def init(self, key: Array) -> Params:
-        """The Transformer's weights are under "backbone", and any heads beside it."""
-
-    def loss(self, params: Params, batch: Batch, key: Array | None) -> Losses:
-        """Without a key it evaluates: no dropout, and no regularising terms."""

@@ -1,64 +1,128 @@
-"""One Transformer block."""
+"""The Transformer block, serial or parallel, and what it costs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 
-from llm.config.model import Execution, Heads, ModelConfig, StackConfig
+from llm.config.model import Execution, Heads, LayerSpec, ModelConfig, StackConfig
 from llm.distributed.sharding import gather_residual, shard_residual
-from llm.model.attention import Attention, AttentionContext
+from llm.model.attention import Attention
+from llm.model.context import AttentionContext
 from llm.model.dropout import Dropout, drop
 from llm.model.layers import Norm, add_residual
-from llm.model.mlp import MLP
+from llm.model.mlp import MLP, MLPS, MLPCost
+
+Sublayer = Callable[[jax.Array, AttentionContext], jax.Array]
+
+
+class BlockCost(NamedTuple):
+    """What a block computes and saves, for `flops` and the planner's memory and traffic estimates.
+
+    The FLOPs of its parameters are not here, as they follow from each `ParamInfo`.
+    """
+
+    self_attentions: int
+    cross_attentions: int
+    self_multiplies: int
+    """Multiply-adds for each pair of a query and a key, in all its self-attentions."""
+    cross_multiplies: int
+    mlp: MLPCost
+    sublayers: int
+    """Each adds to the residual stream, and so costs an all-reduce under tensor parallelism."""
+    norms: int
+    reread_outputs: int
+    """Of sublayers, whose sum the block goes on to read. `remat=dots` saves them."""
 
 
 class Block(nn.Module):
-    """Self-attention, attention to the encoder if there is a `source`, and the MLP."""
+    """Self-attention, cross-attention if there is an encoder, and then the MLP."""
 
     model: ModelConfig
     config: StackConfig
+    spec: LayerSpec
     execution: Execution
     dropout: Dropout
 
     @nn.compact
     def __call__(
-        self, x_BTD: jax.Array, context: AttentionContext, source: AttentionContext | None
+        self, x_BTD: jax.Array, context: AttentionContext, cross: AttentionContext | None
     ) -> jax.Array:
-        sublayers: dict[str, Callable[[jax.Array], jax.Array]] = {
-            "attention": lambda h_BTD: self.attention("attention")(h_BTD, context)
-        }
-        if source is not None:
-            sublayers["cross_attention"] = lambda h_BTD: self.attention("cross_attention")(h_BTD, source)
-        sublayers["mlp"] = self.mlp(self.config)
-        if self.config.separate_norms:
-            inputs = [gather_residual(Norm(self.config, name=f"{name}_norm")(x_BTD)) for name in sublayers]
-            branches = [f(h_BTD) for f, h_BTD in zip(sublayers.values(), inputs, strict=True)]
-            x_BTD = shard_residual(x_BTD + sum(drop(y, self.dropout.residual) for y in branches))
-        elif self.config.block == "parallel":
-            x_BTD = self.residual("norm", x_BTD, *sublayers.values())
-        else:
-            for name, sublayer in sublayers.items():
-                x_BTD = self.residual(f"{name}_norm", x_BTD, sublayer)
-        return x_BTD
+        x_BTD = self.residual("attention_norm", self.attention("attention"), x_BTD, context)
+        if cross is not None:
+            x_BTD = self.residual("cross_attention_norm", self.attention("cross_attention"), x_BTD, cross)
+        return self.residual("mlp_norm", self.mlp(self.config), x_BTD, context)
+
+    @nn.nowrap
+    def residual(
+        self, norm_name: str, sublayer: Sublayer, x_BTD: jax.Array, context: AttentionContext
+    ) -> jax.Array:
+        """`x + sublayer(norm(x))`, or with post-norm `norm(x + sublayer(x))`."""
+        norm = Norm(self.config, name=norm_name)
+        if self.config.norm_placement == "pre":
+            return shard_residual(self.add(x_BTD, sublayer(gather_residual(norm(x_BTD)), context)))
+        return norm(shard_residual(self.add(x_BTD, sublayer(gather_residual(x_BTD), context))))
+
+    @nn.nowrap
+    def add(self, x_BTD: jax.Array, y_BTD: jax.Array) -> jax.Array:
+        """Adds a sublayer's output to the residual stream, after dropout."""
+        return add_residual(x_BTD, drop(y_BTD, self.dropout.residual))
 
     @nn.nowrap
     def attention(self, name: str, heads: Heads | None = None) -> Attention:
         heads = heads or self.model.heads(self.config)
-        return Attention(self.model, self.config, heads, self.execution, self.dropout.attention, name=name)
+        dropout = self.dropout.attention
+        return Attention(self.model, self.config, self.spec, heads, self.execution, dropout, name=name)
 
     @nn.nowrap
     def mlp(self, config: StackConfig, inner_norm: bool = False) -> MLP:
-        return MLP(self.model, config, self.dropout.activation, inner_norm, self.execution.fp8, name="mlp")
+        kind = MLPS[self.spec.mlp]
+        return kind(self.model, config, self.dropout.activation, inner_norm, self.execution.fp8, name="mlp")
 
-    @nn.nowrap
-    def residual(
-        self, norm_name: str, x_BTD: jax.Array, *branches: Callable[[jax.Array], jax.Array]
+    @classmethod
+    def cost(cls, model: ModelConfig, config: StackConfig, spec: LayerSpec, has_cross: bool) -> BlockCost:
+        heads, _, head_width = model.heads(config)
+        cross_attentions = int(has_cross)
+        sublayers = 2 + cross_attentions
+        # Scores and the values' weighted sum; and with relative positions, the scores of distances.
+        self_matmuls = 3 if config.positions == "relative" else 2
+        return BlockCost(
+            self_attentions=1,
+            cross_attentions=cross_attentions,
+            self_multiplies=self_matmuls * heads * head_width,
+            cross_multiplies=2 * heads * head_width * cross_attentions,
+            mlp=MLPS[spec.mlp].cost(model, config),
+            sublayers=sublayers,
+            norms=sublayers,
+            reread_outputs=sublayers - 1 if config.norm_placement == "pre" else sublayers,
+        )
+
+
+class ParallelBlock(Block):
+    """Attention and the MLP side by side: `x + attention(norm(x)) + mlp(norm(x))`."""
+
+    @nn.compact
+    def __call__(
+        self, x_BTD: jax.Array, context: AttentionContext, cross: AttentionContext | None
     ) -> jax.Array:
-        """Adds to the stream branches that all read the same input."""
-        norm, before = Norm(self.config, name=norm_name), self.config.norm_placement == "pre"
-        h_BTD = gather_residual(norm(x_BTD) if before else x_BTD)
-        for branch in branches:
-            x_BTD = add_residual(x_BTD, drop(branch(h_BTD), self.dropout.residual))
-        x_BTD = shard_residual(x_BTD)
-        return x_BTD if before else norm(x_BTD)
+        sublayers: list[tuple[Attention | MLP, AttentionContext]] = [(self.attention("attention"), context)]
+        if cross is not None:
+            sublayers.append((self.attention("cross_attention"), cross))
+        sublayers.append((self.mlp(self.config), context))
+
+        if self.config.separate_norms:
+            norms = [Norm(self.config, name=f"{sublayer.name}_norm") for sublayer, _ in sublayers]
+            inputs = [gather_residual(norm(x_BTD)) for norm in norms]
+            outputs = [sublayer(h, own) for (sublayer, own), h in zip(sublayers, inputs, strict=True)]
+            return shard_residual(x_BTD + sum(drop(y, self.dropout.residual) for y in outputs))
+
+        h_BTD = gather_residual(Norm(self.config, name="norm")(x_BTD))
+        for sublayer, own in sublayers:
+            x_BTD = self.add(x_BTD, sublayer(h_BTD, own))
+        return shard_residual(x_BTD)
+
+    @classmethod
+    def cost(cls, model: ModelConfig, config: StackConfig, spec: LayerSpec, has_cross: bool) -> BlockCost:
+        serial = super().cost(model, config, spec, has_cross)
+        return serial._replace(norms=serial.norms if config.separate_norms else 1, reread_outputs=0)

@@ -1,71 +1,76 @@
-"""From a stack's tokens to what its attention needs: over a row, a source, a cache, or two streams."""
+"""The attention context: the mask and the positions that a stack's layers share."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from llm.config.model import StackConfig
-from llm.model.attention import AttentionContext
-from llm.model.kv_cache import KVCache
 from llm.model.mask import Mask
 from llm.model.positions import Distances
 from llm.types import Tokens
 
 
 class EncoderOutput(NamedTuple):
-    """What a decoder attends to."""
+    """What a decoder's cross-attention reads."""
 
     hidden_BSD: jax.Array
     segments: jax.Array | None
 
 
-def segments_or_ones(segments: jax.Array | None, like: jax.Array) -> jax.Array:
-    return jnp.ones(like.shape[:2], jnp.int32) if segments is None else segments
+class AttentionContext(struct.PyTreeNode):
+    """All that attention needs besides its input and its `LayerSpec`. Each None leaves a step out."""
+
+    mask: Mask
+    source_BSD: jax.Array | None = None
+    """In cross-attention, the encoder's output."""
+    positions_BT: jax.Array | None = None
+    """For RoPE."""
+    bias_BHTS: jax.Array | None = None
+    distances: Distances | None = None
+    types: tuple[jax.Array, jax.Array] | None = None
+    """Token types of the queries and of the keys, if the scores depend on whether they are the same."""
+    max_cache_len: int | None = struct.field(pytree_node=False, default=None)
+    """In prefill and decoding: how many keys the KV cache can hold."""
+    cache_len: jax.Array | None = None
+    """In decoding: how many it holds already."""
+
+    def key_inputs(self, x_BTD: jax.Array) -> jax.Array:
+        """(B, S, D): the states that make the keys and values."""
+        return x_BTD if self.source_BSD is None else self.source_BSD
 
 
-def cross_context(tokens: Tokens, source: EncoderOutput, own: AttentionContext) -> AttentionContext:
-    """A target sees the source that has its segment's number."""
-    mask = Mask(causal=False, is_cross=True)
-    if tokens.segments is not None or source.segments is not None:
-        ours, theirs = (
-            segments_or_ones(tokens.segments, tokens.ids),
-            segments_or_ones(source.segments, source.hidden_BSD),
-        )
-        mask = mask.replace(query_segments=ours, key_segments=theirs)
-    return AttentionContext(
-        mask, lambda _: source.hidden_BSD, room=own.room and source.hidden_BSD.shape[1], cached=own.cached
-    )
-
-
-def plain_context(config: StackConfig, tokens: Tokens, causal: bool) -> AttentionContext:
-    causal &= tokens.ranks is None
+def self_context(config: StackConfig, tokens: Tokens, causal: bool) -> AttentionContext:
+    """For self-attention over whole sequences. Ranks take the place of the causal order."""
+    causal = causal and tokens.ranks is None
     mask = Mask(tokens.segments, tokens.segments, tokens.ranks, tokens.ranks, causal)
-    context = _with_positions(config, tokens, AttentionContext(mask), tokens.ids.shape[1], 0)
+    context = with_positions(config, AttentionContext(mask), tokens, tokens.ids.shape[1], 0)
     return with_types(config, context, tokens.types, tokens.types)
 
 
-def cached_context(config: StackConfig, tokens: Tokens, cache: KVCache) -> tuple[AttentionContext, KVCache]:
-    """A prompt attends as any row does. A token after it sees all that the cache holds."""
-    own_BT, room = segments_or_ones(tokens.segments, tokens.ids), cache.segments.shape[1]
-    segments_BS = jax.lax.dynamic_update_slice_in_dim(cache.segments, own_BT, cache.length, axis=1)
-    if cache.layers is None:
-        context = plain_context(config, tokens, causal=True)
-    else:
-        context = AttentionContext(Mask(own_BT, segments_BS), cached=cache.length)
-        context = _with_positions(config, tokens, context, room, cache.length)
-    return context._replace(room=room), KVCache(cache.layers, segments_BS, cache.length + tokens.ids.shape[1])
+def cross_context(tokens: Tokens, source: EncoderOutput, own: AttentionContext) -> AttentionContext:
+    """For cross-attention, beside the decoder's `own` context. A target sees the source of its segment id."""
+    mask = Mask(causal=False, is_cross=True)
+    if tokens.segments is not None or source.segments is not None:
+        mask = mask.replace(
+            query_segments=segments_or_ones(tokens.segments, tokens.ids),
+            key_segments=segments_or_ones(source.segments, source.hidden_BSD),
+        )
+    max_cache_len = source.hidden_BSD.shape[1] if own.max_cache_len else None
+    return AttentionContext(mask, source.hidden_BSD, max_cache_len=max_cache_len, cache_len=own.cache_len)
 
 
-def _with_positions(
-    config: StackConfig, tokens: Tokens, context: AttentionContext, keys: int, offset: int | jax.Array
+def with_positions(
+    config: StackConfig, context: AttentionContext, tokens: Tokens, keys: int, offset: int | jax.Array
 ) -> AttentionContext:
+    """The first of the `tokens` is at index `offset` among so many keys."""
     if config.positions == "rotary":
-        return context._replace(rotary_BT=tokens.positions)
+        return context.replace(positions_BT=tokens.positions)
     if config.positions in ("bucketed", "relative"):
-        # Within a segment, places are as far apart as positions, so all rows share their distances.
+        # Within a segment, indices are as far apart as positions, so all sequences share their distances.
         distances = Distances.consecutive(tokens.ids.shape[1], keys, offset, context.mask.causal)
-        return context._replace(distances=distances)
+        return context.replace(distances=distances)
     return context
 
 
@@ -74,4 +79,8 @@ def with_types(
 ) -> AttentionContext:
     if not config.relative_types or queries_BT is None or keys_BS is None:
         return context
-    return context._replace(types=(queries_BT, keys_BS))
+    return context.replace(types=(queries_BT, keys_BS))
+
+
+def segments_or_ones(segments: jax.Array | None, like: jax.Array) -> jax.Array:
+    return jnp.ones(like.shape[:2], jnp.int32) if segments is None else segments

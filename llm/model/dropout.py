@@ -6,7 +6,7 @@ integer operations, where Threefry takes about 120, and a fused attention kernel
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -32,6 +32,8 @@ class Rate:
 
 
 class Dropout(NamedTuple):
+    """A model's rates: on sublayers' outputs and embeddings, on attention's probabilities, and in the MLP."""
+
     residual: Rate = Rate()
     attention: Rate = Rate()
     activation: Rate = Rate()
@@ -51,12 +53,18 @@ def seeds(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]
 
 
 def kept(row_seeds: jax.Array, column_seeds: jax.Array, probability: float) -> jax.Array:
-    """The mask, for seeds that broadcast against each other."""
+    """The mask of what is kept, for seeds that broadcast against each other."""
     x = (row_seeds ^ column_seeds) * np.uint32(0x85EBCA6B)
     return (x ^ x >> 15) * np.uint32(0xC2B2AE35) >= np.uint32(probability * 2**32)
 
 
+def drop(x: jax.Array, rate: Rate) -> jax.Array:
+    """Dropout in a module. Its key depends on the name that Flax gives it, and stored runs on that key."""
+    return dropped(x, nn.Dropout(rate.probability).make_rng("dropout"), rate) if rate else x
+
+
 def dropped(x: jax.Array, key: jax.Array, rate: Rate) -> jax.Array:
+    """Dropout with an explicit key."""
     probability = rate.probability
     if rate.generator == "threefry":
         return jnp.where(jax.random.bernoulli(key, 1 - probability, x.shape), x / (1 - probability), 0)
@@ -69,12 +77,13 @@ def _masked(x: jax.Array, rows: jax.Array, columns: jax.Array, probability: floa
     return jnp.where(kept(rows[..., None], columns, probability), x / (1 - probability), 0)
 
 
-_masked.defvjp(
-    lambda x, rows, columns, probability: (_masked(x, rows, columns, probability), (rows, columns)),
-    lambda probability, seeds, d_y: (_masked(d_y, as_stored(seeds[0]), seeds[1], probability), None, None),
-)
+def _masked_forward(x: jax.Array, rows: jax.Array, columns: jax.Array, probability: float) -> Any:
+    return _masked(x, rows, columns, probability), (rows, columns)
 
 
-def drop(x: jax.Array, rate: Rate) -> jax.Array:
-    """Inside a module. Its key depends on the name that Flax gives the layer, and stored runs on that key."""
-    return dropped(x, nn.Dropout(rate.probability).make_rng("dropout"), rate) if rate else x
+def _masked_backward(probability: float, seeds: tuple[jax.Array, jax.Array], d_y: jax.Array) -> Any:
+    rows, columns = seeds
+    return _masked(d_y, as_stored(rows), columns, probability), None, None
+
+
+_masked.defvjp(_masked_forward, _masked_backward)

@@ -1,98 +1,28 @@
-"""Floating-point operations, counted from shapes and masks: the matrix products, forward and backward.
+"""Parameter counts, and model FLOPs as MFU needs them: the matmuls, forward and backward.
 
-Attention counts only the keys that a query can see. Recomputation and padding do not count.
+Attention counts only the keys that a query can see. Recomputation and padding do not count. No kind of layer
+is known here: each parameter's `ParamInfo` and each block's `BlockCost` say what they compute.
 """
 
+import collections
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from flax import traverse_util
 
 from llm.config.model import ModelConfig
-from llm.model import params
+from llm.model.stack import block_cost
 from llm.model.transformer import named_shapes
-from llm.types import Params, Tokens
+from llm.types import Operand, Params, Tokens
+
+_FLOPS_PER_MULTIPLY = 6  # a multiply-add is two, and the backward pass has two for each
 
 
 def parameters(shapes: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes))
-
-
-@functools.lru_cache
-def _multiplied(config: ModelConfig, part: str) -> dict[str, int]:
-    """The weights that each token of a stack meets, by what it is there: a query, a key, or the source."""
-    counts = dict.fromkeys(("query", "key", "source"), 0)
-    named = named_shapes(config).get(part, {})
-    for path, leaf in jax.tree.leaves_with_path(params.shapes(named, None)):
-        *owners, name = (step.key for step in path)
-        # Distances are projected once for all the rows.
-        if name not in ("kernel", "depthwise") or owners[-1] == "distance":
-            continue
-        size = math.prod(leaf.shape[1:]) * config.stacks[part].layers if owners[0] == "layers" else leaf.size
-        if owners[-1] in ("key", "value"):
-            counts["source" if "cross" in owners[-2] else "key"] += size
-        else:
-            counts["query"] += size
-    return counts
-
-
-def real_tokens(tokens: Tokens) -> int:
-    return tokens.ids.size if tokens.segments is None else int(np.count_nonzero(tokens.segments))
-
-
-def _segments(tokens: Tokens) -> np.ndarray:
-    return np.ones_like(tokens.ids) if tokens.segments is None else tokens.segments
-
-
-def _same_segment(queries: Tokens, keys: Tokens) -> np.ndarray:
-    """`_seen` without ranks, which needs no sort. The trainer counts it for every batch."""
-    if queries.segments is None and keys.segments is None:
-        return np.broadcast_to(keys.ids.shape[1], queries.ids.shape)
-    ours, theirs = _segments(queries), _segments(keys)
-    bins = int(max(ours.max(initial=0), theirs.max(initial=0))) + 1
-    firsts = np.arange(len(ours))[:, None] * bins
-    counts = np.bincount((firsts + theirs).ravel(), minlength=len(ours) * bins)
-    counts[::bins] = 0  # padding
-    return counts.take(firsts + ours)
-
-
-def _seen(queries: Tokens, keys: Tokens) -> np.ndarray:
-    """(B, T): how many keys have each query's segment, and no higher rank."""
-    if queries is not keys or keys.ranks is None:
-        return _same_segment(queries, keys)
-
-    ours = (np.arange(len(keys.ids))[:, None] << 44) + (_segments(keys).astype(np.int64) << 22) + keys.ranks
-    theirs = np.sort(ours, axis=None)
-    seen = np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours >> 22 << 22)
-    return seen * (_segments(queries) > 0)
-
-
-def seen_keys(tokens: Tokens, causal: bool) -> np.ndarray:
-    """(B, T): how many keys each query sees in self-attention, before any window."""
-    if tokens.ranks is not None or not causal:
-        return _seen(tokens, tokens)
-    segments, places = tokens.segments, np.arange(tokens.ids.shape[1])
-    if segments is None:
-        return np.broadcast_to(places + 1, tokens.ids.shape)
-    starts = np.maximum.accumulate(places * (np.diff(segments, axis=1, prepend=-1) != 0), axis=1)
-    return (places - starts + 1) * (segments > 0)
-
-
-def layer_flops(config: ModelConfig, name: str, queries: int, keys: int, seen: np.ndarray) -> int:
-    """Of a stack without its cross-attention, given how many keys each query sees."""
-    stack, multiplied = config.stacks[name], _multiplied(config, name)
-    pairs = sum(int(np.clip(seen, 0, window).sum(dtype=np.int64)) for window in stack.windows)
-    products = 3 if stack.positions == "relative" else 2
-    width = sum(heads * head_width for heads, _, head_width in config.all_heads(name))
-    attention = products * width * pairs * stack.layers // len(stack.windows)
-    return 6 * (multiplied["query"] * queries + multiplied["key"] * keys + attention)
-
-
-def output_flops(config: ModelConfig, predictions: int) -> int:
-    assert config.vocab_size
-    transform = config.width * config.table_width if config.output_transform else 0
-    return 6 * (transform + config.vocab_size * config.output_width) * predictions
 
 
 def hidden_flops(config: ModelConfig, tokens: Tokens, source: Tokens | None = None) -> int:
@@ -100,12 +30,104 @@ def hidden_flops(config: ModelConfig, tokens: Tokens, source: Tokens | None = No
 
     def of_stack(name: str, tokens: Tokens) -> int:
         count = real_tokens(tokens)
-        return layer_flops(config, name, count, count, seen_keys(tokens, name == "decoder"))
+        return stack_flops(config, name, count, count, seen_keys(tokens, causal=name == "decoder"))
 
     if source is None:
         return sum(of_stack(name, tokens) for name in config.stacks)
-    heads, _, head_width = config.heads(config.last)
-    attentions = config.last.layers * (2 if config.last.block == "evolved" else 1)
-    cross = 2 * heads * head_width * attentions * int(_seen(tokens, source).sum())
-    cross += _multiplied(config, "decoder")["source"] * real_tokens(source)
-    return of_stack("encoder", source) + of_stack("decoder", tokens) + 6 * cross
+    multiplies = _multiplies(config, "decoder")
+    cross = multiplies.cross_attention * int(_keys_in_segment(tokens, source).sum())
+    cross += multiplies.params["source"] * real_tokens(source)
+    return of_stack("encoder", source) + of_stack("decoder", tokens) + _FLOPS_PER_MULTIPLY * cross
+
+
+def stack_flops(config: ModelConfig, name: str, queries: int, keys: int, seen: np.ndarray) -> int:
+    """Of a stack without its cross-attention, given how many keys each query sees."""
+    multiplies = _multiplies(config, name)
+    total = multiplies.params["queries"] * queries + multiplies.params["keys"] * keys
+    for window, per_pair in multiplies.self_attention.items():
+        total += per_pair * int(np.clip(seen, 0, window).sum(dtype=np.int64))
+    return _FLOPS_PER_MULTIPLY * total
+
+
+def output_flops(config: ModelConfig, predictions: int) -> int:
+    """Of the output layer."""
+    assert config.vocab_size
+    transform = config.width * config.table_width if config.output_transform else 0
+    return _FLOPS_PER_MULTIPLY * (transform + config.vocab_size * config.output_width) * predictions
+
+
+class _Multiplies(NamedTuple):
+    """The multiply-adds of a stack's forward pass, over all its layers."""
+
+    params: collections.Counter[Operand]
+    """For each token of an operand. Distances are projected once for the whole batch, and do not count."""
+    self_attention: collections.Counter[int | None]
+    """For each pair of a query and a key, by window."""
+    cross_attention: int
+
+
+@functools.lru_cache
+def _multiplies(config: ModelConfig, name: str) -> _Multiplies:
+    groups = {group.name: group for group in config.stacks[name].groups}
+    params: collections.Counter[Operand] = collections.Counter()
+    for path, leaf in traverse_util.flatten_dict(named_shapes(config).get(name, {})).items():
+        if leaf.info.kind in ("matrix", "convolution"):
+            shape = leaf.value.shape
+            if leaf.info.stacked:  # shared layers are stored once, and run many times
+                shape = groups[path[0]].layers, *shape[1:]
+            params[leaf.info.operand] += round(math.prod(shape) * leaf.info.active_share)
+
+    self_attention: collections.Counter[int | None] = collections.Counter()
+    cross_attention = 0
+    for spec in config.stacks[name].layer_specs:
+        cost = block_cost(config, name, spec)
+        self_attention[spec.window] += cost.self_multiplies
+        cross_attention += cost.cross_multiplies
+    return _Multiplies(params, self_attention, cross_attention)
+
+
+def real_tokens(tokens: Tokens) -> int:
+    """Those that are not padding."""
+    return tokens.ids.size if tokens.segments is None else int(np.count_nonzero(tokens.segments))
+
+
+def seen_keys(tokens: Tokens, causal: bool) -> np.ndarray:
+    """(B, T): how many keys each query sees in self-attention, before any window."""
+    if tokens.ranks is not None:
+        return _keys_up_to_rank(tokens)
+    if not causal:
+        return _keys_in_segment(tokens, tokens)
+    segments = tokens.segments
+    indices = np.arange(tokens.ids.shape[1])
+    if segments is None:
+        return np.broadcast_to(indices + 1, tokens.ids.shape)
+    starts = np.maximum.accumulate(indices * (np.diff(segments, axis=1, prepend=-1) != 0), axis=1)
+    return (indices - starts + 1) * (segments > 0)
+
+
+def _keys_in_segment(queries: Tokens, keys: Tokens) -> np.ndarray:
+    """(B, T): how many keys have each query's segment. It needs no sort, as it runs for every batch."""
+    if queries.segments is None and keys.segments is None:
+        return np.broadcast_to(keys.ids.shape[1], queries.ids.shape)
+    query_segments, key_segments = _segments(queries), _segments(keys)
+    B = len(query_segments)
+    bins = int(max(query_segments.max(initial=0), key_segments.max(initial=0))) + 1
+    first_bins = np.arange(B)[:, None] * bins
+    counts = np.bincount((first_bins + key_segments).ravel(), minlength=B * bins)
+    counts[::bins] = 0  # padding
+    return counts.take(first_bins + query_segments)
+
+
+def _keys_up_to_rank(tokens: Tokens) -> np.ndarray:
+    """(B, T): how many tokens have each one's segment, and no higher rank."""
+    segments = _segments(tokens)
+    # One integer for each token, which sorts by sequence, then segment, then rank.
+    lowest = (np.arange(len(segments))[:, None] << 44) + (segments.astype(np.int64) << 22)
+    codes = lowest + tokens.ranks
+    ordered = np.sort(codes, axis=None)
+    seen = np.searchsorted(ordered, codes, "right") - np.searchsorted(ordered, codes >> 22 << 22)
+    return seen * (segments > 0)
+
+
+def _segments(tokens: Tokens) -> np.ndarray:
+    return np.ones_like(tokens.ids) if tokens.segments is None else tokens.segments

@@ -1,5 +1,6 @@
-"""What turns hidden states into predictions."""
+"""Heads, which turn hidden states into predictions: the LM head, and classifiers."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -13,8 +14,8 @@ from llm.model.mlp import ACTIVATIONS
 from llm.model.params import apply_mup, param
 
 
-class Output(nn.Module):
-    """The output layer, without its table. Returns the table's input, and the bias."""
+class LMHead(nn.Module):
+    """The output layer without its table, which may be tied. Returns the table's input, and the bias."""
 
     model: ModelConfig
 
@@ -24,20 +25,21 @@ class Output(nn.Module):
         assert model.vocab_size
         if model.output_transform:
             stack = model.last
-            dense = Dense(
-                model, (("width", model.width),), ((None, model.table_width),), stack.bias, name="dense"
-            )
-            x = Norm(stack, name="norm")(ACTIVATIONS[model.output_activation or stack.activation](dense(x)))
+            inputs, outputs = (("width", model.width),), ((None, model.table_width),)
+            x = Dense(model, inputs, outputs, stack.bias, keep_float32=True, name="dense")(x)
+            x = ACTIVATIONS[model.output_activation or stack.activation](x)
+            x = Norm(stack, name="norm")(x)
         if model.scale_logits:
             x *= x.shape[-1] ** -0.5
         if model.logit_factor != 1:
             x *= model.logit_factor
-        dims = ((None, model.vocab_size),)
-        return x, param(self, "bias", dims, nn.initializers.zeros) if model.output_bias else None
+        if not model.output_bias:
+            return x, None
+        return x, param(self, "bias", ((None, model.vocab_size),), nn.initializers.zeros)
 
 
 class Classifier(nn.Module):
-    """A hidden layer if there is an activation, then float32 logits."""
+    """A classification head: a hidden layer if there is an activation, then float32 logits."""
 
     model: ModelConfig
     classes: int
@@ -47,26 +49,27 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         D = self.model.width
+        dense = functools.partial(Dense, self.model, (("width", D),), keep_float32=True)
         if self.activation:
-            # Or the compiler splits the states by width, like the matrix, and replicates them to get there.
-            x = constrain(x, *("batch", "length")[: x.ndim - 1], None)
-            x = Dense(self.model, (("width", D),), ((None, D),), True, name="hidden")(x)
-            x = along_length(x, *("batch", "length")[: x.ndim - 1], None)
-            x = (ACTIVATIONS | {"tanh": jnp.tanh})[self.activation](x)
-        out = Dense(self.model, (("width", D),), ((None, self.classes),), self.bias, name="out")
-        return out(x.astype(jnp.float32))
+            axes = ("batch", None) if x.ndim == 2 else ("batch", "length", None)
+            # Or the compiler shards the states by width, like the matrix, and replicates them to get there.
+            x = constrain(x, *axes)
+            x = along_length(dense(((None, D),), True, name="hidden")(x), *axes)
+            x = jnp.tanh(x) if self.activation == "tanh" else ACTIVATIONS[self.activation](x)
+        return dense(((None, self.classes),), self.bias, name="out")(x.astype(jnp.float32))
 
     @nn.nowrap
     def named_weights(self, key: jax.Array) -> Any:
-        named = self.init(key, jnp.zeros((1, self.model.width)))["params"]
-        return apply_mup(self.model, named, readout=("out", "kernel"))
+        """Fresh parameters, each boxed in a `Param`."""
+        boxed = self.init(key, jnp.zeros((1, self.model.width)))["params"]
+        return apply_mup(self.model, boxed, readout="out")
 
 
 def sentence_classifier(model: ModelConfig) -> Classifier:
-    """Whether a row's second half follows its first."""
+    """Next-sentence or sentence-order prediction: whether a sample's second half follows its first."""
     return Classifier(model, 2, "tanh")
 
 
 def detector(model: ModelConfig) -> Classifier:
-    """Whether a token was replaced."""
+    """ELECTRA's discriminator head: whether a token was replaced."""
     return Classifier(model, 1, model.last.activation)

@@ -1,4 +1,4 @@
-"""Projections, norms and the MLP."""
+"""The linear layer, LayerNorm and RMSNorm, and the sums and precision that go with them."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from llm.config.model import Execution, ModelConfig, StackConfig
-from llm.distributed.sharding import on_cpu, on_one_cpu, scatter_residual, shard_count
-from llm.model import matmul
+from llm.distributed.sharding import on_cpu, scatter_residual, shard_count
+from llm.model import cpu, matmul
 from llm.model.params import Dims, param
 from llm.model.remat import as_stored
-from llm.types import Params
+from llm.types import Operand, ParamInfo, Params
 
 
 def matmul_precision(execution: Execution) -> contextlib.AbstractContextManager[Any]:
@@ -25,48 +25,67 @@ def matmul_precision(execution: Execution) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def kernel_init(model: ModelConfig, inputs: int, writers: int = 1, gain: float = 1.0) -> Callable[..., Any]:
+def kernel_init(
+    model: ModelConfig, fan_in: int, residual_branches: int = 1, fan_in_scale: float = 1.0
+) -> Callable[..., Any]:
+    """The initialiser that `model.init` names. `Dense` describes the arguments."""
     stds = {
-        "scaled": model.init_std * writers**-0.5,  # GPT-2 §2.3
+        "scaled": model.init_std * residual_branches**-0.5,  # GPT-2 §2.3
         "normal": model.init_std,
-        "fan_in": gain * inputs**-0.5,
+        "fan_in": fan_in_scale * fan_in**-0.5,
     }
     return nn.initializers.normal(stds[model.init])
 
 
 class Dense(nn.Module):
-    """Maps the last axes of its argument, `inputs`, to `outputs`, in the argument's type."""
+    """A linear layer from its argument's last axes, `inputs`, to `outputs`, in the argument's type."""
 
     model: ModelConfig
     inputs: Dims
     outputs: Dims
     bias: bool
-    writers: int = 1
-    """How many layers like this one write to the same residual stream."""
-    gain: float = 1.0
+    residual_branches: int = 1
+    """For depth scaling: how many layers like this one add to the same residual stream."""
+    fan_in_scale: float = 1.0
     """Multiplies a fan-in initialisation."""
     fp8: bool = False
+    operand: Operand = "queries"
+    """As in `ParamInfo`."""
+    keep_float32: bool = False
+    """The kernel and its gradient travel between replicas in float32, not in the activations' type."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        rows = x.shape[: -len(self.inputs)]
-        size = math.prod(length for _, length in self.inputs)
-        init = kernel_init(self.model, size, self.writers, self.gain)
-        kernel = param(self, "kernel", self.inputs + self.outputs, init, len(self.inputs))
-        # Rows and a length that are both split cannot become one axis without moving them.
-        flat = rows if shard_count("stream_length") > 1 else (-1,)
-        x = x.reshape(*flat, size)
-        y = (matmul.fp8_project if self.fp8 else matmul.project)(x, kernel.reshape(size, -1))
+        token_shape = x.shape[: -len(self.inputs)]
+        fan_in = math.prod(length for _, length in self.inputs)
+        init = kernel_init(self.model, fan_in, self.residual_branches, self.fan_in_scale)
+        info = ParamInfo(
+            "matrix",
+            inputs=len(self.inputs),
+            operand=self.operand,
+            dtype="float32" if self.keep_float32 else "activations",
+        )
+        kernel = param(self, "kernel", self.inputs + self.outputs, init, info)
+
+        # A batch and a length that are both sharded cannot become one axis without moving them.
+        x = x.reshape(*token_shape, fan_in) if shard_count("stream_length") > 1 else x.reshape(-1, fan_in)
+        project = matmul.fp8_project if self.fp8 else matmul.project
+        y = project(x, kernel.reshape(fan_in, -1))
         adapter: Params | None = self.get_variable("params", "adapter")
         if adapter:  # LoRA's, kept apart from a frozen kernel
             y += x @ adapter["a"].astype(x.dtype) @ adapter["b"].astype(x.dtype)
         if self.outputs[0][0] == "width":  # before the bias, so that the sum is a reduce-scatter
             y = scatter_residual(y)
         if self.bias:
-            # Too small to be worth gathering, so not split by width.
+            # Too small to be worth gathering, so not sharded by width.
             dims = tuple((None if axis == "width" else axis, length) for axis, length in self.outputs)
             y = add_bias(y, param(self, "bias", dims, nn.initializers.zeros).reshape(-1))
-        return y.reshape(*rows, *(length for _, length in self.outputs))
+        return y.reshape(*token_shape, *(length for _, length in self.outputs))
+
+
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    # Broadcast before the cast, or a GPU would sum the gradient over all tokens in bfloat16.
+    return x + jnp.broadcast_to(bias, x.shape).astype(x.dtype)
 
 
 def add_residual(x_BTD: jax.Array, y_BTD: jax.Array) -> jax.Array:
@@ -76,28 +95,44 @@ def add_residual(x_BTD: jax.Array, y_BTD: jax.Array) -> jax.Array:
     return (x_BTD.reshape(-1, x_BTD.shape[-1]) + y_BTD.reshape(-1, x_BTD.shape[-1])).reshape(x_BTD.shape)
 
 
-def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
-    # Broadcast before the cast, or a GPU would sum the gradient over all tokens in bfloat16.
-    return x + jnp.broadcast_to(bias, x.shape).astype(x.dtype)
+@cpu.replaced_by(cpu.recomputed)
+def recomputed(
+    function: Callable[..., jax.Array], backward: Callable[..., Any] | None = None
+) -> Callable[..., jax.Array]:
+    """A cheap function that saves only its inputs for the backward pass.
+
+    It is `jax.checkpoint` without the barrier on the cotangent, which keeps XLA from fusing across it.
+    `backward(inputs, d_y)` takes autodiff's place, and a function of several arrays needs it.
+    """
+
+    def autodiff(inputs: tuple[jax.Array], d_y: jax.Array) -> Any:
+        (x,) = inputs
+        return jax.vjp(function, as_stored(x))[1](d_y)
+
+    wrapped = jax.custom_vjp(lambda *inputs: function(*inputs))
+    wrapped.defvjp(lambda *inputs: (function(*inputs), inputs), backward or autodiff)
+    return wrapped
 
 
 class Norm(nn.Module):
+    """LayerNorm or RMSNorm, computed in float32."""
+
     config: StackConfig
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        dims, centred = ((None, x.shape[-1]),), self.config.norm == "layer"
+        dims = ((None, x.shape[-1]),)
+        centred = self.config.norm == "layer"
         scale = param(self, "scale", dims, nn.initializers.ones)
         bias = param(self, "bias", dims, nn.initializers.zeros) if centred and self.config.bias else None
-        # One CPU has the input in its cache, and autodiff's backward pass has less arithmetic.
-        normalise = jax.checkpoint(_normalise, static_argnums=(3, 4)) if on_one_cpu() else _fused_normalise
-        return normalise(x, scale, bias, centred, self.config.norm_epsilon)
+        forward = functools.partial(_normalise, centred, self.config.norm_epsilon)
+        backward = functools.partial(_normalise_backward, centred, self.config.norm_epsilon)
+        return recomputed(forward, backward)(x, scale, bias)
 
 
 def _normalise(
-    x: jax.Array, scale: jax.Array, bias: jax.Array | None, centred: bool, epsilon: float
+    centred: bool, epsilon: float, x: jax.Array, scale: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
-    """LayerNorm, or if not `centred` RMSNorm, in float32."""
     y = x.astype(jnp.float32)
     if centred:
         y -= y.mean(-1, keepdims=True)
@@ -105,14 +140,11 @@ def _normalise(
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
-def _normalise_forward(x: jax.Array, scale: jax.Array, bias: jax.Array | None, *settings: Any) -> Any:
-    return _normalise(x, scale, bias, *settings), (x, scale, bias)
-
-
 def _normalise_backward(centred: bool, epsilon: float, inputs: Any, d_y: jax.Array) -> tuple[Any, ...]:
     """In two passes over memory: no mean over the features depends on another."""
     x, scale, bias = inputs
-    dtype, tokens = x.dtype, tuple(range(x.ndim - 1))
+    dtype = x.dtype
+    token_axes = tuple(range(x.ndim - 1))
     mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
     x = as_stored(x)
     x, first, d_y = (each.astype(jnp.float32) for each in (x, x[..., :1], d_y))
@@ -128,8 +160,4 @@ def _normalise_backward(centred: bool, epsilon: float, inputs: Any, d_y: jax.Arr
     factor = jax.lax.rsqrt(variance + epsilon)
     unit = x * factor
     d_x = (d_unit - unit * (covariance * factor)) * factor
-    return d_x.astype(dtype), (d_y * unit).sum(tokens), None if bias is None else d_y.sum(tokens)
-
-
-_fused_normalise = jax.custom_vjp(_normalise, nondiff_argnums=(3, 4))
-_fused_normalise.defvjp(_normalise_forward, _normalise_backward)
+    return d_x.astype(dtype), (d_y * unit).sum(token_axes), None if bias is None else d_y.sum(token_axes)

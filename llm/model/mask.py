@@ -1,4 +1,4 @@
-"""Which keys a query sees: one rule for causal, bidirectional, prefix, permuted and cross-attention."""
+"""The attention mask: one rule for causal, bidirectional, prefix, permuted and cross-attention."""
 
 import functools
 
@@ -10,8 +10,8 @@ from flax import struct
 class Mask(struct.PyTreeNode):
     """A query sees the keys of its own segment whose rank is not above its own.
 
-    If `causal`, only those that are not after it, and within the window. These two are static, so that a
-    kernel can skip whole tiles. A query that sees nothing gives zeros.
+    If `causal`, only those that are not after it, and within the sliding window. These two are static, so
+    that a kernel can skip whole tiles. A fully masked query gives zeros.
     """
 
     query_segments: jax.Array | None = None
@@ -21,10 +21,10 @@ class Mask(struct.PyTreeNode):
     causal: bool = struct.field(pytree_node=False, default=True)
     window: int | None = struct.field(pytree_node=False, default=None)
     is_cross: bool = struct.field(pytree_node=False, default=False)
-    """The queries are not among the keys, so one may see nothing."""
+    """The queries are not among the keys, so one may be fully masked. Also true of two-stream attention."""
 
     def visible(self, queries_T: jax.Array, keys_S: jax.Array) -> jax.Array | None:
-        """(B or 1, T, S), given each query's and key's place in the row. None: everything."""
+        """(B or 1, T, S), given each query's and key's index in the sequence. None: everything."""
         distance_TS = (queries_T[:, None] - keys_S)[None]
         return _all(
             distance_TS >= 0 if self.causal else None,
@@ -42,14 +42,21 @@ class Mask(struct.PyTreeNode):
         return _all(same, in_order)
 
     def blind(self) -> jax.Array | None:
-        """(B, T): the queries that see nothing. None where there can be no such query."""
+        """(B, T): the fully masked queries. None where there can be no such query."""
         dense_BTS = self.dense() if self.is_cross else None
         return None if dense_BTS is None else ~dense_BTS.any(-1)
 
     def part(self, queries: slice, keys: slice) -> "Mask":
-        cuts = {"query_segments": queries, "query_ranks": queries, "key_segments": keys, "key_ranks": keys}
+        """For those queries and keys alone."""
+
+        def cut(x: jax.Array | None, indices: slice) -> jax.Array | None:
+            return None if x is None else x[:, indices]
+
         return self.replace(
-            **{n: x[:, cut] for n, cut in cuts.items() if (x := getattr(self, n)) is not None}
+            query_segments=cut(self.query_segments, queries),
+            query_ranks=cut(self.query_ranks, queries),
+            key_segments=cut(self.key_segments, keys),
+            key_ranks=cut(self.key_ranks, keys),
         )
 
 

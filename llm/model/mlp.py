@@ -1,7 +1,8 @@
-"""The MLP, plain or gated (GLU)."""
+"""The MLP (feed-forward network), plain or gated as in SwiGLU and GeGLU."""
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 
 from llm.config.model import ModelConfig, StackConfig
 from llm.distributed.sharding import constrain
+from llm.model.context import AttentionContext
 from llm.model.dropout import Rate, drop
-from llm.model.layers import Dense, Norm
-from llm.model.remat import recomputed
+from llm.model.layers import Dense, Norm, recomputed
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -22,6 +23,17 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+class MLPCost(NamedTuple):
+    """An MLP's activations, for the planner. Its FLOPs follow from its parameters' `ParamInfo`."""
+
+    width: int
+    """Of the hidden activations of one token."""
+    projections: int
+    """How many arrays of that width are matmuls' outputs, which `remat=dots` saves."""
+    saved: int
+    """How many the backward pass reads in all."""
+
+
 class MLP(nn.Module):
     model: ModelConfig
     config: StackConfig
@@ -30,11 +42,14 @@ class MLP(nn.Module):
     fp8: bool = False
 
     @nn.compact
-    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+    def __call__(self, x_BTD: jax.Array, context: AttentionContext) -> jax.Array:
+        """Like every sublayer it gets the context, whose `mask.query_segments`, if any, mark padding."""
         model, config = self.model, self.config
-        outer, inner = (("width", model.width),), (("mlp", model.mlp_width(config)),)
+        outer = (("width", model.width),)
+        inner = (("mlp", model.mlp_width(config)),)
         activation = recomputed(ACTIVATIONS[config.activation])
         dense = functools.partial(Dense, model, bias=config.bias, fp8=self.fp8)
+
         h_BTF = dense(outer, inner, name="up")(x_BTD)
         if config.gated:
             h_BTF *= activation(dense(outer, inner, name="gate")(x_BTD))
@@ -43,4 +58,14 @@ class MLP(nn.Module):
         h_BTF = drop(constrain(h_BTF, "batch", "length", "mlp"), self.dropout)
         if self.inner_norm:
             h_BTF = Norm(config, name="norm")(h_BTF)
-        return dense(inner, outer, writers=2 * config.layers, name="down")(h_BTF)
+        return dense(inner, outer, residual_branches=2 * config.layers, name="down")(h_BTF)
+
+    @staticmethod
+    def cost(model: ModelConfig, config: StackConfig) -> MLPCost:
+        projections = 2 if config.gated else 1
+        # An activation function saves its input and its output.
+        return MLPCost(model.mlp_width(config), projections, saved=2 * projections)
+
+
+MLPS: dict[str, type[MLP]] = {"dense": MLP}
+"""By `LayerSpec.mlp`."""

@@ -1,9 +1,7 @@
-"""Fresh weights carry the names of their axes and their role; here those are put on and taken off.
+"""Parameters with their metadata, and muP.
 
-The maximal update parametrisation (Yang et al. 2022, Table 8), laid over fresh weights.
-
-A constant that multiplies a weight's output equals the same constant on its first values and on its steps. So
-only the logits get a factor when the model runs (`ModelConfig.logit_factor`), as a tied table serves twice.
+A module creates each parameter with `param`, which boxes it in a `Param`: the array, the names of its axes
+and its `ParamInfo`. Only fresh parameters are boxed. Everything else takes plain dicts of arrays.
 """
 
 import dataclasses
@@ -22,13 +20,18 @@ from llm.types import ParamInfo, Params
 
 Dims = tuple[tuple[str | None, int], ...]  # each axis's name in `sharding.AXES`, and its length
 
-_ADDED_TO_QUERIES = ("content_bias", "distance_bias", "type_bias")
+_VECTOR = ParamInfo()
+_QUERY_BIASES = ("content_bias", "distance_bias", "type_bias")
 
 
 class Param(struct.PyTreeNode, meta.AxisMetadata[Any]):
     value: Any
     axes: tuple[str | None, ...] = struct.field(pytree_node=False)
-    role: ParamInfo = struct.field(pytree_node=False)
+    info: ParamInfo = struct.field(pytree_node=False)
+
+    @property
+    def role(self) -> ParamInfo:
+        return self.info
 
     def unbox(self) -> Any:
         return self.value
@@ -37,71 +40,93 @@ class Param(struct.PyTreeNode, meta.AxisMetadata[Any]):
         return self.replace(value=val)
 
     def add_axis(self, index: int, params: Any) -> "Param":
-        return self.replace(axes=(None, *self.axes), role=dataclasses.replace(self.role, stacked=True))
+        """For stacking the layers."""
+        info = dataclasses.replace(self.info, batch_axes=("layers", *self.info.batch_axes))
+        return self.replace(axes=(None, *self.axes), info=info)
 
     def remove_axis(self, index: int, params: Any) -> "Param":
-        return self.replace(axes=self.axes[1:], role=dataclasses.replace(self.role, stacked=False))
+        info = dataclasses.replace(self.info, batch_axes=self.info.batch_axes[1:])
+        return self.replace(axes=self.axes[1:], info=info)
 
 
-def param(module: nn.Module, name: str, dims: Dims, init: Callable[..., jax.Array], inputs: int = 0) -> Any:
-    """The array; Flax takes it out of its `Param`."""
+def param(
+    module: nn.Module, name: str, dims: Dims, init: Callable[..., jax.Array], info: ParamInfo = _VECTOR
+) -> Any:
+    """Creates or reads a float32 parameter. Returns the array, as Flax unboxes it."""
     axes, shape = zip(*dims, strict=True)
-    return module.param(
-        name, lambda key: Param(init(key, shape, jnp.float32), axes, ParamInfo(False, inputs))
-    )
+    return module.param(name, lambda key: Param(init(key, shape, jnp.float32), axes, info))
 
 
-def _map(function: Callable[[Param], Any], tree: Any) -> Params:
+def unboxed(boxed: Any) -> Params:
+    return _map(Param.unbox, boxed)
+
+
+def param_infos(boxed: Any) -> Params:
+    return _map(lambda leaf: leaf.info, boxed)
+
+
+def shapes(boxed: Any, mesh: jax.sharding.Mesh | None) -> Params:
+    """Each parameter's shape, type and (given a mesh) sharding."""
+
+    def describe(leaf: Param) -> jax.ShapeDtypeStruct:
+        named = sharding.named(mesh, leaf.axes, leaf.value.shape) if mesh else None
+        return jax.ShapeDtypeStruct(leaf.value.shape, leaf.value.dtype, sharding=named)
+
+    return _map(describe, boxed)
+
+
+def _map(function: Callable[[Param], Any], boxed: Any) -> Params:
     """A plain array, from a head written outside the package, is replicated."""
 
     def apply(leaf: Any) -> Any:
         if not isinstance(leaf, Param):
-            leaf = Param(leaf, (None,) * leaf.ndim, ParamInfo(False, max(0, leaf.ndim - 1)))
+            info = ParamInfo("matrix", inputs=leaf.ndim - 1) if leaf.ndim > 1 else _VECTOR
+            leaf = Param(leaf, (None,) * leaf.ndim, info)
         return function(leaf)
 
-    return jax.tree.map(apply, tree, is_leaf=lambda leaf: isinstance(leaf, Param))
+    return jax.tree.map(apply, boxed, is_leaf=lambda leaf: isinstance(leaf, Param))
 
 
-def unboxed(tree: Any) -> Params:
-    return _map(Param.unbox, tree)
+def apply_mup(config: ModelConfig, boxed: Any, readout: str | None = None) -> Any:
+    """muP, the maximal update parametrisation (Yang et al. 2022, Table 8), applied to fresh parameters.
 
+    They are a Transformer's, or a head's whose last layer is named `readout`.
 
-def param_infos(tree: Any) -> Params:
-    return _map(lambda leaf: leaf.role, tree)
-
-
-def shapes(tree: Any, mesh: jax.sharding.Mesh | None) -> Params:
-    """Each weight's shape, type and (given a mesh) sharding."""
-
-    def describe(leaf: Param) -> jax.ShapeDtypeStruct:
-        split = sharding.named(mesh, leaf.axes, leaf.value.shape) if mesh else None
-        return jax.ShapeDtypeStruct(leaf.value.shape, leaf.value.dtype, sharding=split)
-
-    return _map(describe, tree)
-
-
-def apply_mup(config: ModelConfig, named: Any, readout: tuple[str, ...] = ()) -> Any:
-    """Of a Transformer's weights, or of a head's whose last matrix is at the path `readout`."""
-    if (mup := config.mup) is None:
-        return named
-    growth, by_fan_in = config.growth, config.init == "fan_in"
+    A constant that multiplies a weight's output equals the same constant on its initial values and on its
+    steps. So only the logits get a factor when the model runs (`ModelConfig.logit_factor`), as a tied table
+    serves twice.
+    """
+    mup = config.mup
+    if mup is None:
+        return boxed
+    growth = config.growth
+    by_fan_in = config.init == "fan_in"
 
     def scale(path: tuple[Any, ...], leaf: Param) -> Param:
-        """`size` is what the first values lack, and `multiplier` goes on them and on every step."""
         owner, name = ("", *path)[-2:]
-        hidden = name == "kernel" and path != readout
-        size, multiplier = growth**-0.5 if hidden else 1.0, 1.0
-        if by_fan_in and (name == "kernel" or owner == "unembedding" or name == "bucket_bias"):
-            size *= growth**0.5  # undoes the 1 / √inputs that they came with
-        if path == readout:
+        is_matrix = leaf.info.kind == "matrix"
+        is_readout = is_matrix and path[:-1] == (readout,)
+        is_hidden = is_matrix and not is_readout
+
+        init_scale = growth**-0.5 if is_hidden else 1.0  # on the initial values alone
+        if by_fan_in and (is_matrix or owner == "unembedding" or name == "bucket_bias"):
+            init_scale *= growth**0.5  # undoes the 1 / √inputs that they came with
+
+        multiplier = 1.0  # on the initial values and on every step
+        if is_readout:
             multiplier = 1 / growth
         elif owner == "embedding" and config.scale_embeddings:
             multiplier = growth**-0.5
-        elif owner == "query" or name in _ADDED_TO_QUERIES:  # scores fall with the head's width, not its root
-            wider, scaled = leaf.value.shape[-1] / mup.base_head_width, config.stacks[path[0]].scale_scores
-            multiplier = wider**-0.5 if scaled else 1 / wider
-            size *= wider**0.5 if by_fan_in and not scaled else 1
-        role = dataclasses.replace(leaf.role, growth=growth if hidden else 1.0, multiplier=multiplier)
-        return leaf.replace(value=leaf.value * (size * multiplier), role=role)
+        elif owner == "query" or name in _QUERY_BIASES:  # scores fall with the head's width, not its root
+            head_growth = leaf.value.shape[-1] / mup.base_head_width
+            if config.stacks[path[0]].scale_scores:
+                multiplier = head_growth**-0.5
+            else:
+                multiplier = 1 / head_growth
+                if by_fan_in:
+                    init_scale *= head_growth**0.5
 
-    return traverse_util.path_aware_map(scale, named)
+        info = dataclasses.replace(leaf.info, growth=growth if is_hidden else 1.0, multiplier=multiplier)
+        return leaf.replace(value=leaf.value * (init_scale * multiplier), info=info)
+
+    return traverse_util.path_aware_map(scale, boxed)

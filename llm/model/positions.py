@@ -1,13 +1,13 @@
-"""The arithmetic of positions. Learned ones are an `Embedding` that the stack owns."""
+"""Position encodings: RoPE, sinusoids, T5's buckets and distances. Learned ones are an `Embedding`."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
-from llm.config.model import StackConfig
+from llm.config.model import Rope
 
 
 def _frequencies(width: int, base: float) -> np.ndarray:
@@ -15,65 +15,71 @@ def _frequencies(width: int, base: float) -> np.ndarray:
     return base ** (-np.arange(half) / half)
 
 
-def _rotary_frequencies(width: int, config: StackConfig) -> np.ndarray:
-    frequencies, scaling = _frequencies(width, config.rotary_base), config.rotary_scaling
+def _rope_frequencies(width: int, rope: Rope) -> np.ndarray:
+    frequencies = _frequencies(width, rope.base)
+    scaling = rope.scaling
     if scaling is None:
         return frequencies
-    if not (scaling.trained_positions and scaling.slow_turns and scaling.fast_turns):
+    if not (scaling.trained_positions and scaling.slow_turns and scaling.fast_turns):  # linear
         return frequencies / scaling.factor
     turns = frequencies * scaling.trained_positions / (2 * math.pi)
     if scaling.kind == "ramp":
         stretched = np.interp(turns, [scaling.slow_turns, scaling.fast_turns], [1, 0])
-    else:  # Peng et al. 2023, §3.2, with the edges rounded outwards to whole pairs, as in the released code
-        first, last = (
-            width / 2 * math.log(turns[0] / edge, config.rotary_base)
-            for edge in (scaling.fast_turns, scaling.slow_turns)
-        )
-        first, last = max(math.floor(first), 0), min(math.ceil(last), width - 1)
+    else:  # YaRN (Peng et al. 2023, §3.2), with the edges rounded outwards to whole pairs, as in its code
+        first = max(math.floor(width / 2 * math.log(turns[0] / scaling.fast_turns, rope.base)), 0)
+        last = min(math.ceil(width / 2 * math.log(turns[0] / scaling.slow_turns, rope.base)), width - 1)
         stretched = np.clip((np.arange(len(turns)) - first) / (last - first or 1), 0, 1)
     return frequencies * (1 - stretched + stretched / scaling.factor)
 
 
-def rotate(x_BTHK: jax.Array, positions_BT: jax.Array, config: StackConfig) -> jax.Array:
-    """Su et al. 2021. Pairs feature i with feature i + K/2, as released Llama weights do in transformers."""
-    width = config.rotated(x_BTHK.shape[-1])
-    gain = config.rotary_scaling.gain if config.rotary_scaling else 1
-    angles = positions_BT[:, :, None, None] * _rotary_frequencies(width, config).astype(np.float32)
-    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+def apply_rope(x_BTHK: jax.Array, positions_BT: jax.Array, rope: Rope) -> jax.Array:
+    """RoPE (Su et al. 2021). Pairs feature i with i + K/2, as released Llama weights do in transformers."""
+    width = rope.rotated(x_BTHK.shape[-1])
+    attention_factor = rope.scaling.gain if rope.scaling else 1
+    angles = positions_BT[:, :, None, None] * _rope_frequencies(width, rope).astype(np.float32)
+    cos, sin = attention_factor * jnp.cos(angles), attention_factor * jnp.sin(angles)
     first, second, rest = jnp.split(x_BTHK.astype(jnp.float32), [width // 2, width], axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate([*rotated, rest], -1).astype(x_BTHK.dtype)
 
 
 def sinusoids(positions: jax.Array, width: int) -> jax.Array:
-    """Vaswani et al. 2017, §3.5, with all the sines before the cosines, as released models have them."""
+    """Sinusoidal positions (Vaswani et al. 2017, §3.5), sines before cosines, as in released models."""
     angles = positions[..., None] * _frequencies(width, 10000.0).astype(np.float32)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
 
 
-def buckets(distances: jax.Array, count: int, farthest: int, both_ways: bool) -> jax.Array:
-    """T5's: one for each short distance, then logarithmic up to `farthest`. Keys after the query are < 0."""
-    count //= 2 if both_ways else 1
+def buckets(distances: jax.Array, count: int, farthest: int, bidirectional: bool) -> jax.Array:
+    """T5's relative position buckets: one for each short distance, then logarithmic up to `farthest`.
+
+    A key after the query has a negative distance.
+    """
+    if bidirectional:
+        count //= 2
     exact = count // 2
+
+    def bucket_of(distance: int) -> int:
+        if distance < exact:
+            return distance
+        logarithmic = math.log(distance / exact) / math.log(farthest / exact) * (count - exact)
+        return min(count - 1, exact + int(logarithmic + 1e-9))
+
     # Looked up, so that no device rounds a logarithm across an edge.
-    table = [
-        min(count - 1, exact + int(math.log(r / exact) / math.log(farthest / exact) * (count - exact) + 1e-9))
-        if r >= exact
-        else r
-        for r in range(farthest + 1)
-    ]
-    bucket = jnp.asarray(table)[jnp.clip(abs(distances) if both_ways else distances, 0, farthest)]
-    return bucket + count * (distances < 0) if both_ways else bucket
+    table = jnp.asarray([bucket_of(distance) for distance in range(farthest + 1)])
+    if not bidirectional:
+        return table[jnp.clip(distances, 0, farthest)]
+    return table[jnp.clip(abs(distances), 0, farthest)] + count * (distances < 0)
 
 
-class Distances(NamedTuple):
-    """From queries back to keys. What depends on a distance is computed once for each, then spread."""
+class Distances(struct.PyTreeNode):
+    """Relative distances, from queries back to keys. What depends on one is computed once, then spread."""
 
     values_R: jax.Array
     """They fall by one at a time."""
-    keys: int
-    positions: tuple[jax.Array, jax.Array] | tuple[None, None] = (None, None)
-    """Of the queries and of the keys. Without them, each are consecutive, and no lookup is needed."""
+    keys: int = struct.field(pytree_node=False)
+    query_positions_BT: jax.Array | None = None
+    """Without positions, queries and keys are each consecutive, and no lookup is needed."""
+    key_positions_BS: jax.Array | None = None
 
     @classmethod
     def consecutive(cls, queries: int, keys: int, offset: int | jax.Array, causal: bool) -> "Distances":
@@ -85,13 +91,14 @@ class Distances(NamedTuple):
     def between(cls, queries_BT: jax.Array, keys_BS: jax.Array) -> "Distances":
         """For any positions that are less than S apart."""
         S = keys_BS.shape[1]
-        return cls(jnp.arange(S - 1, -S, -1), S, (queries_BT, keys_BS))
+        return cls(jnp.arange(S - 1, -S, -1), S, queries_BT, keys_BS)
 
 
 def skew(x_BHTR: jax.Array, keys: int) -> jax.Array:
-    """(B, H, T, S), from a value for each query and distance, which start at the last query's farthest.
+    """The relative shift (Dai et al. 2019, appendix B), from a value for each distance to one for each key.
 
-    Read with rows one shorter, each row starts one place further left (Dai et al. 2019, appendix B).
+    The distances start at the last query's farthest. Read with rows one shorter, each row starts one column
+    further left.
     """
     B, H, T, R = x_BHTR.shape
     flat = jnp.pad(x_BHTR, ((0, 0), (0, 0), (0, 0), (0, T + keys - R))).reshape(B, H, -1)

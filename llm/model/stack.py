@@ -1,33 +1,60 @@
-"""A stack of blocks, scanned or unrolled over one layout: each weight has the layers as its first axis."""
+"""An encoder or a decoder: the embeddings' sum, the blocks, and the final norm.
+
+The blocks come in groups (`StackConfig.groups`). Each of a group's parameters has its layers as the first
+axis, whether they are scanned or unrolled, so one checkpoint serves both.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.core import meta
 
-from llm.config.model import GATES, Execution, ModelConfig, StackConfig
-from llm.distributed.sharding import along_length, gather_residual, on_one_cpu, shard_residual
-from llm.model.attention import AttentionContext
-from llm.model.block import Block
-from llm.model.context import EncoderOutput, cached_context, cross_context, plain_context
+from llm.config.model import GATES, Execution, LayerGroup, LayerSpec, ModelConfig, StackConfig
+from llm.distributed.sharding import along_length, gather_residual, shard_residual
+from llm.model import auxiliary, cpu, kv_cache
+from llm.model.block import Block, BlockCost, ParallelBlock
+from llm.model.context import AttentionContext, EncoderOutput, cross_context, self_context
 from llm.model.dropout import Dropout, Rate, drop
 from llm.model.embedding import Embedding
 from llm.model.kv_cache import KVCache
 from llm.model.layers import Dense, Norm, kernel_init
-from llm.model.matmul import saves_matmuls
 from llm.model.params import param
 from llm.model.positions import buckets, sinusoids, skew
 from llm.model.remat import checkpointed
-from llm.model.variants.evolved import Cell
-from llm.model.variants.recurrent import Recurrent
+from llm.model.variants.evolved import EvolvedBlock
+from llm.model.variants.recurrent import RecurrentBlock
 from llm.model.variants.two_stream import Memory, two_stream_context
 from llm.types import Params, Tokens
 
-_BLOCKS = {"serial": Block, "parallel": Block, "evolved": Cell} | dict.fromkeys(GATES, Recurrent)
+BLOCKS: dict[str, type[Block]] = {
+    "serial": Block,
+    "parallel": ParallelBlock,
+    "evolved": EvolvedBlock,
+    **dict.fromkeys(GATES, RecurrentBlock),
+}
+
+
+def block_cost(model: ModelConfig, name: str, spec: LayerSpec) -> BlockCost:
+    """Of one layer of the stack `name`."""
+    config = model.stacks[name]
+    has_cross = name == "decoder" and model.encoder is not None
+    return BLOCKS[config.block].cost(model, config, spec, has_cross)
+
+
+class _LayerInputs(NamedTuple):
+    """What differs between layers. For a whole group, each is stacked, or a tuple with a tree a layer."""
+
+    layer_index: Any
+    params: Any
+    cache: Any
+
+
+_Layer = Callable[[jax.Array, _LayerInputs], tuple[jax.Array, Any, Params]]  # x, cache and auxiliary values
+_GroupOutputs = tuple[jax.Array, Any, list[Params]]  # x, the group's cache, and each layer's auxiliary values
 
 
 class Stack(nn.Module):
@@ -47,42 +74,49 @@ class Stack(nn.Module):
         queries_BP: jax.Array | None = None,
         memory: Memory | None = None,
     ) -> tuple[jax.Array, KVCache | None]:
-        model, config = self.model, self.config
+        """From token embeddings to hidden states. `queries_BP` and `memory` are for two-stream attention."""
+        config = self.config
         x_BTD = self._embed(x_BTD, tokens, dropout.residual)
         if config.query_stream:
-            start = param(self, "query", ((None, model.width),), nn.initializers.normal(model.init_std))
-        if queries_BP is not None:
-            start_BPD = jnp.broadcast_to(start, (*queries_BP.shape, model.width)).astype(x_BTD.dtype)
-            x_BTD = jnp.concatenate([x_BTD, drop(start_BPD, dropout.residual)], axis=1)
-            x_BTD = along_length(x_BTD, "batch", "length", None)
+            x_BTD = self._append_query_stream(x_BTD, queries_BP, dropout.residual)
 
         if cache is not None:
-            context, cache = cached_context(config, tokens, cache)
+            context, cache = kv_cache.cached_context(config, tokens, cache)
         elif queries_BP is not None or memory is not None:
             context = two_stream_context(config, tokens, queries_BP, memory)
         else:
-            context = plain_context(config, tokens, self.causal)
+            context = self_context(config, tokens, self.causal)
         if config.positions == "bucketed":
-            context = context._replace(bias_BHTS=self._bucket_bias(context, x_BTD.shape[1]), distances=None)
-        is_cross = source and cross_context(tokens, source, context)
+            context = context.replace(bias_BHTS=self._bucket_bias(context, x_BTD.shape[1]), distances=None)
+        cross = None if source is None else cross_context(tokens, source, context)
 
-        x_BTD, states = self._layers(x_BTD, context, is_cross, cache and cache.layers, dropout)
+        new_caches, auxiliaries = [], []
+        for index, group in enumerate(config.groups):
+            group_cache = cache.layers[index] if cache and cache.layers else None
+            x_BTD, group_cache, values = self._run_group(group, x_BTD, context, cross, group_cache, dropout)
+            new_caches.append(group_cache)
+            auxiliaries += values
+        auxiliary.emit("decoder" if self.causal else "encoder", auxiliaries)
+        if cache is not None:
+            cache = cache._replace(layers=tuple(new_caches))
+
         if queries_BP is not None:
             x_BTD = x_BTD[:, tokens.ids.shape[1] :]
         if config.norm_placement == "pre":
             x_BTD = Norm(config, name="norm")(x_BTD)
-        return gather_residual(x_BTD), cache and cache._replace(layers=states)
+        return gather_residual(x_BTD), cache
 
     @nn.nowrap
     def _embed(self, x_BTD: jax.Array, tokens: Tokens, dropout: Rate) -> jax.Array:
-        model, config, width = self.model, self.config, self.model.table_width
+        """Adds absolute positions and token types, and projects to the model's width."""
+        model, config = self.model, self.config
+        width = model.table_width
         if model.scale_embeddings:
             x_BTD *= width**0.5
         if config.positions == "learned":
             assert model.max_positions
-            table = Embedding(
-                model.max_positions + config.position_offset, width, model.init_std, name="positions"
-            )
+            rows = model.max_positions + config.position_offset
+            table = Embedding(rows, width, model.init_std, name="positions")
             x_BTD += table(tokens.positions + config.position_offset)
         if config.positions == "sinusoidal":
             x_BTD += sinusoids(tokens.positions, width)
@@ -94,11 +128,26 @@ class Stack(nn.Module):
         x_BTD = drop(shard_residual(x_BTD.astype(self.execution.dtype)), dropout)
         if not model.projects_embeddings:
             return x_BTD
-        project = Dense(model, ((None, width),), (("width", model.width),), config.bias, name="projection")
+        inputs, outputs = ((None, width),), (("width", model.width),)
+        project = Dense(model, inputs, outputs, config.bias, keep_float32=True, name="projection")
         return shard_residual(project(x_BTD))
 
     @nn.nowrap
+    def _append_query_stream(
+        self, x_BTD: jax.Array, queries_BP: jax.Array | None, dropout: Rate
+    ) -> jax.Array:
+        """Each query starts as one learned vector, which exists even when there are no queries."""
+        D = self.model.width
+        start_D = param(self, "query", ((None, D),), nn.initializers.normal(self.model.init_std))
+        if queries_BP is None:
+            return x_BTD
+        start_BPD = jnp.broadcast_to(start_D, (*queries_BP.shape, D)).astype(x_BTD.dtype)
+        x_BTD = jnp.concatenate([x_BTD, drop(start_BPD, dropout)], axis=1)
+        return along_length(x_BTD, "batch", "length", None)
+
+    @nn.nowrap
     def _bucket_bias(self, context: AttentionContext, queries: int) -> jax.Array:
+        """T5's relative position bias, which all layers share."""
         model, config, distances = self.model, self.config, context.distances
         assert distances is not None
         init = kernel_init(model, model.width)
@@ -110,57 +159,90 @@ class Stack(nn.Module):
         return along_length(bias_BHTS, None, "attending_heads", None, None)
 
     @nn.nowrap
-    def _layers(
+    def _run_group(
         self,
+        group: LayerGroup,
         x_BTD: jax.Array,
         context: AttentionContext,
-        source: AttentionContext | None,
-        states: Any,
+        cross: AttentionContext | None,
+        cache: Any,
         dropout: Dropout,
-    ) -> tuple[jax.Array, Any]:
-        config = self.config
-        block = _BLOCKS[config.block](self.model, config, self.execution, dropout, parent=None)
+    ) -> _GroupOutputs:
+        config, execution = self.config, self.execution
 
-        def init_layers() -> Params:
-            keys = jax.random.split(self.make_rng("params"), 1 if config.shared_layers else config.layers)
-            layers = jax.vmap(lambda key: block.init(key, x_BTD, context, source)["params"])(keys)
-            return meta.add_axis(layers, 0, {})
+        def block(spec: LayerSpec) -> Block:
+            return BLOCKS[config.block](self.model, config, spec, execution, dropout, parent=None)
 
-        params = meta.unbox(self.variable("params", "layers", init_layers).value)
+        def init_params() -> Params:
+            keys = jax.random.split(self.make_rng("params"), 1 if config.shared_layers else group.layers)
+            first = block(group.pattern[0])
+            stacked = jax.vmap(lambda key: first.init(key, x_BTD, context, cross)["params"])(keys)
+            return meta.add_axis(stacked, 0, {})
+
+        params = meta.unbox(self.variable("params", group.name, init_params).value)
         if self.is_initializing():
-            return x_BTD, states
-        shared = jax.tree.map(lambda leaf: leaf[0], params) if config.shared_layers else {}
+            return x_BTD, cache, []
+        shared = jax.tree.map(lambda leaf: leaf[0], params) if config.shared_layers else None
         key = self.make_rng("dropout") if any(dropout) else None
 
-        def layer(window: int | None, x_BTD: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            number, own, state = inputs
-            windowed = context._replace(mask=context.mask.replace(window=window))
-            rngs = {} if key is None else {"dropout": jax.random.fold_in(key, number)}
-            variables = {"params": own | shared, "cache": state or {}}
-            y_BTD, changed = block.apply(variables, x_BTD, windowed, source, rngs=rngs, mutable="cache")
-            return y_BTD, changed["cache"] if context.room else None
+        def layer(spec: LayerSpec, x_BTD: jax.Array, inputs: _LayerInputs) -> tuple[jax.Array, Any, Params]:
+            rngs = {} if key is None else {"dropout": jax.random.fold_in(key, inputs.layer_index)}
+            variables = {"params": shared or inputs.params, kv_cache.COLLECTION: inputs.cache or {}}
+            mutable = [kv_cache.COLLECTION, auxiliary.COLLECTION]
+            y_BTD, written = block(spec).apply(variables, x_BTD, context, cross, rngs=rngs, mutable=mutable)
+            new_cache = written[kv_cache.COLLECTION] if context.max_cache_len else None
+            return y_BTD, new_cache, written.get(auxiliary.COLLECTION, {})
 
         # Under `jit` a layer is traced once, however often it is unrolled.
-        scanned = self.execution.layers == "scan" and config.layers > 1 and len(config.windows) == 1
-        layers = (functools.partial(layer, window) for window in config.windows)
-        pattern: list[Callable[..., Any]] = [
-            jax.jit(checkpointed(f, self.execution, scanned)) for f in layers
+        scanned = execution.layers == "scan" and group.layers > 1 and len(group.pattern) == 1
+        pattern = [
+            jax.jit(checkpointed(functools.partial(layer, spec), execution, scanned))
+            for spec in group.pattern
         ]
-        inputs = jnp.arange(config.layers), {} if shared else params, states
-        if self.execution.layers == "scan":
-            return _scan(pattern, x_BTD, inputs)
-
-        def unrolled(x_BTD: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            return _unroll(pattern, x_BTD, [unstack_layers(each, config.layers) for each in inputs])
-
-        # A CPU's time goes to the products. It makes the rest again, even each layer's slice of a weight.
-        if on_one_cpu() and self.execution.remat == "none" and not context.room:
-            return jax.checkpoint(unrolled, policy=saves_matmuls)(x_BTD, inputs)
+        inputs = _LayerInputs(jnp.arange(group.layers), None if shared else params, cache)
+        if execution.layers == "scan":
+            return _scan(pattern, group.layers, x_BTD, inputs)
+        unrolled = functools.partial(_unroll, pattern, group.layers)
+        if execution.remat == "none" and not context.max_cache_len:
+            return cpu.saving_only_matmuls(unrolled)(x_BTD, inputs)
         return unrolled(x_BTD, inputs)
 
 
+def _unroll(pattern: Sequence[_Layer], layers: int, x: jax.Array, inputs: _LayerInputs) -> _GroupOutputs:
+    """Runs so many layers one after another. Their caches come back as a tuple."""
+    caches, auxiliaries = [], []
+    for index, own in enumerate(zip(*(unstack_layers(each, layers) for each in inputs), strict=True)):
+        x, cache, values = pattern[index % len(pattern)](x, _LayerInputs(*own))
+        caches.append(cache)
+        auxiliaries.append(values)
+    return x, tuple(caches), auxiliaries
+
+
+def _scan(pattern: Sequence[_Layer], layers: int, x: jax.Array, inputs: _LayerInputs) -> _GroupOutputs:
+    """Scans over repeats of the pattern, so that each layer's spec is static. Caches come back stacked."""
+    period = len(pattern)
+    repeats, remainder = divmod(layers, period)
+    if repeats and remainder:  # the last layers are a shorter pattern, run once
+        head, tail = _split_layers(inputs, repeats * period)
+        x, head_cache, head_values = _scan(pattern, repeats * period, x, head)
+        x, tail_cache, tail_values = _scan(pattern, remainder, x, tail)
+        cache = jax.tree.map(lambda *parts: jnp.concatenate(parts), head_cache, tail_cache)
+        return x, cache, head_values + tail_values
+    if remainder:
+        return _scan(pattern[:remainder], remainder, x, inputs)
+
+    def repeat(x: jax.Array, inputs: _LayerInputs) -> tuple[jax.Array, Any]:
+        x, caches, auxiliaries = _unroll(pattern, period, x, inputs)
+        return x, (jax.tree.map(lambda *parts: jnp.stack(parts), *caches), auxiliaries)
+
+    by_repeat = jax.tree.map(lambda leaf: leaf.reshape(repeats, period, *leaf.shape[1:]), inputs)
+    x, (caches, auxiliaries) = jax.lax.scan(repeat, x, by_repeat)
+    cache = jax.tree.map(lambda leaf: leaf.reshape(layers, *leaf.shape[2:]), caches)
+    return x, cache, [values for one_repeat in unstack_layers(auxiliaries, repeats) for values in one_repeat]
+
+
 def unstack_layers(stacked: Any, layers: int) -> tuple[Any, ...]:
-    """A tree for each layer. Unrolled layers take weights in this form too, and then copy none."""
+    """A tree for each layer. Unrolled layers take parameters in this form too, and then copy none."""
     if isinstance(stacked, tuple):
         return stacked
     leaves, tree = jax.tree.flatten(stacked)
@@ -169,21 +251,8 @@ def unstack_layers(stacked: Any, layers: int) -> tuple[Any, ...]:
     return tuple(jax.tree.unflatten(tree, [each[n] for each in parts]) for n in range(layers))
 
 
-def _unroll(pattern: list[Callable[..., Any]], x: jax.Array, inputs: list[Any]) -> tuple[jax.Array, Any]:
-    outputs = []
-    for n, own in enumerate(zip(*inputs, strict=True)):
-        x, output = pattern[n % len(pattern)](x, own)
-        outputs.append(output)
-    return x, tuple(outputs)
-
-
-def _scan(pattern: list[Callable[..., Any]], x: jax.Array, stacked: Any) -> tuple[jax.Array, Any]:
-    """Scans over repeats of the pattern, so that each layer's window is static."""
-
-    def repeat(x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-        x, outputs = _unroll(pattern, x, [unstack_layers(each, len(pattern)) for each in inputs])
-        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
-
-    repeats = jax.tree.map(lambda leaf: leaf.reshape(-1, len(pattern), *leaf.shape[1:]), stacked)
-    x, outputs = jax.lax.scan(repeat, x, repeats)
-    return x, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), outputs)
+def _split_layers(stacked: _LayerInputs, count: int) -> tuple[_LayerInputs, _LayerInputs]:
+    """The first `count` layers, and the rest."""
+    leaves, tree = jax.tree.flatten(stacked)
+    heads, tails = zip(*(jnp.split(leaf, [count]) for leaf in leaves), strict=True)
+    return jax.tree.unflatten(tree, heads), jax.tree.unflatten(tree, tails)

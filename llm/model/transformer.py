@@ -1,4 +1,4 @@
-"""The whole model. It returns hidden states; objectives and decoding turn them into losses and tokens."""
+"""The Transformer: a decoder, an encoder, or both. Objectives and decoding read its hidden states."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from llm.model import params
 from llm.model.context import EncoderOutput
 from llm.model.dropout import Dropout
 from llm.model.embedding import Embedding
-from llm.model.heads import Output
+from llm.model.heads import LMHead
 from llm.model.kv_cache import KVCache
 from llm.model.layers import matmul_precision
 from llm.model.params import apply_mup
@@ -21,12 +21,13 @@ from llm.model.variants.two_stream import Memory
 from llm.types import Params, Tokens
 
 PLAIN = Execution(dtype="float32", attention="reference", layers="scan")
+"""The simplest way to run a model, which the faster ones are compared with."""
 
 
 class Transformer(nn.Module):
     """Use it as `model.bind({"params": params}).decode(tokens)`, a pure function of both.
 
-    It drops out only if it is bound with a "dropout" key.
+    It applies dropout only if it is bound with a "dropout" key.
     """
 
     config: ModelConfig
@@ -36,12 +37,12 @@ class Transformer(nn.Module):
     def setup(self) -> None:
         config = self.config
         assert config.vocab_size
-        self.embedding = Embedding(config.vocab_size, config.table_width, config.init_std)
+        # A model without a stack reads its tables in float32.
+        table = functools.partial(Embedding, config.vocab_size, keep_float32=not config.stacks)
+        self.embedding = table(config.table_width, config.init_std)
         std = config.output_width**-0.5 if config.init == "fan_in" else config.init_std
-        self.unembedding = (
-            None if config.tie_embeddings else Embedding(config.vocab_size, config.output_width, std)
-        )
-        self.output = Output(config)
+        self.unembedding = None if config.tie_embeddings else table(config.output_width, std)
+        self.output = LMHead(config)
         if config.encoder:
             self.encoder = Stack(config, config.encoder, self.execution, causal=False)
         if config.decoder:
@@ -50,7 +51,7 @@ class Transformer(nn.Module):
     def encode(
         self, tokens: Tokens, queries_BP: jax.Array | None = None, memory: Memory | None = None
     ) -> jax.Array:
-        """The tokens' hidden states; or given places, those of the query stream there."""
+        """The encoder's hidden states; or given indices, those of its query stream there."""
         x_BTD = self.embedding(tokens.ids, self.execution.dtype)
         with matmul_precision(self.execution):
             return self.encoder(x_BTD, tokens, self._dropout(), queries_BP=queries_BP, memory=memory)[0]
@@ -58,6 +59,7 @@ class Transformer(nn.Module):
     def decode(
         self, tokens: Tokens, cache: KVCache | None = None, source: EncoderOutput | None = None
     ) -> tuple[jax.Array, KVCache | None]:
+        """The decoder's hidden states, and the KV cache with these tokens added."""
         assert (source is None) == (self.config.encoder is None)
         x_BTD = self.embedding(tokens.ids, self.execution.dtype)
         with matmul_precision(self.execution):
@@ -69,14 +71,16 @@ class Transformer(nn.Module):
             return self.embedding(tokens.ids)
         if self.config.decoder is None:
             return self.encode(tokens)
-        return self.decode(tokens, source=source and EncoderOutput(self.encode(source), source.segments))[0]
+        encoded = None if source is None else EncoderOutput(self.encode(source), source.segments)
+        return self.decode(tokens, source=encoded)[0]
 
     def output_layer(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        """Its input, its table (V, D) and its bias, for losses that make their own logits."""
+        """The LM head's input, its table (V, D) and its bias, for losses that make their own logits."""
         hidden, bias_V = self.output(hidden)
         return hidden, (self.unembedding or self.embedding).table, bias_V
 
     def unembed(self, hidden_BTD: jax.Array) -> jax.Array:
+        """Logits, in float32."""
         with matmul_precision(self.execution):
             return logits(*self.output_layer(hidden_BTD))
 
@@ -90,14 +94,14 @@ class Transformer(nn.Module):
 
 
 def logits(hidden: jax.Array, table_VD: jax.Array, bias_V: jax.Array | None) -> jax.Array:
-    products = jnp.einsum(
+    logits = jnp.einsum(
         "...d,vd->...v", hidden, table_VD.astype(hidden.dtype), preferred_element_type=jnp.float32
     )
-    return products if bias_V is None else products + bias_V
+    return logits if bias_V is None else logits + bias_V
 
 
 def named_weights(config: ModelConfig, key: jax.Array) -> Any:
-    """Fresh weights, each a `weights.Named`. They depend on neither the mesh nor the execution options."""
+    """Fresh parameters, each boxed in a `Param`. They depend on neither the mesh nor `Execution`."""
     zero = jnp.zeros((1, 1), jnp.int32)
     tokens = Tokens(zero, zero, types=zero)
     source = tokens if len(config.stacks) == 2 else None
@@ -107,9 +111,10 @@ def named_weights(config: ModelConfig, key: jax.Array) -> Any:
 
 @functools.lru_cache
 def named_shapes(config: ModelConfig) -> Any:
+    """The same tree, with shapes in place of arrays."""
     return jax.eval_shape(lambda: named_weights(config, jax.random.key(0)))
 
 
 def shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None) -> Params:
-    """With nothing allocated."""
+    """The parameters' shapes and (given a mesh) shardings, with nothing allocated."""
     return params.shapes(named_shapes(config), mesh)

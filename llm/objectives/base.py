@@ -1,4 +1,4 @@
-"""What all objectives share, and the class from which one outside the package starts."""
+"""The base class of objectives, for the built-in ones and for a user's own."""
 
 import dataclasses
 import functools
@@ -11,13 +11,13 @@ import numpy as np
 
 from llm.data.rows import Rows
 from llm.distributed.sharding import along_length
-from llm.model import params, transformer
+from llm.model import transformer
 from llm.model.flops import hidden_flops, output_flops
 from llm.model.layers import matmul_precision
-from llm.model.params import param_infos
+from llm.model.params import param_infos, shapes, unboxed
 from llm.objectives.collators.base import Collator
-from llm.objectives.cross_entropy import Options, Scores, cross_entropy
-from llm.types import Array, Batch, Losses, Mean, Params
+from llm.objectives.cross_entropy import Options, OutputLayer, TokenLosses, cross_entropy
+from llm.types import Array, Batch, Losses, Mean, ParamInfo, Params
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ class Objective:
         layer = self._bound(params, None).output_layer(hidden)
         return Mean(self._scores(layer, targets, weights, key).total, weights.sum())
 
-    # What the training loop asks, besides `batch` and `loss`.
+    # The rest of `Trainable`.
 
     def flops(self, batch: Batch) -> int:
         config = self._model.config
@@ -69,27 +69,21 @@ class Objective:
         return hidden_flops(config, batch.tokens, batch.source) + output_flops(config, int(predictions))
 
     def init(self, key: Array) -> Params:
-        return params.unboxed(self._named(key))
+        return unboxed(self._named(key))
 
     def shapes(self, mesh: jax.sharding.Mesh | None) -> Params:
-        return params.shapes(self._named_shapes, mesh)
+        return shapes(self._named_shapes, mesh)
 
     def param_infos(self) -> Params:
         return param_infos(self._named_shapes)
 
     def dtypes(self) -> Params:
-        """The layers' kernels and the token tables are only ever read in the model's type."""
+        def dtype(info: ParamInfo, param: Any) -> Any:
+            if info.dtype == "activations" and self._is_built_in:
+                return jnp.dtype(self._model.execution.dtype)
+            return param.dtype
 
-        def dtype(path: Any, weight: Any) -> Any:
-            names = [step.key for step in path]
-            is_kernel = "layers" in names and names[-1] == "kernel"
-            is_table = names[1:] in (["embedding", "embedding"], ["unembedding", "embedding"])
-            is_rounded = is_kernel or (is_table and self._model.config.stacks)
-            return jnp.dtype(self._model.execution.dtype) if is_rounded else weight.dtype
-
-        if not self._is_built_in:
-            return jax.tree.map(lambda weight: weight.dtype, self.shapes(None))
-        return jax.tree.map_with_path(dtype, self.shapes(None))
+        return jax.tree.map(dtype, param_infos(self._named_shapes), self.shapes(None))
 
     def precision(self) -> AbstractContextManager[Any]:
         return matmul_precision(self._model.execution)
@@ -102,13 +96,13 @@ class Objective:
 
     @property
     def _is_built_in(self) -> bool:
-        """An objective from outside the package may compare rows, draw from its key, or read any weight."""
+        """An objective from outside the package may compare samples, use its key, or read any weight."""
         return type(self).__module__.startswith("llm.")
 
     def _named(self, key: Array) -> Any:
-        return self.heads(jax.random.fold_in(key, 1)) | {
-            "backbone": transformer.named_weights(self._model.config, key)
-        }
+        """Fresh parameters, boxed."""
+        heads = self.heads(jax.random.fold_in(key, 1))
+        return heads | {"backbone": transformer.named_weights(self._model.config, key)}
 
     @functools.cached_property
     def _named_shapes(self) -> Any:
@@ -116,29 +110,34 @@ class Objective:
         return heads | {"backbone": transformer.named_shapes(self._model.config)}
 
     def _bound(self, params: Params, key: Array | None) -> transformer.Transformer:
-        return bound(self._model, params["backbone"], key)
+        return bind(self._model, params["backbone"], key)
 
-    def _scores(self, layer: Any, targets: Array, weights: Array, key: Array | None) -> Scores:
-        config, chunk = self._collator.config, self._model.execution.loss_chunk
+    def _scores(self, layer: OutputLayer, targets: Array, weights: Array, key: Array | None) -> TokenLosses:
+        """The cross-entropy; in training, with the recipe's z-loss and label smoothing."""
+        config = self._collator.config
+        chunk = self._model.execution.loss_chunk
         assert chunk
         options = Options(chunk) if key is None else Options(chunk, config.z_loss, config.label_smoothing)
         return cross_entropy(layer, targets, weights, options)
 
-    def _predict(self, layer: Any, batch: Batch, name: str, key: Array | None) -> Losses:
-        """The term `name`, and the reports that go with it."""
-        config, weights_BT = self._collator.config, batch.weights[name]
-        scores = self._scores(layer, batch.targets, weights_BT, key)
-        counted_BT = (batch.extras or {}).get("corrupted", weights_BT)
+    def _predict(self, layer: OutputLayer, batch: Batch, name: str, key: Array | None) -> Losses:
+        """The cross-entropy as the term `name`, and the reports that go with it."""
+        z_loss = self._collator.config.z_loss
+        weights_BT = batch.weights[name]
+        losses = self._scores(layer, batch.targets, weights_BT, key)
+        corrupted_BT = (batch.extras or {}).get("corrupted")
         reports = {}
-        if len(batch.weights) > 1 or counted_BT is not weights_BT:
-            reports["token_loss"] = mean(scores.nll_BT, counted_BT)
-        if config.z_loss and key is not None:
-            reports["z_loss"] = mean(config.z_loss * jnp.square(scores.log_z_BT), weights_BT)
-        return Losses({name: Mean(scores.total, weights_BT.sum())}, reports)
+        if corrupted_BT is not None:
+            reports["token_loss"] = mean(losses.nll_BT, corrupted_BT)
+        elif len(batch.weights) > 1:
+            reports["token_loss"] = mean(losses.nll_BT, weights_BT)
+        if z_loss and key is not None:
+            reports["z_loss"] = mean(z_loss * jnp.square(losses.log_z_BT), weights_BT)
+        return Losses({name: Mean(losses.total, weights_BT.sum())}, reports)
 
 
-def bound(model: transformer.Transformer, params: Params, key: Array | None) -> transformer.Transformer:
-    """Without a key it has no dropout; and no 8-bit products, whose scales tie a row to its batch."""
+def bind(model: transformer.Transformer, params: Params, key: Array | None) -> transformer.Transformer:
+    """Without a key the model has no dropout; and no FP8, whose scales tie a sample to its batch."""
     if key is None:
         return model.clone(execution=model.execution.replace(fp8=False)).bind({"params": params})
     return model.bind({"params": params}, rngs={"dropout": key})
@@ -148,8 +147,9 @@ def mean(values: Array, weights: Array) -> Mean:
     return Mean(jnp.sum(values * weights), weights.sum())
 
 
-def at_places(hidden_BTD: jax.Array, places_BP: jax.Array | None) -> jax.Array:
-    if places_BP is None:
+def at_places(hidden_BTD: jax.Array, indices_BP: jax.Array | None) -> jax.Array:
+    """Gathers the hidden states from which targets are predicted. None: all."""
+    if indices_BP is None:
         return hidden_BTD
-    hidden_BPD = jnp.take_along_axis(hidden_BTD, places_BP[..., None], axis=1, mode="promise_in_bounds")
+    hidden_BPD = jnp.take_along_axis(hidden_BTD, indices_BP[..., None], axis=1, mode="promise_in_bounds")
     return along_length(hidden_BPD, "batch", "length", None)

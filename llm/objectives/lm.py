@@ -1,4 +1,4 @@
-"""Objectives that predict tokens with the model's own output layer: next, masked, or a decoder's target."""
+"""Language modelling: causal, prefix, masked, denoising or on pairs. Only their collators differ."""
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,16 @@ class LanguageModeling(Objective):
         return sentence_classifier(self._model.config)
 
     def heads(self, key: jax.Array) -> Params:
-        return (
-            {"sentence": self._classifier.named_weights(key)} if self._collator.config.sentence_task else {}
-        )
+        if not self._collator.config.sentence_task:
+            return {}
+        return {"sentence": self._classifier.named_weights(key)}
 
     def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Losses:
         model = self._bound(params, key)
         hidden_BTD = model.hidden(batch.tokens, batch.source)
         (name,) = batch.weights.keys() - {"sentence"}
-        terms, reports = self._predict(
-            model.output_layer(at_places(hidden_BTD, batch.places)), batch, name, key
-        )
+        layer = model.output_layer(at_places(hidden_BTD, batch.places))
+        terms, reports = self._predict(layer, batch, name, key)
         if batch.extras and "sentence" in batch.extras:
             labels_B, weights_B = batch.extras["sentence"], batch.weights["sentence"]
             first_BD = along_length(hidden_BTD[:, 0], "batch", None)

@@ -1,7 +1,4 @@
-"""What a checkpoint holds. It is made, updated and restored in shards, never whole on one device.
-
-The functions that run on the devices: one optimizer step, and one evaluation pass.
-"""
+"""The training state, and what runs on the devices: the training step and the evaluation step."""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,61 +11,22 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm.config.training import OptimizerConfig
 from llm.distributed import sharding
+from llm.errors import UserError
+from llm.model import auxiliary
 from llm.training import optimizer, zero
 from llm.types import Array, Batch, Losses, Mean, ParamInfo, Params, Trainable
 
-_INIT, _DROPOUT = range(2)
-
-_Sums = tuple[tuple[Array, dict[str, Mean]], Params]  # the loss and the reports, and the gradients
+_INIT, _DROPOUT = range(2)  # folded into the seed's key
 
 
 class TrainState(NamedTuple):
-    """The step is the checkpoint's name, and random keys derive from the seed and the step."""
+    """What a checkpoint holds. It is made, updated and restored in shards, never whole on one device.
+
+    The step is the checkpoint's name, and random keys derive from the seed and the step.
+    """
 
     params: Params
     optimizer: Params
-
-
-def trained(objective: Trainable, params: Params) -> Params:
-    """Those of the weights that are not frozen."""
-    return {name: params[name] for name in objective.param_infos()}
-
-
-def abstract_state(objective: Trainable, config: OptimizerConfig, mesh: Mesh) -> TrainState:
-    """Shapes and shardings. A statistic with a weight's shape is split as the weight is."""
-    everything = zero.stored(objective, mesh)
-    params = trained(objective, everything)
-
-    def replicated(part: Any) -> Any:
-        whole = NamedSharding(mesh, PartitionSpec())
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), part)
-
-    def describe(part: Any) -> Any:
-        if not isinstance(part, dict):
-            return replicated(part)
-        return jax.tree.map(lambda weight, x: replicated(x) if isinstance(x, dict) else weight, params, part)
-
-    statistics = jax.eval_shape(functools.partial(optimizer.init, config, objective.param_infos()), params)
-    return TrainState(everything, {name: describe(part) for name, part in statistics.items()})
-
-
-def shardings(abstract: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
-
-
-def fresh_state(objective: Trainable, config: OptimizerConfig, abstract: TrainState, seed: int) -> TrainState:
-    def init(seed: jax.Array) -> TrainState:
-        params = objective.init(jax.random.fold_in(jax.random.key(seed), _INIT))
-        return TrainState(params, optimizer.init(config, objective.param_infos(), trained(objective, params)))
-
-    # It runs once, and fully optimising its random number generators takes a CPU several seconds.
-    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
-    options = {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else None
-    return jax.jit(init, out_shardings=shardings(abstract), compiler_options=options)(np.uint32(seed))
-
-
-def step_key(seed: jax.Array, step: jax.Array) -> jax.Array:
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _DROPOUT), step)
 
 
 class StepInput(NamedTuple):
@@ -83,85 +41,198 @@ class StepInput(NamedTuple):
     seed: Array
 
 
+class _Denominators(NamedTuple):
+    """The whole batch's weights. Dividing each microbatch's sums by them makes their gradients add up to the
+    batch's. A mean of means would not."""
+
+    terms: dict[str, Array]
+    samples: Array
+    """For auxiliary losses."""
+
+
+_Sums = tuple[tuple[Array, dict[str, Mean]], Params]  # the loss and the reports, and the gradients
+
+
 def train_step(
     objective: Trainable, config: OptimizerConfig, state: TrainState, inputs: StepInput
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    # Dividing each microbatch's sums by the whole batch's weight makes their gradients add up to the
-    # batch's. A mean of means would not.
-    denominators = {name: _nonzero(weights.sum()) for name, weights in inputs.batch.weights.items()}
-    before = state._replace(params=trained(objective, state.params))
-    weights = state.params | zero.gathered(objective, before.params)
+    """One optimizer step. Returns the state, unchanged if the loss or gradient is not finite, and metrics."""
+    denominators = _Denominators(
+        terms={name: _nonzero(weights.sum()) for name, weights in inputs.batch.weights.items()},
+        samples=_nonzero(jax.vmap(_is_real)(inputs.batch.weights).sum()),
+    )
+    old = state._replace(params=trained(objective, state.params))
+    params = state.params | zero.gather(objective, old.params)
+    per_replica = sharding.shard_count("replicas") > 1 and objective.separable
+    accumulate = _accumulate_per_replica if per_replica else _accumulate
     with objective.precision():
-        if sharding.shard_count("replicas") > 1 and objective.separable:
-            (total, reports), grads = _summed_once(objective, weights, inputs, denominators)
-        else:
-            (total, reports), grads = _accumulated(objective, weights, inputs, denominators)
-        params, statistics, norm = optimizer.update(
-            config, objective.param_infos(), *before, grads, inputs.learning_rate, zero.described(objective)
+        (loss, reports), grads = accumulate(objective, params, inputs, denominators)
+        new_params, new_optimizer, grad_norm = optimizer.update(
+            config, objective.param_infos(), *old, grads, inputs.learning_rate, zero.described(objective)
         )
-    finite = jnp.isfinite(total) & jnp.isfinite(norm)
-    kept = jax.tree.map(lambda new, old: jnp.where(finite, new, old), TrainState(params, statistics), before)
+    finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+    new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), TrainState(new_params, new_optimizer), old)
     means = {name: mean.total / _nonzero(mean.weight) for name, mean in reports.items()}
-    return kept._replace(params=state.params | kept.params), {"loss": total, "grad_norm": norm, **means}
-
-
-def _summed_once(objective: Trainable, weights: Params, inputs: StepInput, denominators: Params) -> _Sums:
-    """Each replica accumulates its own rows, and they talk only after the last microbatch."""
-
-    def replica(weights: Params, inputs: StepInput, denominators: Params) -> _Sums:
-        weights = weights | zero.as_in_a_replica(objective, trained(objective, weights))
-        return _accumulated(objective, weights, inputs, denominators)
-
-    whole = PartitionSpec()
-    rows = jax.tree.map(lambda _: PartitionSpec(None, "data"), inputs.batch)
-    specs = whole, StepInput(rows, whole, whole, whole, whole), whole
-    losses, grads = sharding.per_replica(replica, specs)(weights, inputs, denominators)
-    return jax.tree.map(lambda x: x.sum(0), losses), zero.summed(objective, grads)
-
-
-def _accumulated(objective: Trainable, weights: Params, inputs: StepInput, denominators: Params) -> _Sums:
-    """Gradient accumulation, in float32."""
-    key = step_key(inputs.seed, inputs.step)
-
-    def loss(params: Params, frozen: Params, index: Array) -> tuple[Array, dict[str, Mean]]:
-        microbatch = jax.tree.map(lambda x: x[index], inputs.batch)
-        terms, reports = objective.loss(frozen | params, microbatch, jax.random.fold_in(key, index))
-        return sum(term.total / denominators[name] for name, term in terms.items()), reports
-
-    @jax.jit
-    def gradient(weights: Params, index: Array) -> _Sums:
-        params = jax.tree.map(_for_its_gradient, objective.param_infos(), trained(objective, weights))
-        losses, grads = jax.value_and_grad(loss, has_aux=True)(params, weights, index)
-        return losses, zero.as_stored(objective, optax.tree.cast(grads, jnp.float32))
-
-    def add(index: Array, sums: _Sums) -> _Sums:
-        losses, grads = sums
-        current = weights
-        if sharding.is_split():
-            # Or XLA starts the first collectives a turn early, compiles the body twice and forgets the count.
-            current, grads = jax.lax.optimization_barrier((weights, grads))
-        return jax.tree.map(jnp.add, (losses, grads), gradient(current, index))
-
-    if len(inputs.batch.targets) == 1:
-        return gradient(weights, 0)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, weights, jnp.int32(0)))
-    count = len(inputs.batch.targets) if inputs.microbatches is None else inputs.microbatches
-    return jax.lax.fori_loop(0, count, add, zeros)
-
-
-def _for_its_gradient(role: ParamInfo, weight: jax.Array) -> jax.Array:
-    """A gradient has its weight's type. That of a table or of a shared layer is a sum of several uses."""
-    is_used_once = role.stacked and len(weight) > 1
-    return weight.astype(sharding.sum_dtype(weight.dtype) if is_used_once else jnp.float32)
+    metrics = {"loss": loss, "grad_norm": grad_norm, **as_scalars(means)}
+    return new._replace(params=state.params | new.params), metrics
 
 
 def eval_step(objective: Trainable, params: Params, batch: Batch) -> Losses:
-    """`batch` is one microbatch, shaped (1, B, ...)."""
-    copy = zero.gathered(objective, trained(objective, params))
-    params = params | optax.tree.cast(copy, jnp.float32)
+    """`batch` is one microbatch, shaped (1, B, ...). Auxiliary losses are reports here, not terms."""
+    gathered = zero.gather(objective, trained(objective, params))
+    params = params | optax.tree.cast(gathered, jnp.float32)
     with objective.precision():
-        return objective.loss(params, jax.tree.map(lambda x: x[0], batch), None)
+        return _forward(objective, params, jax.tree.map(lambda x: x[0], batch), None)[0]
+
+
+def _accumulate(
+    objective: Trainable, params: Params, inputs: StepInput, denominators: _Denominators
+) -> _Sums:
+    """Gradient accumulation, in float32."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(inputs.seed), _DROPOUT), inputs.step)
+
+    def loss(trainable: Params, frozen: Params, index: Array) -> tuple[Array, dict[str, Mean]]:
+        microbatch = jax.tree.map(lambda x: x[index], inputs.batch)
+        losses, aux_losses = _forward(
+            objective, frozen | trainable, microbatch, jax.random.fold_in(key, index)
+        )
+        total = sum(term.total / denominators.terms[name] for name, term in losses.terms.items())
+        for aux_loss in aux_losses:
+            total += aux_loss / denominators.samples
+        return total, losses.reports
+
+    @jax.jit
+    def gradient(params: Params, index: Array) -> _Sums:
+        trainable = jax.tree.map(_cast_for_gradient, objective.param_infos(), trained(objective, params))
+        losses, grads = jax.value_and_grad(loss, has_aux=True)(trainable, params, index)
+        return losses, zero.shard_as_stored(objective, optax.tree.cast(grads, jnp.float32))
+
+    def add(index: Array, sums: _Sums) -> _Sums:
+        losses, grads = sums
+        current = params
+        if sharding.is_split():
+            # Or XLA starts the first collectives an iteration early, compiles the body twice and forgets
+            # the trip count.
+            current, grads = jax.lax.optimization_barrier((params, grads))
+        return jax.tree.map(jnp.add, (losses, grads), gradient(current, index))
+
+    M = len(inputs.batch.targets)
+    if M == 1:
+        return gradient(params, 0)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient, params, jnp.int32(0)))
+    return jax.lax.fori_loop(0, M if inputs.microbatches is None else inputs.microbatches, add, zeros)
+
+
+def _accumulate_per_replica(
+    objective: Trainable, params: Params, inputs: StepInput, denominators: _Denominators
+) -> _Sums:
+    """Data parallelism: each replica accumulates its own samples, and they sync after the last microbatch."""
+
+    def replica(params: Params, inputs: StepInput, denominators: _Denominators) -> _Sums:
+        params = params | zero.shard_as_replica(objective, trained(objective, params))
+        return _accumulate(objective, params, inputs, denominators)
+
+    whole = PartitionSpec()
+    by_sample = jax.tree.map(lambda _: PartitionSpec(None, "data"), inputs.batch)
+    in_specs = whole, StepInput(by_sample, whole, whole, whole, whole), whole
+    losses, grads = sharding.per_replica(replica, in_specs)(params, inputs, denominators)
+    return jax.tree.map(lambda x: x.sum(0), losses), zero.reduce_scatter(objective, grads)
+
+
+def _forward(
+    objective: Trainable, params: Params, microbatch: Batch, key: Array | None
+) -> tuple[Losses, list[Array]]:
+    """The objective's losses, and the layers' auxiliary losses, each summed over the samples.
+
+    The layers' losses and statistics join the reports.
+    """
+    with auxiliary.collect() as collected:
+        terms, reports = objective.loss(params, microbatch, key)
+    real_B = _is_real(microbatch.weights)
+    means = {
+        name: _mean_over_samples(values, real_B)
+        for name, values in (collected.losses | collected.statistics).items()
+    }
+    return Losses(terms, reports | means), [means[name].total for name in collected.losses]
+
+
+def _is_real(weights: dict[str, Array]) -> jax.Array:
+    """(B,): the samples that have a target in some term. The rest are padding."""
+    return jnp.stack([(x != 0).any(tuple(range(1, x.ndim))) for x in weights.values()]).any(0)
+
+
+def _mean_over_samples(values: jax.Array, real_B: jax.Array) -> Mean:
+    """`values` are for sequences. A sample may be several consecutive ones, as a question's choices are."""
+    B = len(real_B)
+    if len(values) % B:
+        raise UserError(
+            f"The objective ran the model on {len(values)} sequences for {B} samples. This model has "
+            "auxiliary losses or statistics, so give it equally many consecutive sequences for each sample."
+        )
+    by_sample = values.reshape(B, -1, *values.shape[1:]).mean(1)
+    real = jnp.expand_dims(real_B, range(1, by_sample.ndim))
+    return Mean(jnp.where(real, by_sample, 0).sum(0), real_B.sum(dtype=jnp.float32))
+
+
+def as_scalars(means: dict[str, Array]) -> dict[str, Array]:
+    """For the log. A vector, such as the experts' mean loads over a batch, gives its two extremes."""
+    scalars = {}
+    for name, value in means.items():
+        if np.ndim(value):
+            scalars |= {f"{name}/min": value.min(), f"{name}/max": value.max()}
+        else:
+            scalars[name] = value
+    return scalars
+
+
+def _cast_for_gradient(info: ParamInfo, param: jax.Array) -> jax.Array:
+    """A gradient has its parameter's type. That of a table or of a shared layer is a sum of several uses."""
+    is_used_once = info.stacked and len(param) > 1
+    return param.astype(sharding.sum_dtype(param.dtype) if is_used_once else jnp.float32)
 
 
 def _nonzero(weight: jax.Array) -> jax.Array:
     return jnp.where(weight > 0, weight, 1)
+
+
+def trained(objective: Trainable, params: Params) -> Params:
+    """The parameters that are not frozen."""
+    return {name: params[name] for name in objective.param_infos()}
+
+
+def abstract_state(objective: Trainable, config: OptimizerConfig, mesh: Mesh) -> TrainState:
+    """The state's shapes and shardings. An optimizer's array of a parameter's shape is sharded as that is."""
+    params = zero.stored(objective, mesh)
+    trainable = trained(objective, params)
+
+    def replicated(tree: Any) -> Any:
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), tree)
+
+    def describe(entry: Any) -> Any:
+        if not isinstance(entry, dict):  # the step count
+            return replicated(entry)
+        # A dict in a parameter's place holds Adafactor's factors, or nothing.
+        return jax.tree.map(
+            lambda param, x: replicated(x) if isinstance(x, dict) else param, trainable, entry
+        )
+
+    entries = jax.eval_shape(functools.partial(optimizer.init, config, objective.param_infos()), trainable)
+    return TrainState(params, {name: describe(entry) for name, entry in entries.items()})
+
+
+def shardings(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
+
+
+def fresh_state(objective: Trainable, config: OptimizerConfig, abstract: TrainState, seed: int) -> TrainState:
+    """Initialises the parameters and the optimizer's state, each device its own shards."""
+
+    def init(seed: jax.Array) -> TrainState:
+        params = objective.init(jax.random.fold_in(jax.random.key(seed), _INIT))
+        return TrainState(params, optimizer.init(config, objective.param_infos(), trained(objective, params)))
+
+    # It runs once, and fully optimising its random number generators takes a CPU several seconds.
+    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    options = {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else None
+    return jax.jit(init, out_shardings=shardings(abstract), compiler_options=options)(np.uint32(seed))

@@ -4,17 +4,31 @@ import pytest
 
 from llm import load_recipe
 from llm.config import recipe
-from llm.config.model import Execution
+from llm.config.model import Execution, LayerGroup, LayerSpec, Rope, StackConfig
 from llm.data.packing import pack
 from llm.model import flops, params, transformer
+from llm.model.context import EncoderOutput, cross_context
 from llm.model.dropout import Dropout
-from llm.model.kv_cache import KVCache
+from llm.model.kv_cache import KVCache, cached_context
 from llm.model.transformer import PLAIN, Transformer
+from llm.model.variants.two_stream import Memory, two_stream_context
 from llm.types import Tokens
-from tests.helpers import STACKS, assert_trees_close, model_config, random_params
+from tests.helpers import LLAMA, STACKS, assert_trees_close, model_config, random_params, thorough
 
 FAST = Execution(dtype="float32", attention="blocked", layers="unroll")
 IDS = np.random.default_rng(0).integers(1, 101, (2, 24), dtype=np.int32)
+
+
+class Grouped(StackConfig):
+    """One first layer, and then five: a pattern of two with a remainder. Some have no RoPE."""
+
+    @property
+    def groups(self):
+        pattern = LayerSpec(4, Rope(50.0)), LayerSpec(None, None)
+        return LayerGroup("layers", 1, (LayerSpec(7, Rope(500.0)),)), LayerGroup("later", 5, pattern)
+
+
+GROUPED = model_config("llama", decoder=Grouped(**LLAMA | {"layers": 6}))
 
 
 def logits(config, tokens, options=FAST):
@@ -35,21 +49,32 @@ def numpy_logits(config, ids):
     def dense(x, p):
         return np.tensordot(x, p["kernel"], x.ndim - 1) + p.get("bias", 0)
 
-    def rotate(x):
-        turns = np.exp(1j * np.arange(T)[:, None, None] / stack.rotary_base ** (np.arange(0, K, 2) / K))
+    def rotate(x, base):
+        if base is None:
+            return x
+        turns = np.exp(1j * np.arange(T)[:, None, None] / base ** (np.arange(0, K, 2) / K))
         turned = (x[..., : K // 2] + 1j * x[..., K // 2 :]) * turns
-        return np.concatenate([turned.real, turned.imag], -1) if stack.positions == "rotary" else x
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    # Each layer's group, index in it, window and base.
+    if config is GROUPED:
+        later = [(4, 50), (T, None), (4, 50), (T, None), (4, 50)]
+        layers = [("layers", 0, 7, 500)] + [("later", n, *each) for n, each in enumerate(later)]
+    else:
+        base = stack.rotary_base if stack.positions == "rotary" else None
+        layers = [
+            ("layers", n, stack.windows[n % len(stack.windows)] or T, base) for n in range(stack.layers)
+        ]
 
     x = params["embedding"]["embedding"][ids]
     if stack.positions == "learned":
         x = x + params["decoder"]["positions"]["embedding"][:T]
-    for n in range(stack.layers):
-        layer = jax.tree.map(lambda leaf, n=n: leaf[n], params["decoder"]["layers"])
+    for group, n, window, base in layers:
+        layer = jax.tree.map(lambda leaf, n=n: leaf[n], params["decoder"][group])
         h, attention, mlp = norm(x, layer["attention_norm"]), layer["attention"], layer["mlp"]
         q, k, v = (dense(h, attention[name]) for name in ("query", "key", "value"))
-        k, v = np.repeat(rotate(k), H // G, 1), np.repeat(v, H // G, 1)
-        window = stack.windows[n % len(stack.windows)] or T
-        scores = np.exp(np.einsum("thk,shk->hts", rotate(q), k) / np.sqrt(K)) * (
+        k, v = np.repeat(rotate(k, base), H // G, 1), np.repeat(v, H // G, 1)
+        scores = np.exp(np.einsum("thk,shk->hts", rotate(q, base), k) / np.sqrt(K)) * (
             np.tri(T) - np.tri(T, k=-window)
         )
         x = x + dense(np.einsum("hts,shk->thk", scores / scores.sum(-1, keepdims=True), v), attention["out"])
@@ -70,7 +95,23 @@ def test_logits_equal_numpy(stack):
     assert_trees_close(logits(config, pack(IDS, 0, False))[0], numpy_logits(config, IDS[0]))
 
 
-@pytest.mark.parametrize("stack", [*STACKS, "lstm"])
+@pytest.mark.parametrize("options", [PLAIN, thorough(FAST)], ids=["scan", "unroll"])
+def test_groups_of_layers_with_specs_of_their_own_and_a_remainder_equal_numpy(options):
+    assert_trees_close(logits(GROUPED, pack(IDS, 0, False), options)[0], numpy_logits(GROUPED, IDS[0]))
+
+
+def test_every_kind_of_attention_context_is_a_pytree():
+    config = StackConfig(layers=1, heads=1, positions="relative", query_stream=True, relative_types=True)
+    tokens, states = pack(IDS, 0, True)._replace(types=IDS % 2), np.ones((2, 24, 8), np.float32)
+    prefill, _ = cached_context(config, tokens, KVCache.empty(2, 30))
+    cross = cross_context(tokens, EncoderOutput(states[:, :5], None), prefill)
+    two_streams = two_stream_context(config, tokens, IDS[:, :3] % 24, Memory(2, 4, 4))
+    for context, keys in [(prefill, 24), (cross, 5), (two_streams, 28)]:
+        traced = jax.eval_shape(lambda context: (context, context.key_inputs(states)), context)
+        assert traced[0].max_cache_len == context.max_cache_len and traced[1].shape == (2, keys, 8)
+
+
+@pytest.mark.parametrize("stack", [thorough("gpt"), "banded", thorough("llama"), "lstm"])
 def test_no_token_sees_the_future(stack):
     changed = IDS.copy()
     changed[:, 13:] = changed[:, 13:] % 100 + 1
@@ -79,7 +120,7 @@ def test_no_token_sees_the_future(stack):
     assert np.abs(before[:, 13] - after[:, 13]).max() > 0.1
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", [thorough("gpt"), "banded", "llama"])
 def test_packed_equals_unpacked(stack):
     config, ids = model_config(stack), IDS[:1].copy()
     ids[0, [7, 9]] = 0
@@ -90,15 +131,19 @@ def test_packed_equals_unpacked(stack):
 
 @pytest.mark.parametrize(
     ("stack", "options"),
-    [(stack, options) for stack in STACKS for options in (PLAIN, FAST)]
-    + [(name, PLAIN) for name in ("gpt1-tiny", "gopher-tiny", "palm-tiny", "lamda-tiny", "rnn-tiny")],
+    [
+        ("grouped", PLAIN),
+        ("banded", FAST),
+        *((name, PLAIN) for name in ("gopher-tiny", "lamda-tiny", "rnn-tiny")),
+        *(thorough(name, PLAIN) for name in (*STACKS, "gpt1-tiny", "palm-tiny")),
+        *(thorough(name, FAST) for name in ("gpt", "llama", "grouped")),
+    ],
 )
 def test_cached_decoding_equals_the_full_pass(stack, options):
-    config = (
-        model_config(stack)
-        if stack in STACKS
-        else recipe.model_config(load_recipe(stack, ["model.width=32"]))
-    )
+    if stack.endswith("-tiny"):
+        config = recipe.model_config(load_recipe(stack, ["model.width=32"]))
+    else:
+        config = GROUPED if stack == "grouped" else model_config(stack)
     model, variables = Transformer(config, options), {"params": random_params(config)}
 
     @jax.jit
@@ -106,9 +151,11 @@ def test_cached_decoding_equals_the_full_pass(stack, options):
         hidden, cache = model.bind(variables).decode(tokens, cache)
         return model.bind(variables).unembed(hidden), cache
 
-    tokens, cache, parts = pack(IDS, 0, False), KVCache.empty(2, 30), []
-    for start, end in [(0, 9), *((n, n + 1) for n in range(9, 24))]:
-        part, cache = step(Tokens(tokens.ids[:, start:end], tokens.positions[:, start:end]), cache)
+    tokens = pack(IDS, 0, False)
+    first, cache = step(Tokens(tokens.ids[::-1, :9], tokens.positions[:, :9]), KVCache.empty(2, 30))
+    parts, cache = [np.asarray(first)[::-1]], jax.jit(KVCache.take)(cache, np.array([1, 0]))
+    for n in range(9, 24):
+        part, cache = step(Tokens(tokens.ids[:, n : n + 1], tokens.positions[:, n : n + 1]), cache)
         parts.append(part)
     assert_trees_close(np.concatenate(parts, 1), logits(config, tokens))
 

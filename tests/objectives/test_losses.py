@@ -22,7 +22,7 @@ from tests.helpers import assert_trees_close, mesh
 )
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_value_and_gradients_equal_optax(monkeypatch, vocab, options, biased, sizes, as_on_a_gpu):
-    monkeypatch.setattr(cross_entropy, "_reads_logits_once", lambda: as_on_a_gpu)
+    monkeypatch.setattr(cross_entropy, "_uses_online_softmax", lambda: as_on_a_gpu)
     generator = np.random.default_rng(0)
     layer = [generator.standard_normal(shape, np.float32) for shape in [(4, 13, 16), (vocab, 16), vocab]]
     layer = (*layer[:2], layer[2] if biased else None)

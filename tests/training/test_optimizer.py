@@ -7,12 +7,14 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 from llm.config.training import OptimizerConfig
 from llm.model import params, transformer
 from llm.model import params as model_params
 from llm.training import optimizer
-from tests.helpers import assert_trees_close, model_config, random_params
+from llm.types import ParamInfo
+from tests.helpers import assert_trees_close, mesh, model_config, random_params
 
 CONFIG = model_config("gpt", width=128, vocab_size=130, decoder={"layers": 2, "heads": 4, "mlp_width": 160})
 ADAM = {"beta1": 0.8, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.3}
@@ -109,3 +111,29 @@ def test_muon_equals_its_polynomial_on_the_singular_values_and_adamw_elsewhere()
                 )
             expected[name] = weight
     assert_trees_close(ours, expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["muon", "lamb", "adafactor"])
+def test_each_expert_is_a_matrix_of_its_own(kind):
+    """Two layers of four experts, sharded by expert and by row, against eight layers on one device."""
+    config, generator = OptimizerConfig(kind=kind, learning_rate=1), np.random.default_rng(0)
+    weight, grad = generator.standard_normal((2, 8, 128, 130), np.float32)
+    weight *= np.arange(1, 9, dtype=np.float32)[:, None, None]
+
+    def updated(batch_axes, shape, like=None):
+        infos = {"w": ParamInfo("matrix", inputs=1, batch_axes=batch_axes)}
+
+        def update(params, grads):
+            return optimizer.update(
+                config, infos, params, optimizer.init(config, infos, params), grads, 0.1, like
+            )
+
+        return np.reshape(
+            jax.jit(update)({"w": weight.reshape(shape)}, {"w": grad.reshape(shape)})[0]["w"], -1
+        )
+
+    expected, shape = updated(("layers",), weight.shape), (2, 4, 128, 130)
+    with jax.set_mesh(devices := mesh(fsdp=2, tensor=2)):
+        split = NamedSharding(devices, PartitionSpec(None, "tensor", "fsdp", None))
+        like = {"w": jax.ShapeDtypeStruct(shape, np.float32, sharding=split)}
+        assert_trees_close(updated(("layers", "experts"), shape, like), expected, 1e-5)
