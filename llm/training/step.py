@@ -176,7 +176,7 @@ def _mean_over_samples(values: jax.Array, real_B: jax.Array) -> Mean:
 
 def as_scalars(means: dict[str, Array]) -> dict[str, Array]:
     """For the log. A vector, such as the experts' mean loads over a batch, gives its two extremes."""
-    scalars = {}
+    scalars: dict[str, Array] = {}
     for name, value in means.items():
         if np.ndim(value):
             scalars |= {f"{name}/min": value.min(), f"{name}/max": value.max()}

@@ -115,7 +115,7 @@ class SeparableConv(nn.Module):
         if context.cache_len is None:
             copies = _neighbours(x_BTD, self.size, context.mask)
         else:
-            recent = self.get_variable(kv_cache.COLLECTION, "recent")
+            recent: jax.Array = self.get_variable(kv_cache.COLLECTION, "recent")
             copies = [*jnp.split(recent, self.size - 1, axis=1), x_BTD]
         if context.max_cache_len:
             self.put_variable(
