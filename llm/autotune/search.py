@@ -1,6 +1,6 @@
-"""The search space: the settings that `llm tune` may change, and the order in which it tries them.
+"""The search: the settings that `llm tune` may change, and coordinate descent over them from the baseline.
 
-The search: coordinate descent from the baseline, then interleaved rounds between it and the leaders.
+Interleaved rounds between the baseline and the leaders then tell a gain from noise.
 """
 
 import dataclasses
@@ -16,47 +16,45 @@ from llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
 MICROBATCH = "train.microbatch_size"
 REMAT = "execution.remat"
 ATTENTION = "execution.attention"
 LAYERS = "execution.layers"
 LOSS_CHUNK = "execution.loss_chunk"
 XLA = "execution.xla_options"
+KEYS = (MICROBATCH, REMAT, ATTENTION, LAYERS, LOSS_CHUNK, XLA)
+"""None of them changes a step's samples or the type of a number."""
 
 _REMATS = ["none", "dots", "full"]
 _RUNGS = 2  # sizes to try on either side of the baseline's
 _SMALLEST_CHUNK = 256
 
-Settings = dict[str, Any]
-
-Status = Literal["ok", "out_of_memory", "timed_out", "crashed", "refused", "disagrees"]
-
-MARGIN = 1.01  # a smaller gain is not worth leaving the defaults for
+MIN_GAIN = 1.01  # a smaller one is not worth leaving the defaults for
 LEADERS = 2
 # By the number of rounds: Student's t for 97.5%, one-sided, which leaves 5% to chance with two leaders.
-_T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}
+_T_QUANTILES = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78}
 _PLANNED_ROUNDS = 3
 _PATIENCE = 4  # a candidate may take so many times as long as the baseline, or a quarter of the search
-KEYS = (MICROBATCH, REMAT, ATTENTION, LAYERS, LOSS_CHUNK, XLA)
-"""None of them changes a step's samples or the type of a number."""
+
+Settings = dict[str, Any]
+TrialStatus = Literal["ok", "out_of_memory", "timed_out", "crashed", "refused", "disagrees"]
 
 
 class Survey(NamedTuple):
     """What a process on the devices has found out about a recipe."""
 
     devices: str
-    made_up: bool
-    """Whether the text is, for lack of corpora."""
+    synthetic: bool
+    """Whether the text is made up, for lack of corpora."""
     baseline: Settings
     """What `llm train` would use for each key that means something to this model."""
     microbatches: list[int]
     """All that divide the batch and that the mesh can split, smallest first."""
     kernels: list[str]
     xla_changes: list[list[str]]
-    row_tokens: float
-    """Those of a microbatch on one device, for each of its sequences."""
-    row_seconds: float
+    sample_tokens: float
+    """Tokens that each of a microbatch's sequences adds to one device."""
+    sample_seconds: float
     """A rough guess of what a sequence adds to a step."""
 
 
@@ -65,7 +63,8 @@ def ladders(survey: Survey, fixed: Collection[str] = ()) -> list[list[Settings]]
     base = survey.baseline
     smaller, larger = _around(survey.microbatches, base[MICROBATCH])
     less, more = _around(_REMATS, base[REMAT]) if REMAT in base else ([], [])
-    chunk, tokens = base[LOSS_CHUNK], survey.row_tokens * base[MICROBATCH]
+    chunk = base[LOSS_CHUNK]
+    tokens = survey.sample_tokens * base[MICROBATCH]
     steps = [4**n for n in range(1, _RUNGS + 1)]
     rungs: list[tuple[str, Sequence[Any]]] = [
         (REMAT, less),
@@ -86,11 +85,11 @@ def ladders(survey: Survey, fixed: Collection[str] = ()) -> list[list[Settings]]
 
 
 def smaller_microbatches(survey: Survey, fixed: Collection[str] = ()) -> list[int]:
-    """Than the baseline's, largest first."""
+    """The next smaller ones than the baseline's, largest first."""
     return [] if MICROBATCH in fixed else _around(survey.microbatches, survey.baseline[MICROBATCH])[0]
 
 
-def timed_rows(survey: Survey, batch_size: int, fixed: Collection[str] = (), seconds: float = 2) -> int:
+def timed_batch_size(survey: Survey, batch_size: int, fixed: Collection[str] = (), seconds: float = 2) -> int:
     """The batch that all candidates share: the recipe's, unless a step would take over about `seconds`.
 
     It is whole microbatches of every size that is tried, and more than one wherever the recipe's batch is.
@@ -98,11 +97,11 @@ def timed_rows(survey: Survey, batch_size: int, fixed: Collection[str] = (), sec
     sizes = [survey.baseline[MICROBATCH]]
     sizes += [rung[MICROBATCH] for ladder in ladders(survey, fixed) for rung in ladder if MICROBATCH in rung]
     unit = math.lcm(*sizes)
-    wanted = max(2 * max(sizes), seconds / survey.row_seconds)
+    wanted = max(2 * max(sizes), seconds / survey.sample_seconds)
     return min(batch_size, unit * math.ceil(wanted / unit))
 
 
-def changed(survey: Survey, settings: Settings, change: Settings) -> Settings:
+def _with_change(survey: Survey, settings: Settings, change: Settings) -> Settings:
     """XLA's options add to the recipe's own, and a later value of one replaces an earlier."""
     if XLA in change:
         texts = [*(survey.baseline | settings)[XLA], *change[XLA]]
@@ -116,12 +115,12 @@ def as_overrides(settings: Mapping[str, Any]) -> list[str]:
 
 def _around(values: list[Any], value: Any) -> tuple[list[Any], list[Any]]:
     """The nearest before it and after it, each nearest first."""
-    place = values.index(value)
-    return values[:place][::-1][:_RUNGS], values[place + 1 :][:_RUNGS]
+    index = values.index(value)
+    return values[:index][::-1][:_RUNGS], values[index + 1 :][:_RUNGS]
 
 
-class Failed(Exception):
-    def __init__(self, status: Status, reason: str) -> None:
+class TrialFailed(Exception):
+    def __init__(self, status: TrialStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
@@ -136,13 +135,13 @@ class Timing(NamedTuple):
 
 
 Measure = Callable[[Settings, float, bool], Timing]
-"""Takes the most seconds that it may take, and whether to find dropout's noise too. Raises `Failed`."""
+"""Takes the most seconds that it may take, and whether to find dropout's noise too. Raises `TrialFailed`."""
 
 
 @dataclasses.dataclass
 class Candidate:
     settings: Settings
-    status: Status = "ok"
+    status: TrialStatus = "ok"
     reason: str | None = None
     screened: float = 0.0
     """Tokens a second, when first timed."""
@@ -166,6 +165,8 @@ class Candidate:
 
 
 class Race:
+    """Times the baseline when it is made. `run` then does the search, within the `seconds` for both."""
+
     def __init__(
         self,
         survey: Survey,
@@ -174,20 +175,23 @@ class Race:
         seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._survey, self._fixed, self._measure, self._clock = survey, fixed, measure, clock
+        self._survey = survey
+        self._fixed = fixed
+        self._measure = measure
+        self._clock = clock
         self._deadline = clock() + seconds
         self.candidates: list[Candidate] = []
-        self.baseline, self._reference, self._cost = self._time_baseline()
-        self._warm_cost = max(0.0, self._cost - self._reference.compile_seconds)  # with the compile cache
+        self.baseline, self._reference, cost = self._time_baseline()
+        self._warm_cost = max(0.0, cost - self._reference.compile_seconds)  # with the compile cache
         self._leader = self.baseline
-        kept = min(self._left() / 2, _PLANNED_ROUNDS * (1 + LEADERS) * self._warm_cost)
-        self._search_ends = self._deadline - kept
-        self._patience = max(_PATIENCE * self._cost, (self._search_ends - clock()) / _PATIENCE)
+        for_rounds = min(self._left() / 2, _PLANNED_ROUNDS * (1 + LEADERS) * self._warm_cost)
+        self._search_ends = self._deadline - for_rounds
+        self._patience = max(_PATIENCE * cost, (self._search_ends - clock()) / _PATIENCE)
 
     def run(self) -> Candidate:
         """The winner, which is the baseline unless another is faster beyond the noise."""
         self._search()
-        timed = [each for each in self.candidates if each.screened > MARGIN * self.baseline.screened]
+        timed = [each for each in self.candidates if each.screened > MIN_GAIN * self.baseline.screened]
         leaders = sorted(timed, key=lambda each: -each.screened)[:LEADERS]
         if self._left() < _PLANNED_ROUNDS * (1 + len(leaders)) * self._warm_cost:
             leaders = leaders[:1]
@@ -210,11 +214,12 @@ class Race:
             tries.append(tries[-1] | {REMAT: "full"})
         tries += [tries[-1] | {MICROBATCH: n} for n in smaller_microbatches(self._survey, self._fixed)]
         for settings in tries:
-            started, candidate = self._clock(), Candidate(settings)
+            started = self._clock()
+            candidate = Candidate(settings)
             self.candidates.append(candidate)
             try:
                 timing = self._measure(settings, self._left(), True)
-            except Failed as failure:
+            except TrialFailed as failure:
                 _drop(candidate, failure)
                 if failure.status == "out_of_memory":
                     continue
@@ -222,7 +227,7 @@ class Race:
             if not all(math.isfinite(x) for values in timing.first.values() for x in values):
                 raise UserError("The recipe's first steps are not finite. `llm check` may say why.")
             candidate.screened = timing.tokens_per_second
-            _say(candidate, " (the baseline)")
+            _log_rate(candidate, " (the baseline)")
             return candidate, timing, self._clock() - started
         advice = {
             "timed_out": " Raise --seconds.",
@@ -248,7 +253,7 @@ class Race:
 
     def _climb(self, change: Settings) -> bool:
         """Whether the leader with this change is the new leader."""
-        settings = changed(self._survey, self._leader.settings, change)
+        settings = _with_change(self._survey, self._leader.settings, change)
         tries = [settings]
         if REMAT in change:  # keeping more activations of fewer sequences may fit, and be faster
             smaller = smaller_microbatches(self._survey, self._fixed)
@@ -257,42 +262,46 @@ class Race:
             candidate = self._screen(settings)
             if candidate.status != "out_of_memory":
                 break
-        if candidate.screened <= MARGIN * self._leader.screened:
+        if candidate.screened <= MIN_GAIN * self._leader.screened:
             return False
         self._leader = candidate
         return True
 
     def _screen(self, settings: Settings) -> Candidate:
+        """Times a candidate once, unless that has been done."""
         for known in self.candidates:
             if known.settings == settings:
                 return known
-        self.candidates.append(candidate := Candidate(settings))
+        candidate = Candidate(settings)
+        self.candidates.append(candidate)
         try:
             candidate.screened = self._rate(settings, min(self._patience, self._search_ends - self._clock()))
-        except Failed as failure:
+        except TrialFailed as failure:
             _drop(candidate, failure)
         else:
-            _say(candidate)
+            _log_rate(candidate)
         return candidate
 
     def _rate(self, settings: Settings, seconds: float) -> float:
         timing = self._measure(settings, seconds, False)
-        if problem := disagreement(timing, self._reference):
-            raise Failed("disagrees", problem)
+        problem = disagreement(timing, self._reference)
+        if problem:
+            raise TrialFailed("disagrees", problem)
         return timing.tokens_per_second
 
     def _retime(self, leaders: list[Candidate]) -> None:
-        """New processes, in an order that turns round, so that neither luck nor drift favours a side."""
-        for number in range(1, max(_T) + 1):
+        """Rounds in new processes, in alternating order, so that neither luck nor drift favours a side."""
+        for number in range(1, max(_T_QUANTILES) + 1):
             runners = [self.baseline, *(each for each in leaders if each.status == "ok")]
             if len(runners) == 1 or self._left() < len(runners) * self._warm_cost:
                 return
             log.info("Timing the baseline and the leaders again: round %d.", number)
-            started, rates = self._clock(), []
-            for each in runners[:: 1 if number % 2 else -1]:
+            started = self._clock()
+            rates = []
+            for each in runners if number % 2 else reversed(runners):
                 try:
                     rates.append((each, self._rate(each.settings, min(self._patience, self._left()))))
-                except Failed as failure:
+                except TrialFailed as failure:
                     if each is self.baseline or self._left() <= 0:
                         log.info("The round is left out: %s.", failure)
                         return
@@ -311,7 +320,7 @@ def beats(ours: list[float], theirs: list[float]) -> bool:
         return False
     gains = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
     error = statistics.stdev(gains) / math.sqrt(len(gains))
-    return statistics.mean(gains) > max(math.log(MARGIN), _T[len(gains)] * error)
+    return statistics.mean(gains) > max(math.log(MIN_GAIN), _T_QUANTILES[len(gains)] * error)
 
 
 def disagreement(timing: Timing, reference: Timing) -> str | None:
@@ -323,12 +332,13 @@ def disagreement(timing: Timing, reference: Timing) -> str | None:
     return None
 
 
-def _drop(candidate: Candidate, failure: Failed) -> None:
-    candidate.status, candidate.reason = failure.status, str(failure)
+def _drop(candidate: Candidate, failure: TrialFailed) -> None:
+    candidate.status = failure.status
+    candidate.reason = str(failure)
     level = logging.WARNING if failure.status == "disagrees" else logging.INFO
     log.log(level, "%s is left out: %s.", " ".join(as_overrides(candidate.settings)), failure)
 
 
-def _say(candidate: Candidate, remark: str = "") -> None:
+def _log_rate(candidate: Candidate, remark: str = "") -> None:
     overrides = " ".join(as_overrides(candidate.settings))
     log.info("%s: %s tokens/s%s.", overrides, f"{candidate.screened:,.0f}", remark)

@@ -1,11 +1,4 @@
-"""The sequences that candidates train on: the recipe's first ones, or made-up ones if it has no corpora.
-
-Finds what `llm train` would choose for a recipe on these devices, and what else could run.
-
-Times the real train step with one candidate's settings, from fresh weights.
-
-The process that holds the devices. It surveys a recipe or times one candidate, and then ends.
-"""
+"""The worker process, which holds the devices. It surveys a recipe or times one candidate, and then ends."""
 
 import contextlib
 import functools
@@ -47,13 +40,11 @@ from llm.errors import UserError
 from llm.model import execution
 from llm.objectives.collators.base import Collator
 from llm.training import build, xla_flags
-from llm.training.build import mesh_for
 from llm.training.inputs import make_collator, open_inputs, with_known_vocabulary
 from llm.training.layout import auto
-from llm.training.layout.auto import check_fits
 from llm.training.step import StepInput, TrainState
 from llm.training.trainer import Trainer
-from llm.training.xla_flags import Options, Value, format_options, set_by_user
+from llm.training.xla_flags import Options, Value
 
 DOCUMENT_TOKENS = 600  # on average, about as in web text; kernels that skip other documents depend on it
 
@@ -62,6 +53,7 @@ _UNKNOWN_PEAKS = {"cpu": 2e11, "gpu": 1e14, "tpu": 1e14}  # FLOP/s
 _CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
 
 CHECKED_STEPS = 3  # their results are compared, and they warm the devices up
+_MIN_STEPS = 100  # so that the checked steps are the start of a schedule, and not all of it
 # What rounding may change, relatively. With fp8, the scales depend on the microbatch.
 ROUNDING = {
     "float32": {"loss": 1e-4, "grad_norm": 2e-3},
@@ -72,36 +64,62 @@ _OTHER_SEEDS = 3
 _DEVIATIONS = 5  # of the difference that other dropout masks make
 _SPANS = 3
 SPAN_SECONDS = 0.4
-_LEAST_STEPS = 100  # so that the checked steps are the start of a schedule, and not all of it
 
 Results = dict[str, list[float]]
 
 
+def main(question: str, answer: str) -> None:
+    with contextlib.suppress(OSError):  # if the host's memory runs out, Linux is to kill this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    Path(answer).write_text(json.dumps(work(json.loads(Path(question).read_text()))))
+
+
+def work(job: dict[str, Any]) -> dict[str, Any]:
+    """The survey, or with `settings` their timing; or under `failure` a status and a reason."""
+    recipe = Recipe.model_validate(job["recipe"])
+    try:
+        runtime.configure()
+        if jax.process_count() > 1:
+            raise UserError("these devices span several hosts, and `llm tune` runs on one")
+        if "settings" not in job:
+            return survey(recipe)._asdict()
+        return measure(recipe, job["settings"], job["batch_size"], job["noise"])._asdict()
+    except UserError as error:
+        return {"failure": ["refused", str(error).rstrip(".")]}
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            return {"failure": ["out_of_memory", f"it ran out of memory ({cause or 'on the host'})"]}
+        return {"failure": ["crashed", f"it raised {type(error).__name__}: {cause}"]}
+
+
 class Samples(NamedTuple):
+    """What candidates train on: the recipe's first samples, or synthetic ones if it has no corpora."""
+
     recipe: Recipe
     """With its vocabulary."""
     collator: Collator
-    rows: Callable[[Sequence[int]], Rows]
-    made_up: bool
+    read: Callable[[Sequence[int]], Rows]
+    synthetic: bool
 
 
 def open_samples(recipe: Recipe) -> Samples:
     corpora = recipe.data.corpora.values()
     if corpora and all(corpus.path for corpus in corpora):
         inputs = open_inputs(recipe)
-        return Samples(inputs.recipe, inputs.collator, inputs.dataset.rows, made_up=False)
+        return Samples(inputs.recipe, inputs.collator, inputs.dataset.rows, synthetic=False)
     recipe = with_known_vocabulary(recipe)
     collator = make_collator(recipe, {})
     size = max(model_config(recipe).vocab_size or 0, collator.vocabulary.tokenizer.vocab_size)
-    return Samples(
-        with_vocabulary(recipe, size), collator, functools.partial(made_up, collator), made_up=True
-    )
+    read = functools.partial(_synthetic_samples, collator)
+    return Samples(with_vocabulary(recipe, size), collator, read, synthetic=True)
 
 
-def made_up(collator: Collator, positions: Sequence[int]) -> Rows:
+def _synthetic_samples(collator: Collator, positions: Sequence[int]) -> Rows:
     """Random bytes, in documents of geometrically distributed lengths. Pairs fill their sequence."""
     keys = np.array([key("made up", position) for position in positions], np.uint64)
-    rows, vocabulary = collator.example(len(positions))._replace(keys=keys), collator.vocabulary
+    rows = collator.example(len(positions))._replace(keys=keys)
+    vocabulary = collator.vocabulary
 
     def text(name: str, length: int) -> np.ndarray:
         ids_BT = vocabulary.random(rows.uniform(name, length))
@@ -114,13 +132,15 @@ def made_up(collator: Collator, positions: Sequence[int]) -> Rows:
 
 
 def survey(recipe: Recipe) -> Survey:
-    recipe, collator, rows, made_up = open_samples(recipe)
-    mesh = mesh_for(recipe)
+    """Finds what `llm train` would choose for a recipe on these devices, and what else could run."""
+    recipe, collator, read, synthetic = open_samples(recipe)
+    mesh = build.mesh_for(recipe)
     device = mesh.devices.flat[0]
     with jax.set_mesh(mesh):
-        trainer = auto.fit_trainer(recipe, mesh, lambda each: build.build_trainer(each, collator, rows, mesh))
-    check_fits(trainer)
-    options, batch = build.execution_of(trainer), recipe.train.batch_size
+        trainer = auto.fit_trainer(recipe, mesh, lambda each: build.build_trainer(each, collator, read, mesh))
+    auto.check_fits(trainer)
+
+    options = build.execution_of(trainer)
     baseline: Settings = {
         MICROBATCH: trainer.recipe.train.microbatch,
         LOSS_CHUNK: options.loss_chunk,
@@ -128,34 +148,26 @@ def survey(recipe: Recipe) -> Survey:
     }
     if recipe.model.stacks:
         baseline |= {REMAT: options.remat, LAYERS: options.layers}
+    sample = trainer.objective.batch(read([0]))
+    kernels = []
     if recipe.model.attends:
         baseline[ATTENTION] = options.attention
-    ways, peak = sharding.shard_count("batch", mesh), peak_flops(device.device_kind)
-    flops = trainer.objective.flops(trainer.objective.batch(rows([0])))
+        needs = build.attention_needs(recipe, sample, collator.lengths)
+        kernels = execution.worth_timing(recipe.execution, model_config(recipe), needs, device)
+
+    batch_size = recipe.train.batch_size
+    shards = sharding.shard_count("batch", mesh)
+    peak = peak_flops(device.device_kind) or _UNKNOWN_PEAKS[device.platform]
     return Survey(
         devices=describe_mesh(mesh),
-        made_up=made_up,
+        synthetic=synthetic,
         baseline=baseline,
-        microbatches=[size for size in range(ways, batch + 1, ways) if batch % size == 0],
-        kernels=kernels(recipe, collator, device) if recipe.model.attends else [],
+        microbatches=[size for size in range(shards, batch_size + 1, shards) if batch_size % size == 0],
+        kernels=kernels,
         xla_changes=_xla_changes(mesh, options),
-        row_tokens=recipe.data.longest / sharding.shard_count("tokens", mesh),
-        row_seconds=max(1, flops) / (_MFU * mesh.size * (peak or _UNKNOWN_PEAKS[device.platform])),
+        sample_tokens=recipe.data.longest / sharding.shard_count("tokens", mesh),
+        sample_seconds=max(1, trainer.objective.flops(sample)) / (_MFU * mesh.size * peak),
     )
-
-
-def kernels(recipe: Recipe, collator: Collator, device: Any) -> list[str]:
-    """Those that can take the recipe, best first."""
-    config, needs = (
-        model_config(recipe),
-        build.attention_needs(recipe, collator.batch(collator.example()), collator.lengths),
-    )
-    found = execution.candidates(recipe.execution.replace(attention="auto"), config, needs, device)
-    if needs.segments and "cudnn_packed" not in found:
-        with contextlib.suppress(UserError):
-            packed = recipe.execution.replace(attention="cudnn_packed")
-            found[1:1] = execution.candidates(packed, config, needs, device)
-    return found
 
 
 def xla_alternatives(platform: str, devices: int, current: Options) -> list[Options]:
@@ -183,30 +195,32 @@ def xla_alternatives(platform: str, devices: int, current: Options) -> list[Opti
 
 
 def _xla_changes(mesh: Mesh, options: Execution) -> list[list[str]]:
-    """Without those that the environment would override, or that the compiler does not know."""
+    """The alternatives that the compiler knows, and that the environment would not override."""
     alternatives = xla_alternatives(mesh.devices.flat[0].platform, mesh.size, xla_flags.wanted(mesh, options))
     return [
-        [f"{name}={format_options(value)}" for name, value in change.items()]
+        xla_flags.format_options(change)
         for change in alternatives
-        if not any(map(set_by_user, change)) and len(xla_flags.accepted(mesh, change)) == len(change)
+        if not any(map(xla_flags.set_by_user, change))
+        and len(xla_flags.accepted(mesh, change)) == len(change)
     ]
 
 
-def measure(recipe: Recipe, candidate: Settings, rows: int, noise: bool) -> Timing:
-    """On batches of `rows` sequences, made in advance. `noise` adds dropout's to the tolerances."""
+def measure(recipe: Recipe, candidate: Settings, batch_size: int, noise: bool) -> Timing:
+    """Times the real step from fresh weights, on ready batches. `noise` adds dropout's to the tolerances."""
     recipe, collator, read, _ = open_samples(loader.amend(recipe, as_overrides(candidate)))
-    mesh = mesh_for(recipe)
+    mesh = build.mesh_for(recipe)
     with jax.set_mesh(mesh):
-        trainer = build.build_trainer(shortened(recipe, rows), collator, read, mesh)
+        trainer = build.build_trainer(_with_batch_size(recipe, batch_size), collator, read, mesh)
         batches = [trainer.loader.load(step).inputs for step in range(1, CHECKED_STEPS + 1)]
-        lowered, started = trainer.lower(batches[0]), time.perf_counter()
+        lowered = trainer.lower(batches[0])
+        started = time.perf_counter()
         step = lowered.compile()
         compile_seconds = time.perf_counter() - started
 
         others = [_first_steps(trainer, step, batches, 1)[1]] if noise else []
         state, first = _first_steps(trainer, step, batches)
-        with keeping_freed(sharding.on_one_cpu()) as tidy:
-            seconds = _step_seconds(step, state, batches, tidy)
+        with keeping_freed(sharding.on_one_cpu()) as trim_heap:
+            seconds = _step_seconds(step, state, batches, trim_heap)
         del state  # two would not fit
         if others and others[0] != first:
             others += [_first_steps(trainer, step, batches, n)[1] for n in range(2, _OTHER_SEEDS + 1)]
@@ -214,19 +228,17 @@ def measure(recipe: Recipe, candidate: Settings, rows: int, noise: bool) -> Timi
     options = build.execution_of(trainer)
     rounding = ROUNDING["fp8" if options.fp8 else options.dtype]
     tolerances = {name: x + _DEVIATIONS * _spread(name, first, others) for name, x in rounding.items()}
-    padding = batch_schedule(recipe).padding(
-        recipe.train.microbatch
-    )  # of a ramp's batches to whole microbatches
-    return Timing(rows * recipe.data.seq_len / seconds / padding, first, tolerances, compile_seconds)
+    padding = batch_schedule(recipe).padding(recipe.train.microbatch)  # a ramp's, to whole microbatches
+    return Timing(batch_size * recipe.data.seq_len / seconds / padding, first, tolerances, compile_seconds)
 
 
-def shortened(recipe: Recipe, rows: int) -> Recipe:
+def _with_batch_size(recipe: Recipe, batch_size: int) -> Recipe:
     """With that batch from the first step on. One that has a ramp keeps its loop of variable length."""
     train = recipe.train
-    stages = ((rows, 1),) if train.batch_grows else None
-    steps = max(_LEAST_STEPS, batch_schedule(recipe).steps)
+    stages = ((batch_size, 1),) if train.batch_grows else None
+    steps = max(_MIN_STEPS, batch_schedule(recipe).steps)
     return recipe.replace(
-        train=train.replace(batch_size=rows, ramp=None, stages=stages, steps=steps, tokens=None)
+        train=train.replace(batch_size=batch_size, ramp=None, stages=stages, steps=steps, tokens=None)
     )
 
 
@@ -245,19 +257,21 @@ def _first_steps(
 
 
 def _step_seconds(
-    step: jax.stages.Compiled, state: TrainState, batches: Sequence[StepInput], tidy: Callable[[], None]
+    step: jax.stages.Compiled, state: TrainState, batches: Sequence[StepInput], trim_heap: Callable[[], None]
 ) -> float:
     """The median of several spans. As in training, a step is queued before the one before it is awaited."""
-    spans, inputs = [], itertools.cycle(batches)
+    spans = []
+    inputs = itertools.cycle(batches)
     state, results = step(state, next(inputs))  # untimed: a CPU's first takes its memory from the system
     for _ in range(_SPANS):
         jax.block_until_ready((state, results))
-        started, count = time.perf_counter(), 0
+        started = time.perf_counter()
+        count = 0
         while time.perf_counter() - started < SPAN_SECONDS or not count:
             before = results
             state, results = step(state, next(inputs))
             jax.block_until_ready(before)
-            tidy()
+            trim_heap()
             count += 1
         jax.block_until_ready((state, results))
         spans.append((time.perf_counter() - started) / count)
@@ -272,27 +286,3 @@ def _spread(name: str, first: Results, others: Sequence[Results]) -> float:
         if len(values) > 1 and all(map(math.isfinite, values)) and any(values):
             spreads.append(math.sqrt(2) * statistics.stdev(values) / abs(statistics.mean(values)))
     return max(spreads)
-
-
-def main(question: str, answer: str) -> None:
-    with contextlib.suppress(OSError):  # if the host's memory runs out, Linux is to kill this process first
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    Path(answer).write_text(json.dumps(work(json.loads(Path(question).read_text()))))
-
-
-def work(job: dict[str, Any]) -> dict[str, Any]:
-    recipe = Recipe.model_validate(job["recipe"])
-    try:
-        runtime.configure()
-        if jax.process_count() > 1:
-            raise UserError("these devices span several hosts, and `llm tune` runs on one")
-        if "rows" not in job:
-            return survey(recipe)._asdict()
-        return measure(recipe, job["settings"], job["rows"], job["noise"])._asdict()
-    except UserError as error:
-        return {"failure": ["refused", str(error).rstrip(".")]}
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            return {"failure": ["out_of_memory", f"it ran out of memory ({cause or 'on the host'})"]}
-        return {"failure": ["crashed", f"it raised {type(error).__name__}: {cause}"]}

@@ -1,1 +1,1 @@
-"""Tests that users run on their own set-up."""
+"""`llm check`: tests that users run on their own recipe, devices and storage before a long run."""

@@ -1,8 +1,7 @@
-"""The attention kernel against the float32 reference on the whole mesh, in each of the model's shapes.
+"""Checks of the model's arithmetic on the user's devices.
 
-One step's loss and gradients must not depend on how the work is split.
-
-Changes tokens that some outputs must not see, and measures how far those outputs move.
+The attention kernel must equal the reference; a step must not depend on the mesh or on gradient accumulation;
+and no output may depend on other documents or on later tokens.
 """
 
 import functools
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from llm.checks.setup import Outcome, SetUp, judged, placed, replicated, skipped
+from llm.checks.setup import Outcome, SetUp, judged, replicated, shard_batch, skipped
 from llm.config.recipe import Recipe
 from llm.config.training import OptimizerConfig
 from llm.data.packing import at, places
@@ -26,19 +25,22 @@ from llm.model import flops
 from llm.model.kernels import check
 from llm.types import Batch, Tokens
 
-# By whether products are coarse, and whether the model has a ReLU, whose gradient jumps at a rounding error.
+# By whether precision is low, and whether the model has a ReLU, whose gradient jumps at a rounding error.
 _LIMITS = {(False, False): 1e-4, (False, True): 1e-2, (True, False): 5e-2, (True, True): 2e-1}
 _FLOOR = 0.05  # of the whole gradient's norm: some weights' gradients are truly 0, and so all rounding
-_PARAMETERS = 250_000_000  # that one device should train in seconds
+_MAX_PARAMETERS = 250_000_000  # that one device should train in seconds
 _KEEPS_THE_GRADIENT = OptimizerConfig(learning_rate=1e-3, beta1=0, clip_norm=None)  # as Adam's first mean
 
 _CUTS = 8
-_ADVICE = "Do not train on this set-up. Check again with execution.attention=reference, and on one device."
+_LEAK_ADVICE = (
+    "Do not train on this set-up. Check again with execution.attention=reference, and on one device."
+)
 
-Trial = tuple[Batch, np.ndarray]  # a changed batch, and the outputs that must stay as they were
+Perturbation = tuple[Batch, np.ndarray]  # a changed batch, and the outputs that must stay as they were
 
 
 def check_attention(setup: SetUp) -> Outcome:
+    """The kernel against the float32 reference on the whole mesh, in each of the model's shapes."""
     options = setup.recipe.execution
     if not setup.recipe.model.attends:
         return skipped("the model has no attention")
@@ -46,9 +48,9 @@ def check_attention(setup: SetUp) -> Outcome:
         return skipped("execution.attention is the reference itself")
     with jax.set_mesh(setup.mesh):
         objective = setup.objective(setup.small)
-        batch = objective.batch(setup.inputs.collator.example(setup.rows))
+        batch = objective.batch(setup.inputs.collator.example(setup.min_microbatch))
         cases = check.cases_of(objective.loss, objective.shapes(None), batch, jax.random.key(0))
-        errors = [check.relative_error(options, case, setup.rows) for case in cases]
+        errors = [check.relative_error(options, case, setup.min_microbatch) for case in cases]
     worst = int(np.argmax(errors))
     other = "reference" if options.attention == "blocked" else "blocked"
     return judged(
@@ -60,57 +62,58 @@ def check_attention(setup: SetUp) -> Outcome:
     )
 
 
-class _Step(NamedTuple):
+class _StepResult(NamedTuple):
     loss: float
     gradients: dict[str, np.ndarray]
 
 
 def check_mesh(setup: SetUp) -> Outcome:
+    """A step's loss and gradients on the mesh, against one device's."""
     if setup.mesh.size == 1:
         return skipped("there is only one device")
     alone = make_mesh(dict.fromkeys(setup.mesh.shape, 1), jax.local_devices()[:1])
-    return _compared(
+    return _compare_steps(
         setup,
         f"{describe_mesh(setup.mesh)} against one device",
         alone,
-        math.gcd(setup.rows, 4),
+        math.gcd(setup.min_microbatch, 4),
         "Check again with one mesh axis at a time, and test the network between the devices.",
     )
 
 
 def check_accumulation(setup: SetUp) -> Outcome:
-    return _compared(
+    """A step's loss and gradients with gradient accumulation, against those without."""
+    return _compare_steps(
         setup,
         "two microbatches of unequal weight against one pass",
         setup.mesh,
-        2 * setup.rows,
+        2 * setup.min_microbatch,
         "Train with train.microbatch_size=null if that fits, or try another version of jax.",
     )
 
 
-def _compared(setup: SetUp, what: str, other_mesh: Mesh, other_microbatch: int, advice: str) -> Outcome:
+def _compare_steps(setup: SetUp, what: str, other_mesh: Mesh, other_microbatch: int, advice: str) -> Outcome:
     recipe, ours = _accumulated_on_the_mesh(setup)
     train = recipe.train.replace(microbatch_size=other_microbatch)
     theirs = _step(setup, recipe.replace(train=train), other_mesh)
 
     norms = {name: float(np.linalg.norm(gradient)) for name, gradient in theirs.gradients.items()}
     floor = _FLOOR * math.hypot(*norms.values())
-    errors = {"the loss": abs(ours.loss / theirs.loss - 1)} | {
-        name: float(np.linalg.norm(ours.gradients[name] - gradient) / max(norms[name], floor))
-        for name, gradient in theirs.gradients.items()
-    }
+    errors = {"the loss": abs(ours.loss / theirs.loss - 1)}
+    for name, gradient in theirs.gradients.items():
+        errors[name] = float(np.linalg.norm(ours.gradients[name] - gradient) / max(norms[name], floor))
     worst = list(errors)[np.argmax(list(errors.values()))]
     if recipe.model.width != setup.recipe.model.width:
         what += f", at width {recipe.model.width}"
-    kinked = any(s.activation == "relu" or s.block == "evolved" for s in recipe.model.stacks.values())
-    limit = _LIMITS[setup.coarse, kinked or recipe.model.output_activation == "relu"]
+    has_relu = any(s.activation == "relu" or s.block == "evolved" for s in recipe.model.stacks.values())
+    limit = _LIMITS[setup.low_precision, has_relu or recipe.model.output_activation == "relu"]
     return judged(
         f"{what}; worst relative error of loss and gradients ({worst})", errors[worst], limit, advice
     )
 
 
 @functools.lru_cache(1)
-def _accumulated_on_the_mesh(setup: SetUp) -> tuple[Recipe, _Step]:
+def _accumulated_on_the_mesh(setup: SetUp) -> tuple[Recipe, _StepResult]:
     """Without dropout, since another microbatch draws other masks."""
     recipe = _narrowed(setup, setup.small)
     train = recipe.train.replace(dropout=0, attention_dropout=0, activation_dropout=0)
@@ -120,14 +123,15 @@ def _accumulated_on_the_mesh(setup: SetUp) -> tuple[Recipe, _Step]:
 
 def _narrowed(setup: SetUp, recipe: Recipe) -> Recipe:
     """Halves the width and the MLP of a large model, while the mesh still splits them. The heads stay."""
-    model, parts = recipe.model, math.lcm(2, sharding.shard_count("table_width", setup.mesh))
+    model = recipe.model
+    parts = math.lcm(2, sharding.shard_count("table_width", setup.mesh))
     width = max(1, model.width // 2 // parts) * parts
     if (
         width >= model.width
         or model.embedding_width
         or not model.attends
         or any(stack.block == "evolved" for stack in model.stacks.values())
-        or flops.parameters(setup.objective(recipe).shapes(None)) <= _PARAMETERS
+        or flops.parameters(setup.objective(recipe).shapes(None)) <= _MAX_PARAMETERS
     ):
         return recipe
     tensor = sharding.shard_count("mlp", setup.mesh)
@@ -140,14 +144,15 @@ def _narrowed(setup: SetUp, recipe: Recipe) -> Recipe:
     return _narrowed(setup, recipe.replace(model=model.replace(width=width, **stacks)))
 
 
-def _step(setup: SetUp, recipe: Recipe, mesh: Mesh) -> _Step:
+def _step(setup: SetUp, recipe: Recipe, mesh: Mesh) -> _StepResult:
     with jax.set_mesh(mesh):
         trainer = setup.trainer(recipe, mesh)
-        state, inputs = trainer.init_state(), trainer.loader.load(1).inputs
-        if generator := state.params.get("generator"):
+        state = trainer.init_state()
+        inputs = trainer.loader.load(1).inputs
+        if "generator" in state.params:
             # With equal logits, no rounding error decides which token ELECTRA's generator samples.
-            generator["output"]["norm"]["scale"] *= 0
-        # Full rows all weigh the same, and then even a mean of means would be right.
+            state.params["generator"]["output"]["norm"]["scale"] *= 0
+        # Full sequences all weigh the same, and then even a mean of means would be right.
         batch = inputs.batch._replace(weights=jax.tree.map(_uneven, inputs.batch.weights))
         if batch.extras and "sentence" in batch.extras:
             # At fresh weights the two labels' gradients cancel, and would leave little but rounding.
@@ -158,7 +163,7 @@ def _step(setup: SetUp, recipe: Recipe, mesh: Mesh) -> _Step:
     named = {
         jax.tree_util.keystr(p, simple=True, separator="/"): x for p, x in jax.tree.leaves_with_path(whole)
     }
-    return _Step(float(results["loss"]), named)
+    return _StepResult(float(results["loss"]), named)
 
 
 def _uneven(weights: jax.Array) -> jax.Array:
@@ -169,27 +174,34 @@ def _uneven(weights: jax.Array) -> jax.Array:
 
 
 def check_documents(setup: SetUp) -> Outcome:
+    """Document masking: outputs must not move when the other documents of their sequence change."""
     if not (setup.recipe.data.mask_documents or setup.inputs.collator.paired):
-        return skipped("data.mask_documents is false, so the documents of a row see each other by design")
+        return skipped(
+            "data.mask_documents is false, so the documents of a sequence see each other by design"
+        )
     batch = _batch(setup)._replace(places=None)
 
-    def trial(bit: int, value: int) -> Trial:
+    def perturb(bit: int, value: int) -> Perturbation:
+        """The documents whose number has this value in this bit stay, and the others change."""
+
         def kept(tokens: Tokens) -> np.ndarray:
             assert tokens.segments is not None
             return (tokens.segments > 0) & ((tokens.segments >> bit) % 2 == value)
 
         source = batch.source and _changed(setup, batch.source, ~kept(batch.source))
-        tokens, kept_BT = _changed(setup, batch.tokens, ~kept(batch.tokens)), kept(batch.tokens)
+        kept_BT = kept(batch.tokens)
+        tokens = _changed(setup, batch.tokens, ~kept_BT)
         others_B1 = (~kept_BT & (batch.tokens.segments != 0)).any(1, keepdims=True)
         return batch._replace(tokens=tokens, source=source), kept_BT & others_B1
 
-    trials = [trial(bit, value) for bit in range(3) for value in range(2)]
-    if not any(guarded.any() for _, guarded in trials):
-        return skipped("none of the first rows holds two documents")
-    return _measured(setup, "other documents in their row", batch, trials)
+    perturbations = [perturb(bit, value) for bit in range(3) for value in range(2)]
+    if not any(guarded.any() for _, guarded in perturbations):
+        return skipped("none of the first samples holds two documents")
+    return _measure_leak(setup, "other documents in their sequence", batch, perturbations)
 
 
 def check_future(setup: SetUp) -> Outcome:
+    """Causal masking: outputs must not move when later tokens change."""
     objective = setup.recipe.objective
     if setup.recipe.model.decoder is None and objective.kind != "permutation":
         return skipped("a model without a decoder reads in both directions by design")
@@ -204,19 +216,20 @@ def check_future(setup: SetUp) -> Outcome:
     (weights_BP,) = batch.weights.values()
     generator = np.random.default_rng(0)
 
-    def trial() -> Trial:
-        """Everything after one prediction of each row changes."""
+    def perturb() -> Perturbation:
+        """Everything after one prediction of each sequence changes."""
         chosen_B1 = np.argmax(generator.random(sight_BP.shape) * weights_BP, axis=1)[:, None]
         cut_B1 = at(sight_BP, chosen_B1)
         changed = batch._replace(tokens=_changed(setup, tokens, order_BT > cut_B1))
         return changed, (sight_BP <= cut_B1) & (weights_BP > 0)
 
-    return _measured(setup, "later tokens", batch, [trial() for _ in range(_CUTS)])
+    return _measure_leak(setup, "later tokens", batch, [perturb() for _ in range(_CUTS)])
 
 
 def _batch(setup: SetUp) -> Batch:
-    """The run's first rows. Each of plain text gets two more document ends, as real ones may be rare."""
-    rows, collator = setup.inputs.dataset.rows(range(setup.small.train.batch_size)), setup.inputs.collator
+    """The run's first samples. Those of plain text get two more document ends, as real ones may be rare."""
+    rows = setup.inputs.dataset.rows(range(setup.small.train.batch_size))
+    collator = setup.inputs.collator
     ends_BN = np.isin(places(rows.ids), [collator.shape.text // 3, 2 * collator.shape.text // 3])
     ends_BN &= ~rows.paired[:, None] & (rows.ids != PADDING)
     return collator.batch(rows._replace(ids=np.where(ends_BN, collator.vocabulary.eos, rows.ids)))
@@ -227,20 +240,21 @@ def _changed(setup: SetUp, tokens: Tokens, where_BT: np.ndarray) -> Tokens:
     return tokens._replace(ids=np.where(where_BT, others_BT, tokens.ids))
 
 
-def _measured(setup: SetUp, what: str, batch: Batch, trials: Iterable[Trial]) -> Outcome:
-    mesh, objective = setup.mesh, setup.objective(setup.small)
+def _measure_leak(setup: SetUp, what: str, batch: Batch, perturbations: Iterable[Perturbation]) -> Outcome:
+    mesh = setup.mesh
+    objective = setup.objective(setup.small)
     with jax.set_mesh(mesh):
         params = setup.trainer(setup.small).init_state().params
         # One program and one dropout key for every batch, so that not even rounding differs.
         hidden = jax.jit(lambda params, batch: objective.hidden(params, batch, jax.random.key(0)))
         distance = jax.jit(lambda a, b: jnp.abs(a - b).astype(float).sum(-1), out_shardings=replicated(mesh))
-        before = hidden(params, placed(batch, mesh))
+        before = hidden(params, shard_batch(batch, mesh))
 
         def moved(batch: Batch) -> np.ndarray:
-            return np.asarray(distance(hidden(params, placed(batch, mesh)), before)) / before.shape[-1]
+            return np.asarray(distance(hidden(params, shard_batch(batch, mesh)), before)) / before.shape[-1]
 
         noise = moved(batch).max()  # 0, unless the device sums in no fixed order
-        moves = np.concatenate([moved(changed)[guarded] for changed, guarded in trials])
+        moves = np.concatenate([moved(changed)[guarded] for changed, guarded in perturbations])
     return judged(
-        f"largest move of {len(moves):,} outputs when {what} change", moves.max(), 4 * noise, _ADVICE
+        f"largest move of {len(moves):,} outputs when {what} change", moves.max(), 4 * noise, _LEAK_ADVICE
     )

@@ -1,11 +1,4 @@
-"""Whether the slowest host makes a step's batch in less time than the devices take to use it.
-
-The rows that the run draws, counted against the recipe's weights.
-
-Whether a run could live in `--out`. Nothing that is already there is opened for writing.
-
-A run that stops and resumes twice must log what an unbroken one does.
-"""
+"""Checks of what surrounds the step: the data loader, the mixture, the output folder, and resuming."""
 
 import collections
 import contextlib
@@ -28,12 +21,12 @@ from llm.checkpoint.files import saved_steps
 from llm.checks.setup import (
     Outcome,
     SetUp,
-    Unusable,
+    UnusableFolder,
     judged,
-    nearest,
+    nearest_existing,
+    on_all_hosts,
     scratch,
     skipped,
-    together,
 )
 from llm.config.recipe import Recipe
 from llm.config.training import CheckpointConfig, EvalConfig, LogConfig
@@ -48,28 +41,34 @@ from llm.training.run_dir import CHECKPOINTS
 from llm.training.spec import data_loader
 from llm.training.trainer import Trainer
 
-_STEPS, _SECONDS = 100, 20  # the loader is timed until it reaches either
-_REPEATS, _ENOUGH = 3, 2  # and a step likewise, in repeats and seconds
+# The data loader is timed until it reaches either limit, and a step likewise.
+_LOADER_STEPS = 100
+_LOADER_SECONDS = 20
+_STEP_REPEATS = 3
+_STEP_SECONDS = 2
 
-_ROWS = 20_000  # counted after each change of weights
-_STAGES = 64  # of more, so many are counted, evenly spaced
-_NAMED = 4
+_COUNTED_SAMPLES = 20_000  # after each change of weights
+_COUNTED_STAGES = 64  # evenly spaced, if there are more
+_NAMED_CORPORA = 4
 
-_STOPS = (2, 4)
+_STOPS = (2, 4)  # the steps after which the run resumes
 _COMPARED = ("step", "tokens", "learning_rate", "loss", "grad_norm")
 _GPU_LIMIT = 1e-2  # its kernels sum in no fixed order
 
 
 def check_loader(setup: SetUp) -> Outcome:
-    """A part of the step is faster than the whole. So it times ever more of it, until the loader wins."""
+    """The slowest host must load a step's batch in less time than the devices take to use it.
+
+    A part of the step is faster than the whole. So it times ever more of it, until the loader wins.
+    """
     with jax.set_mesh(setup.mesh):
-        loading = max(hosts.gather(_loading(setup)))
+        loading = max(hosts.gather(_loading_seconds(setup)))
         for part, seconds in _parts_of_a_step(setup):
             outcome = judged(
-                f"time to load {setup.recipe.train.batch_size} rows, against the time of {part}",
+                f"time to load {setup.recipe.train.batch_size} samples, against the time of {part}",
                 1000 * loading,
                 1000 * seconds,
-                "The devices will wait for rows. Move the corpora to faster storage or nearer the hosts, "
+                "The devices will wait for data. Move the corpora to faster storage or nearer the hosts, "
                 "give each host more cores, raise data.workers, or use more hosts.",
                 " ms",
             )
@@ -78,39 +77,42 @@ def check_loader(setup: SetUp) -> Outcome:
     return outcome
 
 
-def _trainer(setup: SetUp, recipe: Recipe) -> Trainer:
-    """At the full batch."""
+def _full_batch_trainer(setup: SetUp, recipe: Recipe) -> Trainer:
     return setup.trainer(recipe.replace(train=recipe.train.replace(ramp=None, stages=None)))
 
 
-def _loading(setup: SetUp) -> float:
-    """Seconds for each step's rows to be read, given their noise and put on the devices.
+def _loading_seconds(setup: SetUp) -> float:
+    """Seconds for each step's samples to be read, given their noise and put on the devices.
 
     It counts from when the data loader has all the workers that a run could get.
     """
-    trainer, workers = _trainer(setup, setup.shallow), data_loader(setup.inputs, at_once=True)
+    trainer = _full_batch_trainer(setup, setup.shallow)
+    workers = data_loader(setup.inputs, at_once=True)
     trainer.loader.workers = workers
     if setup.inputs.dataset.remote:
         trainer.loader.download = setup.inputs.dataset.prefetch
     with contextlib.closing(trainer.loader.prefetch(range(1, sys.maxsize))) as batches:
         next(batches)  # it opens the files, and fills the tokenizer's tables
-        deadline = time.perf_counter() + _SECONDS
+        deadline = time.perf_counter() + _LOADER_SECONDS
         while workers.starting and time.perf_counter() < deadline:
             next(batches)
-        started, steps = time.perf_counter(), 0
-        for fed in itertools.islice(batches, _STEPS):
-            jax.block_until_ready(fed.inputs)
+        started = time.perf_counter()
+        steps = 0
+        for batch in itertools.islice(batches, _LOADER_STEPS):
+            jax.block_until_ready(batch.inputs)
             steps += 1
-            if (seconds := time.perf_counter() - started) > _SECONDS:
+            seconds = time.perf_counter() - started
+            if seconds > _LOADER_SECONDS:
                 break
     return seconds / steps
 
 
 def _parts_of_a_step(setup: SetUp) -> Iterator[tuple[str, float]]:
-    train, whole = setup.recipe.train, setup.recipe.model
-    microbatches = train.batch_size // train.microbatch
+    """Ever larger ones, each with its name and its seconds."""
+    whole = setup.recipe.model
+    microbatches = setup.recipe.train.batch_size // setup.recipe.train.microbatch
     for model in dict.fromkeys([setup.shallow.model, whole]):
-        trainer = _trainer(setup, setup.recipe.replace(model=model))
+        trainer = _full_batch_trainer(setup, setup.recipe.replace(model=model))
         inputs = trainer.loader.load(1).inputs
         count = jax.jit(jax.numpy.int32, out_shardings=inputs.step.sharding)
         step = trainer.lower(inputs._replace(microbatches=count(1))).compile()
@@ -119,55 +121,68 @@ def _parts_of_a_step(setup: SetUp) -> Iterator[tuple[str, float]]:
         for used in sorted({1, microbatches}):
             part = inputs._replace(microbatches=count(used))
             times: list[float] = []
-            while len(times) <= _REPEATS and sum(times[1:]) < _ENOUGH:  # the first is not counted
+            while len(times) <= _STEP_REPEATS and sum(times[1:]) < _STEP_SECONDS:  # the first is not counted
                 started = time.perf_counter()
                 state, _ = jax.block_until_ready(step(state, part))
                 times.append(max(hosts.gather(time.perf_counter() - started)))
             name = "a step" if used == microbatches else f"one of a step's {microbatches} microbatches"
-            name += "" if model == whole else " on the shallow model"
+            if model != whole:
+                name += " on the shallow model"
             yield name, statistics.median(times[1:])
         del state  # before the whole model's is made
 
 
 def check_mixture(setup: SetUp) -> Outcome:
-    data, stream, batches = setup.recipe.data, setup.inputs.dataset, setup.inputs.data_schedule.batches
+    """The samples that the run draws, counted against the recipe's weights."""
+    data = setup.recipe.data
+    dataset = setup.inputs.dataset
+    batches = setup.inputs.data_schedule.batches
     if len(data.corpora) == 1:
         return skipped("there is only one corpus")
     total = batches.rows(batches.steps).stop
-    drawn = stream.mixture.drawn(total)
-    for name in stream.mixture.shares(total):
+    drawn = dataset.mixture.drawn(total)
+    for name in dataset.mixture.shares(total):
         if name not in drawn:
-            detail = f"'{name}' has a weight, and gives none of the run's {total:,} rows"
+            detail = f"'{name}' has a weight, and gives none of the run's {total:,} samples"
             return Outcome("failed", detail, f"Raise data.corpora.{name}.weight, or set it to 0.")
-    turn_at = {-(-turn // data.seq_len): turn for turn in data.turns}
-    edges = [*(row for row in turn_at if row < total), total]
-    stages = list(itertools.pairwise(edges))
-    gaps, counted = [], collections.Counter[str]()
-    for start, end in stages[:: math.ceil(len(stages) / _STAGES)]:
-        rows, wanted = range(start, end)[:_ROWS], weights(data, corpus_sizes(stream.corpora), turn_at[start])
-        counts = collections.Counter(stream.place(row).corpus for row in rows)
+
+    # The weights change at these token counts, which are keyed by the first sample after each.
+    changes = {-(-tokens // data.seq_len): tokens for tokens in data.turns}
+    stages = list(itertools.pairwise([*(start for start in changes if start < total), total]))
+    gaps = []
+    counted = collections.Counter[str]()
+    for start, end in stages[:: math.ceil(len(stages) / _COUNTED_STAGES)]:
+        positions = range(start, end)[:_COUNTED_SAMPLES]
+        counts = collections.Counter(dataset.place(position).corpus for position in positions)
         counted += counts
-        whole = sum(wanted.values())
-        gaps += [(abs(counts[name] - len(rows) * weight / whole), name) for name, weight in wanted.items()]
-    shares = [f"{name} {count / counted.total():.1%}" for name, count in counted.most_common(_NAMED)]
+        wanted = weights(data, corpus_sizes(dataset.corpora), changes[start])
+        total_weight = sum(wanted.values())
+        for name, weight in wanted.items():
+            gaps.append((abs(counts[name] - len(positions) * weight / total_weight), name))
+
+    shares = [f"{name} {count / counted.total():.1%}" for name, count in counted.most_common(_NAMED_CORPORA)]
+    if len(counted) > _NAMED_CORPORA:
+        shares.append("...")
     gap, name = max(gaps)
     return judged(
-        f"{counted.total():,} rows give {', '.join(shares)}{', ...' * (len(counted) > _NAMED)}; "
+        f"{counted.total():,} samples give {', '.join(shares)}; "
         f"largest distance from a weight's share ({name})",
         gap,
-        math.ceil(math.log2(len(data.corpora))),  # what `Mixture` promises of any stretch of rows
+        math.ceil(math.log2(len(data.corpora))),  # what `Mixture` promises of any range of samples
         "Do not train on this mixture. Compare `llm data show` with `llm data mixture`, and report it.",
-        " row(s)",
+        " sample(s)",
     )
 
 
 def check_folder(setup: SetUp) -> Outcome:
-    if (out := setup.out) is None:
+    """Whether a run could live in `--out`. Nothing that is already there is opened for writing."""
+    if setup.out is None:
         return skipped("no --out was given")
     try:
-        with scratch(nearest(path := run_folder(out))) as own:
-            together(lambda: _lock(own / "run") if hosts.is_process_0() else None)
-    except Unusable as error:
+        path = _run_folder(setup.out)
+        with scratch(nearest_existing(path)) as own:
+            on_all_hosts(lambda: _lock(own / "run") if hosts.is_process_0() else None)
+    except UnusableFolder as error:
         advice = "Give an --out that is new, empty or a run, and that every host can write to and read."
         return Outcome("failed", str(error), advice)
     done = f"{hosts.count()} host(s) wrote, read back and deleted a file"
@@ -177,20 +192,21 @@ def check_folder(setup: SetUp) -> Outcome:
     return judged(
         f"{done}; {count} checkpoint(s) against the free space",
         count * size / 1e9,
-        shutil.disk_usage(nearest(path)).free / 1e9,
+        shutil.disk_usage(nearest_existing(path)).free / 1e9,
         "Make room, lower checkpoint.keep, or choose another --out.",
         " GB",
     )
 
 
-def run_folder(out: str) -> Path:
-    """Raises `Unusable` where `llm train` would refuse it."""
+def _run_folder(out: str) -> Path:
+    """Raises `UnusableFolder` where `llm train` would refuse it."""
 
     def inspect() -> None:
-        if not storage.is_remote(path := run_dir.writable(out)) and nearest(path).is_file():
-            raise UserError(f"{nearest(path)} exists and is not a run folder")
+        path = run_dir.writable(out)
+        if not storage.is_remote(path) and nearest_existing(path).is_file():
+            raise UserError(f"{nearest_existing(path)} exists and is not a run folder")
 
-    together(inspect)
+    on_all_hosts(inspect)
     return storage.resolve(out)
 
 
@@ -202,7 +218,8 @@ def _lock(path: Path) -> None:
 
 def _checkpoints(setup: SetUp, path: Path) -> tuple[int, int]:
     """How many more than now the folder holds at its fullest, and the bytes of one."""
-    config, steps = setup.recipe.checkpoint, setup.inputs.data_schedule.batches.steps
+    config = setup.recipe.checkpoint
+    steps = setup.inputs.data_schedule.batches.steps
     recent = min(config.keep + 1, -(-steps // (config.every or steps)))  # one is written before one goes
     milestones = steps // config.keep_every if config.keep_every else 0
     count = max(1, recent + milestones - len(saved_steps(path / CHECKPOINTS)))
@@ -211,15 +228,16 @@ def _checkpoints(setup: SetUp, path: Path) -> tuple[int, int]:
 
 
 def check_resume(setup: SetUp) -> Outcome:
+    """A run that stops and resumes twice must log what an unbroken one does."""
     recipe = setup.small.replace(
         checkpoint=CheckpointConfig(every=0, keep=1), eval=EvalConfig(every=0), log=LogConfig(every=1)
     )
     try:
-        parent = nearest(run_folder(setup.out)) if setup.out else Path(tempfile.gettempdir())
+        parent = nearest_existing(_run_folder(setup.out)) if setup.out else Path(tempfile.gettempdir())
         with scratch(parent) as folder:
             unbroken = _logged(recipe, folder / "unbroken", ())
             broken = _logged(recipe, folder / "broken", _STOPS)
-    except Unusable as error:
+    except UnusableFolder as error:
         return skipped(f"it needs an --out that every host can use ({error})")
     difference = np.max(abs(broken / unbroken - 1)) if broken.shape == unbroken.shape else np.inf
     return judged(

@@ -1,9 +1,4 @@
-"""What a check found.
-
-A folder of the checks' own, on the storage that a run would use.
-
-The set-up under test, and the smaller model that stands in for the recipe's.
-"""
+"""What the checks share: the set-up under test, the outcome of a check, and a scratch folder."""
 
 import contextlib
 import dataclasses
@@ -22,6 +17,7 @@ from llm.config.model import StackConfig
 from llm.config.recipe import Recipe
 from llm.config.training import FaultConfig, MeshConfig, ScheduleConfig
 from llm.distributed import hosts, runtime, sharding
+from llm.distributed.chips import Devices
 from llm.errors import UserError
 from llm.objectives.base import Objective
 from llm.pretrained.template import open_run_inputs
@@ -32,7 +28,94 @@ from llm.training.layout.workload import Workload
 from llm.training.resume import check_hosts_agree
 from llm.training.trainer import Trainer
 
-_BYTES = 1 << 16
+_BYTES = 1 << 16  # that each host writes to a scratch folder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SetUp:
+    """The user's recipe, data and devices, and the smaller models that stand in for the recipe's."""
+
+    inputs: Inputs
+    mesh: Mesh
+    recipe: Recipe
+    """With every `auto` chosen, so that a smaller model runs as the whole one would. Without fp8, whose
+    scales depend on the whole microbatch."""
+    out: str | None
+
+    @classmethod
+    def open(cls, recipe: Recipe, out: str | None = None) -> "SetUp":
+        """Refuses what `llm train` would."""
+        inputs = open_run_inputs(recipe)
+        check_hosts_agree(inputs, None)
+        runtime.configure(on_all_hosts=True)
+        mesh = mesh_for(recipe)
+
+        def make_trainer(recipe: Recipe) -> Trainer:
+            return build_trainer(recipe, inputs.collator, inputs.dataset.rows, mesh)
+
+        def make_workload(recipe: Recipe, devices: Devices) -> Workload:
+            return Workload(recipe, devices, build_objective(recipe, inputs.collator))
+
+        with jax.set_mesh(mesh):
+            trainer = auto.fit_trainer(inputs.recipe, mesh, make_trainer, make_workload)
+        options = execution_of(trainer).replace(fp8=False)
+        chosen = inputs.recipe.replace(
+            train=trainer.recipe.train, mesh=MeshConfig(**mesh.shape), execution=options
+        )
+        return cls(inputs, mesh, chosen, out)
+
+    @property
+    def min_microbatch(self) -> int:
+        """The smallest microbatch that the mesh takes."""
+        return sharding.shard_count("batch", self.mesh)
+
+    @property
+    def low_precision(self) -> bool:
+        """Whether to allow for bfloat16's rounding. float32's limits are untried on accelerators."""
+        return self.recipe.execution.dtype == "bfloat16" or self.mesh.devices.flat[0].platform != "cpu"
+
+    @functools.cached_property
+    def shallow(self) -> Recipe:
+        """Layers repeat, so two of them, or one of each window, run all the code that more would."""
+
+        def cut(stack: StackConfig) -> StackConfig:
+            return stack.replace(layers=min(stack.layers, max(2, len(stack.windows))))
+
+        model = self.recipe.model
+        stacks = {name: cut(stack) for name, stack in model.stacks.items()}
+        return self.recipe.replace(model=model.replace(**stacks), init_from=None)
+
+    @functools.cached_property
+    def small(self) -> Recipe:
+        """The shallow model, in a run of six steps of two of the smallest microbatches."""
+        size = self.min_microbatch
+        batch = {"batch_size": 2 * size, "microbatch_size": size, "ramp": None, "stages": None}
+        return self.shallow.replace(
+            train=self.recipe.train.replace(steps=6, tokens=None, **batch),
+            schedule=ScheduleConfig(),  # in a warm-up, the weights would hardly move
+            faults=FaultConfig(stall_seconds=self.recipe.faults.stall_seconds),
+        )
+
+    def objective(self, recipe: Recipe) -> Objective:
+        return build_objective(recipe, self.inputs.collator, recipe.execution)
+
+    def trainer(self, recipe: Recipe, mesh: Mesh | None = None) -> Trainer:
+        return build_trainer(recipe, self.inputs.collator, self.inputs.dataset.rows, mesh or self.mesh)
+
+
+def shard_batch(tree: Any, mesh: Mesh) -> Any:
+    """Puts arrays that every host has whole on the mesh, sharded by their batch axis."""
+
+    def shard(x: Any) -> jax.Array:
+        split = sharding.named(mesh, ("batch", *[None] * (x.ndim - 1)), x.shape)
+        return jax.make_array_from_callback(x.shape, split, lambda part: x[part])
+
+    return jax.tree.map(shard, tree)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    """For a result that every host reads."""
+    return NamedSharding(mesh, PartitionSpec())
 
 
 class Outcome(NamedTuple):
@@ -61,22 +144,23 @@ def skipped(why: str) -> Outcome:
     return Outcome("skipped", why)
 
 
-class Unusable(UserError):
-    """Raised on all hosts at once."""
+class UnusableFolder(UserError):
+    """The storage cannot hold a run. It is raised on all hosts at once."""
 
 
-def together(action: Callable[[], object]) -> None:
+def on_all_hosts(action: Callable[[], object]) -> None:
     """Raises on every host if the storage fails on any."""
     problem = None
     try:
         action()
     except (UserError, OSError) as error:
         problem = f"{hosts.name()}: {error}" if hosts.count() > 1 else str(error)
-    if problem := next(filter(None, hosts.gather(problem)), None):
-        raise Unusable(problem)
+    problems = [each for each in hosts.gather(problem) if each]
+    if problems:
+        raise UnusableFolder(problems[0])
 
 
-def nearest(folder: Path) -> Path:
+def nearest_existing(folder: Path) -> Path:
     """On a disk, the folder or the first one above it that exists. A bucket needs no folders."""
     if storage.is_remote(folder):
         return folder
@@ -94,15 +178,15 @@ def scratch(parent: Path) -> Iterator[Path]:
         storage.write(folder / f"host-{hosts.index()}", _contents(hosts.index()))
 
     try:
-        together(write)
-        together(lambda: _read_back(folder, (hosts.index() + 1) % hosts.count()))
+        on_all_hosts(write)
+        on_all_hosts(lambda: _read_back(folder, (hosts.index() + 1) % hosts.count()))
         yield folder
     except BaseException:
         with contextlib.suppress(UserError, OSError):
             storage.remove_tree(folder)  # on any host, since each may have a folder of its own
         raise
     hosts.gather()
-    together(lambda: storage.remove_tree(folder) if hosts.is_process_0() else None)
+    on_all_hosts(lambda: storage.remove_tree(folder) if hosts.is_process_0() else None)
 
 
 def _contents(host: int) -> bytes:
@@ -117,85 +201,3 @@ def _read_back(folder: Path, host: int) -> None:
     )
     if storage.read(folder / name, 0, _BYTES) != _contents(host):
         raise UserError(f"what host {host} wrote in {folder.parent} reads back changed")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class SetUp:
-    inputs: Inputs
-    mesh: Mesh
-    recipe: Recipe
-    """With every `auto` chosen, so that a smaller model runs as the whole one would. Without fp8, whose
-    scales depend on the whole microbatch."""
-    out: str | None
-
-    @classmethod
-    def open(cls, recipe: Recipe, out: str | None = None) -> "SetUp":
-        """Refuses what `llm train` would."""
-        inputs = open_run_inputs(recipe)
-        check_hosts_agree(inputs, None)
-        runtime.configure(on_all_hosts=True)
-        mesh = mesh_for(recipe)
-        with jax.set_mesh(mesh):
-            trainer = auto.fit_trainer(
-                inputs.recipe,
-                mesh,
-                lambda settled: build_trainer(settled, inputs.collator, inputs.dataset.rows, mesh),
-                lambda open_, devices: Workload(open_, devices, build_objective(open_, inputs.collator)),
-            )
-        options = execution_of(trainer).replace(fp8=False)
-        chosen = inputs.recipe.replace(
-            train=trainer.recipe.train, mesh=MeshConfig(**mesh.shape), execution=options
-        )
-        return cls(inputs, mesh, chosen, out)
-
-    @property
-    def rows(self) -> int:
-        """The smallest microbatch that the mesh takes."""
-        return sharding.shard_count("batch", self.mesh)
-
-    @property
-    def coarse(self) -> bool:
-        """Whether to allow for bfloat16's rounding. float32's limits are untried on accelerators."""
-        return self.recipe.execution.dtype == "bfloat16" or self.mesh.devices.flat[0].platform != "cpu"
-
-    @functools.cached_property
-    def shallow(self) -> Recipe:
-        """Layers repeat, so two of them, or one of each window, run all the code that more would."""
-
-        def cut(stack: StackConfig) -> StackConfig:
-            return stack.replace(layers=min(stack.layers, max(2, len(stack.windows))))
-
-        model = self.recipe.model
-        stacks = {name: cut(stack) for name, stack in model.stacks.items()}
-        return self.recipe.replace(model=model.replace(**stacks), init_from=None)
-
-    @functools.cached_property
-    def small(self) -> Recipe:
-        """The shallow model, in a run of six steps of two of the smallest microbatches."""
-        batch = {"batch_size": 2 * self.rows, "microbatch_size": self.rows, "ramp": None, "stages": None}
-        return self.shallow.replace(
-            train=self.recipe.train.replace(steps=6, tokens=None, **batch),
-            schedule=ScheduleConfig(),  # in a warm-up, the weights would hardly move
-            faults=FaultConfig(stall_seconds=self.recipe.faults.stall_seconds),
-        )
-
-    def objective(self, recipe: Recipe) -> Objective:
-        return build_objective(recipe, self.inputs.collator, recipe.execution)
-
-    def trainer(self, recipe: Recipe, mesh: Mesh | None = None) -> Trainer:
-        return build_trainer(recipe, self.inputs.collator, self.inputs.dataset.rows, mesh or self.mesh)
-
-
-def placed(tree: Any, mesh: Mesh) -> Any:
-    """Arrays that every host has whole, split by their rows."""
-
-    def place(x: Any) -> jax.Array:
-        split = sharding.named(mesh, ("batch", *[None] * (x.ndim - 1)), x.shape)
-        return jax.make_array_from_callback(x.shape, split, lambda part: x[part])
-
-    return jax.tree.map(place, tree)
-
-
-def replicated(mesh: Mesh) -> NamedSharding:
-    """For a result that every host reads."""
-    return NamedSharding(mesh, PartitionSpec())

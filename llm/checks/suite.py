@@ -15,7 +15,6 @@ from llm.training.layout.auto import check_fits, quietly
 
 log = logging.getLogger(__name__)
 
-
 CHECKS: dict[str, Callable[[SetUp], Outcome]] = {
     "folder": check_folder,
     "mixture": check_mixture,
@@ -39,16 +38,20 @@ def run_checks(recipe: Recipe, out: str | None, only: Sequence[str] = ()) -> Ite
             )
     setup = SetUp.open(recipe, out)
     for name, stack in setup.shallow.model.stacks.items():
-        if stack.layers < (layers := recipe.model.stacks[name].layers):
+        layers = recipe.model.stacks[name].layers
+        if stack.layers < layers:
             log.info("The checks use a shallow model: %d of the %s's %d layers.", stack.layers, name, layers)
-    if set(only or CHECKS) - _WITHOUT_WEIGHTS:
+    names = [name for name in CHECKS if name in only or not only]
+    if set(names) - _WITHOUT_WEIGHTS:
         with quietly(), jax.set_mesh(setup.mesh):
             check_fits(setup.trainer(setup.small))
-    # A whole check is one activity, so a limit that suits one step would be too short.
-    stall = recipe.faults.stall_seconds
-    stall = 0 if hosts.count() == 1 or stall == 0 else max(watchdog.STALL_SECONDS, stall or 0)
-    for name in (name for name in CHECKS if name in (only or CHECKS)):
-        with watchdog.armed(stall), quietly():
+
+    if hosts.count() == 1 or recipe.faults.stall_seconds == 0:
+        stall_seconds = 0
+    else:  # a whole check is one activity, so a limit that suits one step would be too short
+        stall_seconds = max(watchdog.STALL_SECONDS, recipe.faults.stall_seconds or 0)
+    for name in names:
+        with watchdog.armed(stall_seconds), quietly():
             watchdog.heartbeat(f"running the {name} check")
             outcomes = [Outcome(*each) for each in hosts.gather(_attempt(CHECKS[name], setup))]
         yield name, next((each for each in outcomes if each.status == "failed"), outcomes[0])

@@ -9,14 +9,15 @@ from llm.config.recipe import Recipe
 from llm.errors import UserError
 
 _COLLATING_BYTES = 32  # for each token of a sequence; every objective takes more
-_MOST_PARAMETERS = 10**15
-_MOST_LAYERS = 10**5
-_MOST_TOKENS = 2**62  # positions in a run are 64-bit integers
+_MAX_PARAMETERS = 10**15
+_MAX_LAYERS = 10**5
+_MAX_TOKENS = 2**62  # positions in a run are 64-bit integers
 
 
 def machine_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or less where a cgroup limits this process, as containers and Slurm do."""
-    limits, groups = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], ["0::/"]
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = ["0::/"]
     with contextlib.suppress(OSError):
         groups = (root / "proc/self/cgroup").read_text().splitlines()
     for line in groups:
@@ -32,8 +33,9 @@ def machine_bytes(root: Path = Path("/")) -> int:
 
 
 def process_bytes(sharers: int = 1) -> int:
-    """For one of so many processes on this machine, within its `ulimit -v`."""
-    limit, share = resource.getrlimit(resource.RLIMIT_AS)[0], machine_bytes() // sharers
+    """The memory of one of `sharers` processes on this machine, within its `ulimit -v`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    share = machine_bytes() // sharers
     return share if limit == resource.RLIM_INFINITY else min(share, limit)
 
 
@@ -46,20 +48,24 @@ def check_sizes(recipe: Recipe) -> None:
     data, model, train = recipe.data, recipe.model, recipe.train
     key = "data.seq_len" if data.seq_len == data.longest else "data.target_len"
     length = 1 if recipe.finetune else data.longest  # its examples decide
-    if (needed := _COLLATING_BYTES * length) > (available := process_bytes()):
+    needed = _COLLATING_BYTES * length
+    available = process_bytes()
+    if needed > available:
         raise UserError(
             f"{key} is {length:,}: one such sequence takes over {gib(needed)} to collate, and this host has "
             f"{gib(available)}. Lower {key}."
         )
-    if (tokens := max(train.tokens or 0, (train.steps or 1) * train.batch_size * length)) > _MOST_TOKENS:
+    tokens = max(train.tokens or 0, (train.steps or 1) * train.batch_size * length)
+    if tokens > _MAX_TOKENS:
         raise UserError(
-            f"The run has {tokens:,} tokens, and the most is {_MOST_TOKENS:.1e}. "
+            f"The run has {tokens:,} tokens, and the most is {_MAX_TOKENS:.1e}. "
             "Lower train.steps, train.tokens or train.batch_size."
         )
     for name, stack in model.stacks.items():
-        if stack.layers > _MOST_LAYERS:
-            raise UserError(f"model.{name}.layers is {stack.layers:,}, and the most is {_MOST_LAYERS:,}.")
-    if (least := _largest_matrix(recipe)) > _MOST_PARAMETERS:
+        if stack.layers > _MAX_LAYERS:
+            raise UserError(f"model.{name}.layers is {stack.layers:,}, and the most is {_MAX_LAYERS:,}.")
+    least = _largest_matrix(recipe)
+    if least > _MAX_PARAMETERS:
         raise UserError(
             f"The model has over {least:,} parameters, or {gib(4 * least)} of weights, which fit nowhere. "
             "Lower its widths, heads or positions."
@@ -72,5 +78,6 @@ def _largest_matrix(recipe: Recipe) -> int:
     for stack in model.stacks.values():
         heads, _, head_width = model.heads(stack)
         rows += [model.width if stack.recurrent else model.mlp_width(stack), heads * head_width]
-        rows += [(model.max_positions or 0) * (stack.positions == "learned")]
+        if stack.positions == "learned":
+            rows.append(model.max_positions or 0)
     return max(max(rows) * model.width, model.table_width)

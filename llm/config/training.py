@@ -1,4 +1,4 @@
-"""The sections of a recipe that drive the loop."""
+"""The sections of a recipe that drive training: batches, optimizer, schedule, mesh, checkpoints and logs."""
 
 import itertools
 import math
@@ -38,17 +38,17 @@ class TrainConfig(Config):
     tokens: Count | None = None
     """Length of the run in place of `steps`, rounded up to a whole step."""
     batch_size: Count
-    """Rows in a step, over all devices."""
+    """The global batch size: sequences in a step, over all devices."""
     microbatch_size: Annotated[Count | Literal["auto"] | None, pydantic.WrapValidator(_one_error)] = None
     """Gradient accumulation: the most sequences in one forward and backward pass, over all devices. `auto`:
     chosen for the devices at hand. Unset: the whole batch, or `auto` with a ramp or stages."""
     ramp: RampConfig | None = None
     """Batch size warm-up: a batch that starts small. A step's last microbatch is padded if need be."""
     stages: tuple[tuple[Count, Count], ...] | None = None
-    """Smaller batches to begin with, in place of a ramp: `[[512, 50e9]]` takes 512 rows a step until 50B
+    """A batch size schedule, in place of a ramp: `[[512, 50e9]]` takes 512 sequences a step until 50B
     tokens."""
     dropout: BelowOne = 0.0
-    """Dropout on the embeddings and on each sublayer's output."""
+    """Residual dropout: on the embeddings and on each sublayer's output."""
     attention_dropout: BelowOne = 0.0
     """Dropout on attention's probabilities."""
     activation_dropout: BelowOne = 0.0
@@ -57,7 +57,7 @@ class TrainConfig(Config):
     """What draws dropout's masks. Threefry is slower, and no fused attention kernel can use it. Unset: that
     of the run that resumes, or `hash`."""
     seed: Annotated[int, pydantic.Field(ge=0, lt=1 << 32)] = 0
-    """Decides the initial weights, the order of rows, their noise and the dropout."""
+    """Decides the initial weights, the order of samples, their noise and the dropout."""
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -67,13 +67,13 @@ class TrainConfig(Config):
             raise ValueError(
                 f"microbatch_size ({self.microbatch}) must divide batch_size ({self.batch_size})"
             )
-        for (_, before), (rows, until) in itertools.pairwise([(0, 0), *(self.stages or ())]):
+        for (_, before), (size, until) in itertools.pairwise([(0, 0), *(self.stages or ())]):
             if until <= before:
                 raise ValueError("each of the stages must end after the one before it")
-            if rows > self.batch_size:
+            if size > self.batch_size:
                 raise ValueError(
-                    f"a stage of {rows} rows is over batch_size ({self.batch_size}); change those, or set "
-                    "stages to null"
+                    f"a stage of {size} sequences is over batch_size ({self.batch_size}); change those, "
+                    "or set stages to null"
                 )
         return self
 
@@ -87,7 +87,7 @@ class TrainConfig(Config):
         return self.ramp.granularity or math.gcd(self.ramp.start, self.batch_size, 16)
 
     def following(self, earlier: "TrainConfig") -> Self:
-        """With an earlier start's ramp granularity and dropout generator, where these are unset."""
+        """With an earlier launch's ramp granularity and dropout generator, where these are unset."""
         ramp = self.ramp
         if ramp and earlier.ramp:
             ramp = ramp.replace(granularity=ramp.granularity or earlier.ramp.granularity)
@@ -111,7 +111,7 @@ class TrainConfig(Config):
 
     @property
     def microbatch(self) -> int:
-        assert self.microbatch_size != "auto", "`settings.settled` chooses the microbatch"
+        assert self.microbatch_size != "auto", "`layout.auto` chooses the microbatch"
         return min(self.microbatch_size or self.batch_size, self.batch_size)
 
 
@@ -124,29 +124,30 @@ class OptimizerConfig(Config):
     }
 
     kind: Literal["adamw", "lamb", "adafactor", "muon"] = "adamw"
-    """Adam with decoupled weight decay; the same with each matrix's step scaled to the matrix's norm;
-    Adafactor, with steps relative to each weight's size and 1 - step^-0.8 in place of `beta2`; or Muon, with
-    orthogonal steps of about Adam's size for the blocks' matrices, and AdamW for the rest."""
+    """AdamW, with decoupled weight decay; LAMB, which scales each matrix's update to the matrix's norm;
+    Adafactor, with updates relative to each weight's size and 1 - step^-0.8 in place of `beta2`; or Muon,
+    with orthogonalised updates of about Adam's size for the blocks' matrices, and AdamW for the rest."""
     learning_rate: Positive
-    """The schedule's peak."""
+    """The peak learning rate."""
     beta1: BelowOne = 0.9
-    """Decay of the gradient's mean. At 0, Adafactor keeps none."""
+    """Decay of the first moment, the gradient's mean. At 0, Adafactor keeps none."""
     beta2: BelowOne = 0.95
-    """Decay of the gradient's square."""
+    """Decay of the second moment, the gradient's square."""
     epsilon: Positive = 1e-8
     """Added to the denominator."""
     bias_correction: bool = True
-    """Make up for the means starting at 0."""
+    """Adam's bias correction, which makes up for the moments starting at 0."""
     momentum: BelowOne = 0.95
-    """Muon's decay of the gradient's mean."""
+    """Muon's momentum: the decay of the gradient's mean."""
     factored: bool = True
-    """Keep the squares of a matrix, if both its sides are at least 128, as sums of rows and columns."""
+    """Factored second moments: sums of rows and columns, for a matrix whose sides are both at least 128."""
     weight_decay: Annotated[float, pydantic.Field(ge=0)] = 0.1
-    """Multiplied by the learning rate. Applies to matrices and embeddings, not to biases and gains."""
+    """Decoupled weight decay, multiplied by the learning rate. Applies to matrices and embeddings, not to
+    biases and norm scales."""
     weight_decay_power: Literal[1, 2] = 1
     """At 2, the decay is multiplied by the square of the learning rate."""
     clip_norm: Positive | None = 1.0
-    """Limit on the gradient's global norm; `null` for none."""
+    """Gradient clipping: the limit on the gradient's global norm; `null` for none."""
 
 
 class ScheduleConfig(Config):
@@ -154,8 +155,8 @@ class ScheduleConfig(Config):
     only = {"inverse_sqrt": ("hold_steps",)}  # noqa: RUF012
 
     kind: Literal["cosine", "linear", "wsd", "constant", "inverse_sqrt"] = "cosine"
-    """What follows the linear warm-up. `wsd` stays at the peak, and decays linearly at the end of the run.
-    `inverse_sqrt` falls with the root of the step, without end."""
+    """The learning rate schedule after the linear warm-up. `wsd` (warmup-stable-decay) stays at the peak, and
+    decays linearly at the end of the run. `inverse_sqrt` falls with the root of the step, without end."""
     warmup_tokens: CountOrZero | None = None
     """Length of the warm-up. Without this or one of the next two, there is none."""
     warmup_steps: CountOrZero | None = None
@@ -165,34 +166,39 @@ class ScheduleConfig(Config):
     hold_steps: CountOrZero = 0
     """`inverse_sqrt` stays at the peak until this step, if the warm-up ends before it."""
     decay_tokens: Count | None = None
-    """Length of the decay. Unset: the rest of the run, or its last fifth for `wsd`."""
+    """Length of the decay (cooldown). Unset: the rest of the run, or its last fifth for `wsd`."""
     decay_fraction: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
     """The same, as a share of the run."""
     final_fraction: Share = 0.1
-    """Where the decay ends and stays, as a share of the peak."""
+    """The minimum learning rate, where the decay ends and stays, as a share of the peak."""
 
 
 class MeshConfig(Config):
+    # The one list of the mesh's axes, from the one that communicates least to the one that communicates most.
+    # A new axis is a field here, and its rules in `sharding.AXES`, the traffic estimate and the search.
+
     data: Annotated[int | Literal["auto"], pydantic.WrapValidator(_one_error)] = "auto"
-    """Data parallelism: splits the rows and the optimizer state; each part has a copy of the weights. `auto`:
-    the number of TPU slices, times, if `fsdp` is -1, the least that lets the other axes divide the model's
-    width. One of the four sizes may be -1: the rest."""
+    """Data parallelism with ZeRO-1: splits the batch and the optimizer state; each replica computes with a
+    copy of the weights. `auto`: the number of TPU slices, times, if `fsdp` is -1, the least that lets the
+    other axes divide the model's width. One of the mesh's sizes may be -1: the rest."""
     fsdp: int = -1
-    """Splits the rows, the weights and the optimizer state."""
+    """Fully sharded data parallelism (FSDP, ZeRO-3): splits the batch, weights and optimizer state."""
     sequence: int = 1
-    """Splits each row along its length, for long contexts; and the weights and optimizer state, as `fsdp`."""
+    """Context parallelism (Ulysses): splits each sequence along its length, for long contexts; and the
+    weights and optimizer state, as `fsdp` does."""
     tensor: int = 1
-    """Splits heads, the MLP and the vocabulary."""
+    """Tensor parallelism, with Megatron's sequence parallelism: splits heads, the MLP and the vocabulary."""
 
     @pydantic.model_validator(mode="after")
     def _sizes(self) -> Self:
-        if [size for _, size in self if size != "auto" and size < 1] not in ([], [-1]):
+        not_positive = [size for _, size in self if size != "auto" and size < 1]
+        if not_positive not in ([], [-1]):
             sizes = ", ".join(f"{name}={size}" for name, size in self)
             raise ValueError(f"sizes must be positive, except for one -1, but are {sizes}")
         return self
 
     def sizes(self, devices: int, slices: int, width: int) -> dict[str, int]:
-        """With `auto` settled, and -1 too if the other sizes divide the devices."""
+        """Each axis's size, with `auto` resolved, and -1 too if the other sizes divide the devices."""
         sizes = dict(self) | {"data": slices if self.data == "auto" else self.data}
         rest, left = divmod(devices, math.prod(size for size in sizes.values() if size != -1))
         if left:
@@ -202,6 +208,9 @@ class MeshConfig(Config):
             fsdp = math.gcd(rest, width // math.gcd(width, self.sequence * self.tensor))
             sizes |= {"data": slices * rest // fsdp, "fsdp": fsdp}
         return sizes
+
+
+MESH_AXES = tuple(MeshConfig.model_fields)
 
 
 class CheckpointConfig(Config):
@@ -220,14 +229,14 @@ class FaultConfig(Config):
     loss or gradient is not finite. Without `rewinds`, a spike that leaves the loss below an untrained
     model's has ten times as long to pass."""
     rewinds: CountOrZero = 0
-    """How often in its life a diverged run may go back to a checkpoint and skip the rows since."""
+    """How often in its life a diverged run may roll back to a checkpoint and skip the samples since."""
     spike: Annotated[float, pydantic.Field(gt=1)] = 1.5
     """A loss spikes if it is over this many times its lowest running mean, and well beyond its noise."""
     rewind_steps: CountOrZero = 100
     """A rewind takes the checkpoint that is nearest to this many steps before the first bad one."""
     stall_seconds: CountOrZero | None = None
-    """End the job once reading, compiling, a step, a save or a restore has taken this long; 0 for never.
-    Unset: 1800 on several hosts, and never on one."""
+    """The watchdog's timeout: end the job once reading, compiling, a step, a save or a restore has taken this
+    long; 0 for never. Unset: 1800 on several hosts, and never on one."""
 
 
 class EvalTaskConfig(Config):
@@ -242,7 +251,7 @@ class EvalTaskConfig(Config):
     demos: Texts | None = None
     """Where demonstrations come from."""
     shots: CountOrZero | None = None
-    """Demonstrations in each prompt."""
+    """Few-shot demonstrations in each prompt."""
     limit: Count | None = None
     """Score only the first examples."""
     special_tokens: Literal["text", "parse"] | None = None

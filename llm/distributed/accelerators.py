@@ -20,19 +20,20 @@ from llm.errors import Fault, UserError, install_hint
 
 log = logging.getLogger(__name__)
 
-
-_SLURM_GPUS = ("SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
-_LEAST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+_MIN_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 
 _plugin_errors: list[str] = []
 _waived = False
 
 
 class Allocated(NamedTuple):
+    """The accelerators that the scheduler, or the machine, has given this process."""
+
     platform: str
     devices: int | None
-    """For this process, where it is known."""
+    """How many, where that is known."""
     evidence: str
+    """What shows it, for messages."""
 
 
 def waive() -> None:
@@ -64,9 +65,9 @@ def check(on_all_hosts: bool = False) -> None:
             f"{gpus.sharers} processes cannot have equal shares of this host's {gpus.visible()} GPUs. Start "
             "one process on each host, or a number that divides its GPUs."
         )
-    whole = bool(given and given.devices and len(devices) >= given.devices)
-    _check_equal(whole, on_all_hosts)
-    if given and given.devices and not whole:
+    has_all = bool(given and given.devices and len(devices) >= given.devices)
+    _check_equal(has_all, on_all_hosts)
+    if given and given.devices and not has_all:
         raise _too_few(given, len(devices))
 
 
@@ -83,7 +84,9 @@ def _platforms() -> list[str]:
 
 
 def _declared() -> Allocated | None:
-    if not (text := os.environ.get(ACCELERATORS)):
+    """What a launcher, or the user, says in LLM_ACCELERATORS."""
+    text = os.environ.get(ACCELERATORS)
+    if not text:
         return None
     if not re.fullmatch(r"gpu(:[1-9]\d*)?|tpu", text):
         raise UserError(f"{ACCELERATORS}={text} is not valid. Give gpu, tpu, or gpu:N for this process's N.")
@@ -92,6 +95,8 @@ def _declared() -> Allocated | None:
 
 
 def _inferred() -> Allocated | None:
+    """What JAX's settings, Slurm's variables or the machine itself suggest."""
+
     def gpu(variable: str) -> Allocated:
         return Allocated("gpu", _own_gpus(), f"{variable}={os.environ.get(variable, _platforms())}")
 
@@ -102,11 +107,13 @@ def _inferred() -> Allocated | None:
         return Allocated("tpu", None, "a TPU machine")
     if first:
         return None
-    for variable in _SLURM_GPUS:
-        # The first is a count, and the others list indices.
-        if (value := os.environ.get(variable)) and (variable, value) != (_SLURM_GPUS[0], "0"):
+    if os.environ.get("SLURM_GPUS_ON_NODE", "") not in ("", "0"):  # a count
+        return gpu("SLURM_GPUS_ON_NODE")
+    for variable in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS"):  # lists of indices
+        if os.environ.get(variable):
             return gpu(variable)
-    if (named := gpus.named()) is not None:
+    named = gpus.named()
+    if named is not None:
         return gpu("CUDA_VISIBLE_DEVICES") if named else None
     files = gpus.device_files()
     return Allocated("gpu", _own_gpus(), f"there is a {files[0]}") if files else None
@@ -118,23 +125,25 @@ def _own_gpus() -> int | None:
     return gpus.named() if chosen == "all" else len(chosen.split(","))
 
 
-def _check_equal(whole: bool, on_all_hosts: bool) -> None:
-    """`whole` says that this process is known to have all that it was given."""
+def _check_equal(has_all: bool, on_all_hosts: bool) -> None:
+    """Every host must have as many devices. `has_all`: this one is known to have all that it was given."""
     if hosts.count() == 1:
         return
     counts = collections.Counter(device.process_index for device in jax.devices())
     if len(set(counts.values())) == 1:
         return
-    fewest, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    fewest = min(counts, key=lambda host: counts[host])
+    most = max(counts, key=lambda host: counts[host])
     problem = f"Host {fewest} has {counts[fewest]} device(s), and host {most} has {counts[most]}."
-    if on_all_hosts and all(hosts.gather(whole)):
+    if on_all_hosts and all(hosts.gather(has_all)):
         raise UserError(f"{problem} Give every host the same number.")
     raise Fault(f"{problem} If they were given the same number, host {fewest} has lost a device.")
 
 
 def _too_few(given: Allocated, found: int) -> Exception:
     problem = f"This process was given {given.devices} GPUs ({given.evidence}), and JAX finds {found}."
-    if (own := _own_gpus()) is not None and own < (given.devices or 0):
+    own = _own_gpus()
+    if own is not None and own < (given.devices or 0):
         return UserError(f"{problem} CUDA_VISIBLE_DEVICES or JAX_LOCAL_DEVICE_IDS hides the rest.")
     if given.evidence.startswith("CUDA_VISIBLE_DEVICES") and len(gpus.device_files()) == found:
         return UserError(f"{problem} This machine has no more: correct CUDA_VISIBLE_DEVICES.")
@@ -144,27 +153,31 @@ def _too_few(given: Allocated, found: int) -> Exception:
 def _unusable(given: Allocated, error: str) -> Exception:
     name = "cuda" if given.platform == "gpu" else "tpu"
     reasons = [*_plugin_errors, xla_bridge._backend_errors.get(name), error]
-    # JAX's advice is to fall back to the CPU.
-    reason = " ".join(re.sub(r" \((set|you may) .*", "", next(filter(None, reasons), "")).split())
+    reason = next(filter(None, reasons), "")
+    reason = re.sub(r" \((set|you may) .*", "", reason)  # JAX's advice, which is to fall back to the CPU
+    reason = " ".join(reason.split())
     problem = f"This process was given {given.platform.upper()}s ({given.evidence}), and JAX cannot use them."
     if reason:
         problem += f" JAX says: {reason.rstrip('.?')}."
-    if fix := _gpu_fix(reason) if given.platform == "gpu" else _tpu_fix():
+    fix = _gpu_fix(reason) if given.platform == "gpu" else _tpu_fix()
+    if fix:
         return UserError(f"{problem}\n{fix}\nTo run on the CPU, set JAX_PLATFORMS=cpu.")
     return Fault(f"{problem} Check the node and what else runs on it, or run the job on another.")
 
 
 def _gpu_fix(reason: str) -> str | None:
     """What the user must change, or None if the node itself may have failed."""
-    if (needed := _plugin_cuda()) is None:
+    needed = _plugin_cuda()
+    if needed is None:
         return f"JAX's CUDA plugin is not installed. Run: {install_hint('cuda')}"
-    if (driver := gpus.driver_cuda()) is None:
+    driver = gpus.driver_cuda()
+    if driver is None:
         return (
             "The driver's libcuda.so.1 is not found. Install the driver, give the container the GPUs, or add "
             "the library's folder to LD_LIBRARY_PATH; on GKE it is /usr/local/nvidia/lib64."
         )
     if driver < needed:
-        least = f"version {_LEAST_DRIVER[needed]} or later" if needed in _LEAST_DRIVER else "a later one"
+        least = f"version {_MIN_DRIVER[needed]} or later" if needed in _MIN_DRIVER else "a later one"
         return f"The driver runs CUDA {driver}, and JAX's plugin needs CUDA {needed}: install {least}."
     if gpus.named() == 0:
         return "CUDA_VISIBLE_DEVICES hides every GPU."

@@ -1,35 +1,43 @@
-"""The NVIDIA GPUs of this machine, as seen without starting CUDA, and a process's share of them.
-
-How much of each GPU's memory JAX takes. It reads the setting once, when a device is first used.
-"""
+"""The NVIDIA GPUs of this machine, as seen without starting CUDA, and a process's share of them."""
 
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import socket
 import subprocess
 from pathlib import Path
 
+MEMORY_FRACTION = 0.9  # JAX's own is 0.75. The rest is for NCCL's buffers and the libraries' kernels
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _DEVICES = Path("/dev")
 
 sharers = 1
 """The processes of this job that see the same GPUs as this one, itself included."""
 
-FRACTION = 0.9  # JAX's own is 0.75. The rest is for NCCL's buffers and the libraries' kernels
-_SPELLINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+def set_default_fraction() -> None:
+    """Sets the share of each GPU's memory that JAX takes, which it reads when a device is first used."""
+    # JAX refuses to start with both variables.
+    if not any(os.environ.get(name) for name in _FRACTION_VARIABLES):
+        os.environ[_FRACTION_VARIABLES[0]] = str(MEMORY_FRACTION)
 
 
 def named() -> int | None:
     """How many GPUs CUDA_VISIBLE_DEVICES names, if it is set. CUDA stops reading at an invalid entry."""
-    if (text := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    text = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if text is None:
         return None
     entries = [entry.strip() for entry in text.split(",")]
-    valid = [entry.isdecimal() or entry.startswith(("GPU-", "MIG-")) for entry in entries]
-    return [*valid, False].index(False)
+    valid = itertools.takewhile(
+        lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")), entries
+    )
+    return len(list(valid))
 
 
 def visible() -> int:
+    """How many GPUs CUDA will show this process."""
     count = named()
     return len(_listed()) if count is None else count
 
@@ -78,10 +86,11 @@ def share(fingerprints: list[str | None], index: int) -> None:
     global sharers
     own = fingerprints[index]
     sharers = fingerprints.count(own) if own else 1
-    if sharers > 1 and (each := visible() // sharers):
+    if sharers > 1 and visible() >= sharers:
         import jax
 
         # Not CUDA_VISIBLE_DEVICES: NCCL needs to see a peer's GPU to reach it directly.
+        each = visible() // sharers
         first = each * fingerprints[:index].count(own)
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(first, first + each))))
 
@@ -94,9 +103,3 @@ def _listed() -> list[str]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     return [line for line in done.stdout.splitlines() if line.startswith("GPU ")]
-
-
-def set_default_fraction() -> None:
-    """Unless the user has set it: JAX refuses to start with both spellings."""
-    if not any(os.environ.get(name) for name in _SPELLINGS):
-        os.environ[_SPELLINGS[0]] = str(FRACTION)

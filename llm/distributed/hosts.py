@@ -1,6 +1,7 @@
-"""The processes of one job, and what they tell each other. A process on its own imports no JAX here.
+"""The processes of one job: their ranks, collectives on small JSON values, and the signals that stop them.
 
-Turns SIGTERM and Ctrl-C into a request that the loop can honour between steps.
+"Host" means a process here, though several may share a machine. The collectives go through the coordinator's
+key-value store, so they work before any device does. A process on its own imports no JAX here.
 """
 
 import contextlib
@@ -17,7 +18,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from llm.distributed import gpus, rendezvous
-from llm.distributed.gpus import set_default_fraction
 from llm.distributed.rendezvous import COORDINATOR
 from llm.errors import UserError
 
@@ -32,7 +32,7 @@ left_a_pod = False
 
 
 def _state() -> Any:
-    # JAX has no public name for its key-value store, which works before any device does.
+    # JAX has no public name for its key-value store.
     return getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
 
 
@@ -42,15 +42,17 @@ def store() -> Any:
 
 
 def count() -> int:
+    """The world size."""
     return _state().num_processes if store() else 1
 
 
 def index() -> int:
+    """This process's rank."""
     return _state().process_id if store() else 0
 
 
 def is_process_0() -> bool:
-    """The lead logs, and writes all of the run folder but the other hosts' parts of a checkpoint."""
+    """Process 0 logs, and writes all of the run folder but the other hosts' parts of a checkpoint."""
     return index() == 0
 
 
@@ -63,7 +65,7 @@ def start(interrupted: Callable[[], bool] = lambda: False) -> None:
 
     Exits with 75 if the other hosts do not come in time, or once `interrupted` is true while it waits.
     """
-    set_default_fraction()
+    gpus.set_default_fraction()
     if not os.environ.get(COORDINATOR) or store():
         return
     rendezvous.join(interrupted)
@@ -72,7 +74,7 @@ def start(interrupted: Callable[[], bool] = lambda: False) -> None:
 
 
 def leave() -> bool:
-    """For a command that one process does alone. True on that process. On a TPU pod, it keeps to the CPU."""
+    """For a command that process 0 runs alone. True there. On a TPU pod, it keeps to the CPU."""
     global left_a_pod
     if not os.environ.get(COORDINATOR):
         return True
@@ -106,21 +108,12 @@ def gather(value: Any = None, key: str | None = None) -> list[Any]:
     folder = f"llm/exchange/{key or next(_exchanges)}/"
     store().key_value_set(f"{folder}{index()}", json.dumps([index(), value]))
     store().wait_at_barrier(folder, _FOREVER_MS)
-    return [value for _, value in sorted(json.loads(text) for _, text in store().key_value_dir_get(folder))]
-
-
-def once_visible(look: Callable[[], T | None], problem: str) -> T:
-    """What `look` finds. Raises `problem` if another host's write never shows."""
-    deadline = time.monotonic() + VISIBLE_SECONDS * (count() > 1)
-    while not (found := look()):
-        if time.monotonic() >= deadline:
-            raise UserError(problem)
-        time.sleep(0.2)
-    return found
+    by_rank = sorted(json.loads(text) for _, text in store().key_value_dir_get(folder))
+    return [value for _, value in by_rank]
 
 
 def broadcast(value: Any) -> Any:
-    """The lead's JSON value, on every host."""
+    """Process 0's JSON value, on every host."""
     if count() == 1:
         return json.loads(json.dumps(value))
     key = f"llm/exchange/{next(_exchanges)}"
@@ -129,33 +122,47 @@ def broadcast(value: Any) -> Any:
     return json.loads(store().blocking_key_value_get(key, _FOREVER_MS))
 
 
-class _Received(list[int]):
-    def __call__(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in self:
-            raise KeyboardInterrupt
-        self.append(number)
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether a signal came. A second Ctrl-C stops at once, without saving.
-
-    Nested, it also reports a signal that came earlier.
-    """
-    outer: Any = signal.getsignal(signal.SIGTERM)
-    received = outer if isinstance(outer, _Received) else _Received()
-    # Python delivers signals to the main thread only.
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, received) for number in numbers}
-    try:
-        yield lambda: bool(received)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def once_visible(look: Callable[[], T | None], problem: str) -> T:
+    """Polls `look` until it finds another host's write. Raises `problem` if that never shows."""
+    deadline = time.monotonic() + (VISIBLE_SECONDS if count() > 1 else 0)
+    while not (found := look()):
+        if time.monotonic() >= deadline:
+            raise UserError(problem)
+        time.sleep(0.2)
+    return found
 
 
 def cores() -> int:
     """This process's share of its cores, which others of the job may have too. All hosts call it."""
     own = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    place = f"{socket.gethostname()} {own[0]} {len(own)}"
-    return max(1, len(own) // gather(place).count(place))
+    cpu_set = f"{socket.gethostname()} {own[0]} {len(own)}"
+    return max(1, len(own) // gather(cpu_set).count(cpu_set))
+
+
+class _SignalRecorder:
+    def __init__(self) -> None:
+        self.received: set[int] = set()
+
+    def __call__(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        self.received.add(number)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[Callable[[], bool]]:
+    """Turns SIGTERM and Ctrl-C into a request that a loop can honour between steps.
+
+    It yields a function that says whether a signal has come, also to an outer use of it. A second Ctrl-C
+    stops at once, without saving.
+    """
+    outer: Any = signal.getsignal(signal.SIGTERM)
+    recorder = outer if isinstance(outer, _SignalRecorder) else _SignalRecorder()
+    # Python delivers signals to the main thread only.
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, recorder) for number in numbers}
+    try:
+        yield lambda: bool(recorder.received)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

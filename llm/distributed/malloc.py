@@ -8,34 +8,37 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def release_freed() -> None:
-    """glibc would keep the hundreds of megabytes that a compiler or a save has just freed."""
+    """Gives freed memory back. glibc would keep the hundreds of megabytes of a compile or a save."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 @contextlib.contextmanager
 def keeping_freed(wanted: bool = True) -> Iterator[Callable[[], None]]:
-    """A CPU's step would otherwise ask the kernel for all its working memory anew, a page at a time.
+    """Makes glibc keep freed memory. A CPU's step would otherwise page-fault all its working memory anew.
 
     It serves only the main thread, as no other may keep a block of more than 64 MB. Call what it yields
     between steps: if small blocks have split the kept one, so that the heap grew, that releases the pieces.
     """
-    glibc, end = ctypes.CDLL(None), 0
+    glibc = ctypes.CDLL(None)
     if not (wanted and hasattr(glibc, "malloc_trim")):
         yield lambda: None
         return
 
-    def tidy() -> None:
-        nonlocal end
-        if (now := glibc.sbrk(ctypes.c_ssize_t(0))) > end:
-            end = now + (32 << 20)
+    heap_limit = 0
+
+    def trim_heap() -> None:
+        nonlocal heap_limit
+        heap_end = glibc.sbrk(ctypes.c_ssize_t(0))
+        if heap_end > heap_limit:
+            heap_limit = heap_end + (32 << 20)
             release_freed()
 
     glibc.sbrk.restype = ctypes.c_size_t
     glibc.mallopt(_MMAP_MAX, 0)
     glibc.mallopt(_TRIM_THRESHOLD, -1)
     try:
-        yield tidy
+        yield trim_heap
     finally:  # to where glibc takes them by itself
         glibc.mallopt(_MMAP_MAX, 1 << 16)
         glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)

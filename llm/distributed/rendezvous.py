@@ -1,12 +1,4 @@
-"""Delays abort(3), so that the watchdog can exit in its place, with a status and a message.
-
-JAX aborts the survivors of a dead host, and its callback for that case cannot be given from Python: jaxlib
-0.10 to 0.12 fail to convert the argument. A Python handler would not run either, as abort ends the process
-once the C handler returns. So the handler is libc's `sleep`, which takes the signal's number, 6, for its
-seconds. It needs neither the heap nor the GIL, and if nothing exits in that time the abort goes ahead.
-
-The rendezvous of a job's processes: `jax.distributed.initialize`, from the environment's variables.
-"""
+"""The rendezvous of a job's processes: `jax.distributed.initialize`, from the environment's variables."""
 
 import contextlib
 import ctypes
@@ -22,34 +14,19 @@ from typing import NamedTuple, NoReturn
 
 from llm.errors import Fault, UserError
 
-_armed = False
+COORDINATOR = "LLM_COORDINATOR"
+PROCESSES = "LLM_PROCESSES"
+PROCESS_ID = "LLM_PROCESS_ID"
+JOIN_SECONDS = "LLM_JOIN_SECONDS"
+HEARTBEAT_SECONDS = "LLM_HEARTBEAT_SECONDS"
 
-COORDINATOR, PROCESSES, PROCESS_ID = "LLM_COORDINATOR", "LLM_PROCESSES", "LLM_PROCESS_ID"
-JOIN_SECONDS, HEARTBEAT_SECONDS = "LLM_JOIN_SECONDS", "LLM_HEARTBEAT_SECONDS"
 _DEFAULT_JOIN = 1800  # one host may still be pulling its image
 # JAX beats twice in this time, so a pause of half of it can end a job. Over a network, it is JAX's default.
-_DEFAULT_HEARTBEAT, _HEARTBEAT_ON_LOOPBACK = 100, 20
+_DEFAULT_HEARTBEAT = 100
+_HEARTBEAT_ON_LOOPBACK = 20
 _GRPC_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 
-
-def delay_abort() -> None:
-    """Unless the program has a handler of its own."""
-    global _armed
-    libc = ctypes.CDLL(None)
-    if sys.platform == "linux" and hasattr(libc, "sysv_signal") and not _has_handler():
-        libc.sysv_signal(signal.SIGABRT, libc.sleep)  # System V resets a handler when it is entered
-        _armed = True
-
-
-def abort_is_pending() -> bool:
-    """Whether a thread is in a delayed abort."""
-    return _armed and not _has_handler()
-
-
-def _has_handler() -> bool:
-    action = (ctypes.c_void_p * 32)()  # room for struct sigaction, which begins with the handler
-    ctypes.CDLL(None).sigaction(signal.SIGABRT, None, action)
-    return action[0] is not None
+_abort_is_delayed = False
 
 
 class Member(NamedTuple):
@@ -63,18 +40,19 @@ class Member(NamedTuple):
 
 
 def member(with_coordinator: bool = True) -> Member:
-    """This process's place in its job. On TPUs, `auto` waits to find the coordinator, if that is wanted."""
+    """This process's job and rank. On TPUs, `auto` waits to find the coordinator, if that is wanted."""
     address = os.environ[COORDINATOR]
     if address == "auto":
         return _detected(with_coordinator)
-    processes, number = (os.environ.get(key, "") for key in (PROCESSES, PROCESS_ID))
+    processes = os.environ.get(PROCESSES, "")
+    rank = os.environ.get(PROCESS_ID, "")
     port = address.partition(":")[2].rpartition(":")[2]
-    if not all(map(str.isdecimal, (port, processes, number))) or int(number) >= int(processes):
+    if not all(map(str.isdecimal, (port, processes, rank))) or int(rank) >= int(processes):
         raise UserError(
-            f"{COORDINATOR}={address} {PROCESSES}={processes} {PROCESS_ID}={number} "
+            f"{COORDINATOR}={address} {PROCESSES}={processes} {PROCESS_ID}={rank} "
             "describes no process. They are HOST:PORT, the number of processes, and this one's number from 0."
         )
-    return Member(address, int(processes), int(number))
+    return Member(address, int(processes), int(rank))
 
 
 def _detected(with_coordinator: bool) -> Member:
@@ -101,7 +79,10 @@ def _detected(with_coordinator: bool) -> Member:
 
 
 def join(interrupted: Callable[[], bool]) -> None:
-    """JAX's wait cannot be cancelled, and ends in an abort. So a thread waits, and this one may exit."""
+    """Waits for all the job's processes.
+
+    JAX's wait cannot be cancelled, and ends in an abort. So another thread waits, and this one may exit.
+    """
     seconds = _seconds(JOIN_SECONDS, _DEFAULT_JOIN)
     if os.environ[COORDINATOR] != "auto" and member().processes == 1:
         return
@@ -114,7 +95,8 @@ def join(interrupted: Callable[[], bool]) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from `deferred_signals`
     jax.config.update("jax_check_proxy_envs", False)  # it warns of what `_bypass_proxy` prevents
     delay_abort()
-    deadline, attempt = time.monotonic() + seconds, _Attempt(seconds)
+    deadline = time.monotonic() + seconds
+    attempt = _Attempt(seconds)
     attempt.start()
     while attempt.is_alive():
         if interrupted():
@@ -133,6 +115,8 @@ def join(interrupted: Callable[[], bool]) -> None:
 
 
 class _Attempt(threading.Thread):
+    """Connects to the coordinator. `obstacle` says what it is waiting for."""
+
     def __init__(self, seconds: int) -> None:
         super().__init__(name="joining", daemon=True)
         self._seconds = seconds
@@ -141,7 +125,8 @@ class _Attempt(threading.Thread):
 
     def run(self) -> None:
         try:
-            if (own := member()).processes > 1:
+            own = member()
+            if own.processes > 1:
                 self._connect(own)
         except Exception as error:
             self.error = error
@@ -212,3 +197,30 @@ def _exit(message: str, status: int) -> NoReturn:
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)
     os._exit(status)
+
+
+def delay_abort() -> None:
+    """Delays abort(3), so that the watchdog can exit in its place, with a status and a message.
+
+    JAX aborts the survivors of a dead host, and its callback for that case cannot be given from Python:
+    jaxlib 0.10 to 0.12 fail to convert the argument. A Python handler would not run either, as abort ends the
+    process once the C handler returns. So the handler is libc's `sleep`, which takes the signal's number, 6,
+    for its seconds. It needs neither the heap nor the GIL, and if nothing exits in that time the abort goes
+    ahead. A handler of the program's own is left in place.
+    """
+    global _abort_is_delayed
+    libc = ctypes.CDLL(None)
+    if sys.platform == "linux" and hasattr(libc, "sysv_signal") and not _has_handler():
+        libc.sysv_signal(signal.SIGABRT, libc.sleep)  # System V resets a handler when it is entered
+        _abort_is_delayed = True
+
+
+def abort_is_pending() -> bool:
+    """Whether a thread is in a delayed abort."""
+    return _abort_is_delayed and not _has_handler()
+
+
+def _has_handler() -> bool:
+    action = (ctypes.c_void_p * 32)()  # room for struct sigaction, which begins with the handler
+    ctypes.CDLL(None).sigaction(signal.SIGABRT, None, action)
+    return action[0] is not None

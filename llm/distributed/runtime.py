@@ -1,6 +1,6 @@
-"""Process-wide settings for JAX: the devices, their memory and the compile cache. The user's choices win.
+"""JAX's runtime in a job: the devices, their memory, the compile cache, and stopping on all hosts at once.
 
-A signal reaches one host, and all must stop at the same step.
+The user's own settings of JAX win.
 """
 
 import logging
@@ -20,7 +20,6 @@ from llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
 _COMPILE_TOGETHER = ("gpu",)  # platforms whose hosts share out XLA's autotuning, and wait for each other's
 _cache_is_shared = False
 
@@ -31,9 +30,9 @@ def stay_on_cpu() -> None:
 
 
 def configure(on_all_hosts: bool = False) -> None:
-    """Call before the first use of a device. Only with `on_all_hosts` does it wait for the other hosts.
+    """Sets JAX up, and raises unless it has all the accelerators that the job was given.
 
-    Raises unless JAX has all the accelerators that the job was given.
+    Call it before the first use of a device. Only with `on_all_hosts` does it wait for the other hosts.
     """
     set_default_fraction()
     if hosts.count() == 1:  # one CPU device then computes on the calling thread, which can keep its memory
@@ -47,7 +46,7 @@ def configure(on_all_hosts: bool = False) -> None:
 
 
 def _keep_cache_only_if_shared(on_all_hosts: bool) -> None:
-    """Only host 0 writes the cache. If it alone found a program there, the rest would wait for it forever."""
+    """Only process 0 writes the cache. If it alone had a cache hit, the rest would wait for it forever."""
     global _cache_is_shared
     enabled = jax.config.values["jax_enable_compilation_cache"]
     folder = jax.config.values["jax_compilation_cache_dir"] if enabled else ""
@@ -65,7 +64,7 @@ def _keep_cache_only_if_shared(on_all_hosts: bool) -> None:
 
 
 def _all_see(folder: str) -> bool:
-    """Whether a file that host 0 writes to its cache appears in that of every host."""
+    """Whether a file that process 0 writes to its cache appears in that of every host."""
     name = hosts.broadcast(_leave_marker(folder) if hosts.is_process_0() else None)
     if name is None:
         return False
@@ -80,7 +79,7 @@ def _all_see(folder: str) -> bool:
 
 
 def _leave_marker(folder: str) -> str | None:
-    """Its name, or None if there is no cache to write to."""
+    """Writes an empty file. Returns its name, or None if there is no cache to write to."""
     if not folder:
         return None
     name = f"shared-{uuid.uuid4().hex}"
@@ -95,19 +94,23 @@ def _leave_marker(folder: str) -> str | None:
 
 
 class AnyHost:
-    """Each call says whether `condition` held on any host at the call before, so it waits for no device."""
+    """A logical-or all-reduce of a condition, such as a signal that reaches one host but must stop all.
+
+    Each call returns the result of the call before, so it waits for no device.
+    """
 
     def __init__(self, condition: Callable[[], bool], mesh: Mesh) -> None:
-        self._condition, self._size = condition, mesh.size
-        self._split = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._condition = condition
+        self._size = mesh.size
+        self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._any = jax.jit(jnp.any, out_shardings=NamedSharding(mesh, PartitionSpec()))
-        self._asked: jax.Array | None = None
+        self._pending: jax.Array | None = None
 
     def __call__(self) -> bool:
-        before = self._ask() if self._asked is None else self._asked
-        self._asked = self._ask()
-        return bool(before)
+        previous = self._vote() if self._pending is None else self._pending
+        self._pending = self._vote()
+        return bool(previous)
 
-    def _ask(self) -> jax.Array:
+    def _vote(self) -> jax.Array:
         vote = np.array([self._condition()])
-        return self._any(jax.make_array_from_callback((self._size,), self._split, lambda _: vote))
+        return self._any(jax.make_array_from_callback((self._size,), self._sharding, lambda _: vote))

@@ -1,25 +1,24 @@
-"""The device mesh, and the one table that says how each named axis of an array is split over it."""
+"""Sharding rules: the one table from an array's logical axes to the mesh axes that split them.
 
-import logging
+Unlike Flax's logical rules it is closed, so a mistyped axis raises.
+"""
+
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-log = logging.getLogger(__name__)
-
-
 AXES: dict[str, tuple[str, ...]] = {
     "replicas": ("data",),
     "batch": ("data", "fsdp"),
     "length": ("sequence",),
     "stream_length": ("sequence", "tensor"),  # of the residual stream, and so of the norms
-    "tokens": ("data", "fsdp", "sequence"),  # of partial sums over rows and their length
+    "tokens": ("data", "fsdp", "sequence"),  # of partial sums over the batch and the length
     "heads": ("tensor",),
-    "attending_heads": ("tensor", "sequence"),  # inside attention, where a device needs whole rows
+    "attending_heads": ("tensor", "sequence"),  # inside attention, where a device needs whole sequences
     "kv_heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),  # of logits
@@ -36,34 +35,33 @@ Axes = Sequence[str | None]
 
 
 def _sizes(mesh: Mesh | AbstractMesh | None = None) -> dict[str, int]:
-    """Of the mesh's axes, without those that `per_replica` or `per_device` has already split."""
+    """The mesh's axes, without the manual ones, which `per_replica` or `per_device` has already split."""
     mesh = mesh or jax.sharding.get_abstract_mesh()
     return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
 
 
 def is_split() -> bool:
-    """Whether the compiler has more than one device to share out the present computation over."""
+    """Whether the compiler partitions the present computation over more than one device."""
     return math.prod(_sizes().values()) > 1
 
 
-def shard_count(axis: str, mesh: Mesh | AbstractMesh | None = None) -> int:
-    """Into how many parts the mesh (by default the current one) splits a named axis."""
-    sizes = _sizes(mesh)
+def shard_count(axis: str, mesh: Mesh | AbstractMesh | Mapping[str, int] | None = None) -> int:
+    """Into how many shards a mesh, or one of these sizes, splits a logical axis. Default: the current one."""
+    sizes = mesh if isinstance(mesh, Mapping) else _sizes(mesh)
     return math.prod(sizes.get(name, 1) for name in AXES[axis])
 
 
 def sum_dtype(dtype: Any, mesh: Mesh | AbstractMesh | None = None) -> Any:
-    """The type in which devices sum the gradient of a weight that they compute with in `dtype`."""
-    shape = (mesh or jax.sharding.get_abstract_mesh()).shape
-    devices = math.prod(shape.get(name, 1) for name in AXES["tokens"])
+    """The type in which devices all-reduce the gradient of a weight that they compute with in `dtype`."""
+    devices = shard_count("tokens", (mesh or jax.sharding.get_abstract_mesh()).shape)  # manual axes too
     return jnp.dtype(jnp.float32 if devices > MOST_FOR_BFLOAT16_SUMS else dtype)
 
 
-def row_numbers(rows: int) -> jax.Array:
-    """Of the sequences in an array with so many, within the whole microbatch. Not for `per_device`."""
+def row_numbers(count: int) -> jax.Array:
+    """The indices, within the whole microbatch, of an array's `count` sequences. Not for `per_device`."""
     if "data" in jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.lax.axis_index("data") * rows + jnp.arange(rows)
-    return jnp.arange(rows)
+        return jax.lax.axis_index("data") * count + jnp.arange(count)
+    return jnp.arange(count)
 
 
 def on_cpu() -> bool:
@@ -77,7 +75,7 @@ def on_one_cpu() -> bool:
 
 
 def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
-    """How to split an array. It is replicated over a mesh axis that does not divide it."""
+    """The spec for logical axes. An array is replicated over a mesh axis that does not divide it."""
     sizes = _sizes(mesh)
     parts = []
     for axis, length in zip(axes, shape, strict=True):
@@ -92,7 +90,10 @@ def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = No
 
 def joined(*splits: Any) -> tuple[str, ...] | None:
     """The entry of a spec for one axis that is split over the mesh axes of several entries."""
-    return sum(((split,) if isinstance(split, str) else split or () for split in splits), ()) or None
+    names: list[str] = []
+    for split in splits:
+        names += [split] if isinstance(split, str) else split or []
+    return tuple(names) or None
 
 
 def named(mesh: Mesh, axes: Axes, shape: Sequence[int]) -> NamedSharding:
@@ -100,7 +101,7 @@ def named(mesh: Mesh, axes: Axes, shape: Sequence[int]) -> NamedSharding:
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    """Fixes the split of an intermediate array on the current mesh. The compiler pads an odd length."""
+    """A sharding constraint by logical axes, on the current mesh. The compiler pads an uneven length."""
     parts = shard_count("length")
     shape = [parts if axis == "length" and n > parts else n for axis, n in zip(axes, x.shape, strict=True)]
     return split_as(x, spec(axes, shape))
@@ -111,7 +112,7 @@ def split_as(x: jax.Array, split: PartitionSpec) -> jax.Array:
 
 
 def along_length(x: jax.Array, *axes: str | None) -> jax.Array:
-    """`constrain`, on a mesh that splits the length. On any other, the compiler needs no hint here."""
+    """`constrain`, under context parallelism. Without it, the compiler needs no hint here."""
     return constrain(x, *axes) if shard_count("length") > 1 else x
 
 
@@ -125,14 +126,14 @@ def shard_residual(x_BTD: jax.Array) -> jax.Array:
 
 
 def gather_residual(x_BTD: jax.Array) -> jax.Array:
-    """Gathers over `tensor` what was computed on the residual stream's parts, for the matmuls."""
+    """All-gathers over `tensor` what was computed on the residual stream's shards, for the matmuls."""
     if shard_count("stream_length") == shard_count("length"):
         return x_BTD
     return constrain(shard_residual(x_BTD), "batch", "length", None)
 
 
 def scatter_residual(y_BTD: jax.Array) -> jax.Array:
-    """The transpose of `gather_residual`: scatters a matmul's sum over `tensor`, and gathers its gradient."""
+    """The transpose of `gather_residual`: reduce-scatters a matmul's output over `tensor`."""
     if shard_count("stream_length") == shard_count("length"):
         return y_BTD
     # Without the first step the compiler would gather the matmul's input over `sequence`.
@@ -142,11 +143,13 @@ def scatter_residual(y_BTD: jax.Array) -> jax.Array:
 def padded(x: jax.Array, axis: int, parts: int) -> jax.Array:
     """With zeros at the end of an axis, so that it splits evenly."""
     extra = -x.shape[axis] % parts
-    return jnp.pad(x, [(0, extra * (n == axis)) for n in range(x.ndim)]) if extra else x
+    if not extra:
+        return x
+    return jnp.pad(x, [(0, extra if n == axis else 0) for n in range(x.ndim)])
 
 
 def per_device(function: Any, in_specs: Any, out_specs: Any) -> Any:
-    """Runs a kernel on each device's own part of its arguments."""
+    """`shard_map` over the whole mesh: runs a kernel on each device's own shards of its arguments."""
     if not is_split():
         return function
     return jax.shard_map(
@@ -155,7 +158,7 @@ def per_device(function: Any, in_specs: Any, out_specs: Any) -> Any:
 
 
 def per_replica(function: Any, in_specs: Any) -> Any:
-    """Runs a function as if the mesh had no `data` axis. Each result gains a first axis, the replicas."""
+    """`shard_map` over `data`: runs a function in each replica, and stacks their results."""
     names = {"data"} if math.prod(_sizes().values()) > shard_count("replicas") else set(_sizes())
 
     def stacked(*arguments: Any) -> Any:
@@ -167,5 +170,5 @@ def per_replica(function: Any, in_specs: Any) -> Any:
 
 
 def microbatch_shardings(mesh: Mesh, batch: Any) -> Any:
-    """For a tree of arrays shaped (microbatches, rows, ...)."""
+    """For a tree of arrays shaped (microbatches, sequences, ...)."""
     return jax.tree.map(lambda x: named(mesh, (None, "batch", *[None] * (x.ndim - 2)), x.shape), batch)

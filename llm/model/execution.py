@@ -1,4 +1,4 @@
-"""Turns each `auto` of an `Execution` into the tuned choice for a device."""
+"""Resolves each `auto` of an `Execution` for a device: dtype, scanning, loss chunk and attention kernel."""
 
 import logging
 from collections.abc import Callable
@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 from llm.config.model import Execution, ModelConfig
 from llm.errors import UserError, install_hint
 from llm.model.dropout import Rate
-from llm.model.kernels import check, flash
-from llm.model.kernels.check import Case, CompilerOptions, first_sound
+from llm.model.kernels import check
 from llm.types import Batch
 
 log = logging.getLogger(__name__)
 
-
 FUSED = {"gpu": ("cudnn", "triton"), "tpu": ("splash",), "cpu": ()}
 """Each platform's fused attention kernels, best first."""
-_MAX_UNROLLED = 32
+_MAX_UNROLLED = 32  # layers
 _CHUNK_LOGITS = {"cpu": 1 << 22, "gpu": 1 << 29, "tpu": 1 << 27}
 
 
@@ -41,7 +39,7 @@ class Needs(NamedTuple):
 
 
 def resolve(execution: Execution, model: ModelConfig, needs: Needs, device: Any) -> Execution:
-    """With the best kernel, unchecked. Raises if the recipe insists on one that cannot run."""
+    """The options with the best kernel, unchecked. Raises if the recipe insists on one that cannot run."""
     platform = device.platform
     choices: dict[str, Any] = dict(execution) | {"dtype": _dtype(execution, device)}
     if execution.layers == "auto":
@@ -52,11 +50,11 @@ def resolve(execution: Execution, model: ModelConfig, needs: Needs, device: Any)
         tokens = max(512, _CHUNK_LOGITS[platform] // model.vocab_size)
         choices["loss_chunk"] = 1 << (tokens.bit_length() - 1)
 
-    if execution.fp8 and _generation(device) < 8.9:
-        log.warning("This device has no 8-bit products, so execution.fp8 only imitates them, and is slower.")
+    if execution.fp8 and _capability(device) < 8.9:
+        log.warning("This device has no 8-bit matmuls, so execution.fp8 only imitates them, and is slower.")
 
     kernel = candidates(execution, model, needs, device)[0]
-    is_slow = kernel == "blocked" or (kernel == "cudnn" and dense_for_cudnn(model, needs))
+    is_slow = kernel == "blocked" or (kernel == "cudnn" and _dense_for_cudnn(model, needs))
     if is_slow and model.attends and FUSED[platform] and execution.attention == "auto":
         fused = FUSED[platform][-1]
         obstacle = _obstacle(fused, device, choices["dtype"], model, needs)
@@ -65,87 +63,115 @@ def resolve(execution: Execution, model: ModelConfig, needs: Needs, device: Any)
 
 
 def candidates(execution: Execution, model: ModelConfig, needs: Needs, device: Any) -> list[str]:
-    """The attention kernels that can run, best first; or the one that the recipe names."""
+    """The attention kernels that `auto` may take, best first; or the one that the recipe names."""
     dtype = _dtype(execution, device)
     if execution.attention != "auto":
-        if model.attends and (obstacle := _obstacle(execution.attention, device, dtype, model, needs)):
+        obstacle = _obstacle(execution.attention, device, dtype, model, needs) if model.attends else None
+        if obstacle:
             raise UserError(
                 f"The {execution.attention} attention kernel needs {obstacle}. Use execution.attention=auto."
             )
         return [execution.attention]
     fused = [name for name in FUSED[device.platform] if not _obstacle(name, device, dtype, model, needs)]
-    if dense_for_cudnn(model, needs):
+    if _dense_for_cudnn(model, needs):
         fused.sort(key=lambda name: name == "cudnn")
     return [*fused, "blocked"]
 
 
-def dense_for_cudnn(model: ModelConfig, needs: Needs) -> bool:
-    """Whether cuDNN would need a number for each query and key of each sequence, as a mask or a bias."""
-    relative = any(stack.positions == "relative" or stack.relative_types for stack in model.stacks.values())
-    return needs.segments or needs.ranks or relative
+def worth_timing(execution: Execution, model: ModelConfig, needs: Needs, device: Any) -> list[str]:
+    """The `candidates` of `auto`, whatever the recipe names; and `cudnn_packed`, which `auto` never takes."""
+    kernels = candidates(execution.replace(attention="auto"), model, needs, device)
+    if needs.segments and not _obstacle("cudnn_packed", device, _dtype(execution, device), model, needs):
+        kernels.insert(1, "cudnn_packed")
+    return kernels
 
 
 def checked(
     resolved: Execution,
     kernels: list[str],
     device: Any,
-    find_cases: Callable[[], list[Case]],
+    find_cases: Callable[[], list[check.Case]],
     gradients: bool = True,
-    compiler_options: CompilerOptions | None = None,
+    compiler_options: check.CompilerOptions | None = None,
 ) -> Execution:
     """With the first of the kernels that passes the start-up check, where there is one. All hosts call it."""
     if kernels == ["reference"] or not check.applies(device):
         return resolved
     choices = [resolved.replace(attention=kernel) for kernel in kernels]
-    return first_sound(choices, find_cases, gradients, compiler_options)
+    return check.first_passing(choices, find_cases, gradients, compiler_options)
 
 
 def _dtype(execution: Execution, device: Any) -> str:
     if execution.dtype != "auto":
         return execution.dtype
-    return "bfloat16" if device.platform == "tpu" or _generation(device) >= 8 else "float32"
+    return "bfloat16" if device.platform == "tpu" or _capability(device) >= 8 else "float32"
 
 
-def _generation(device: Any) -> float:
+def _capability(device: Any) -> float:
     """An NVIDIA GPU's compute capability, else 0."""
     capability = str(getattr(device, "compute_capability", ""))
     return float(capability) if capability[:1].isdigit() else 0.0
 
 
+def _dense_for_cudnn(model: ModelConfig, needs: Needs) -> bool:
+    """Whether cuDNN would need a dense mask or bias: a number for each query and key of each sequence."""
+    relative = any(stack.positions == "relative" or stack.relative_types for stack in model.stacks.values())
+    return needs.segments or needs.ranks or relative
+
+
 def _obstacle(kernel: str, device: Any, dtype: str, model: ModelConfig, needs: Needs) -> str | None:
-    """What the kernel needs and lacks. A CPU interprets those that are written in Pallas."""
-    generation = _generation(device)
-    widths = [width for name in model.stacks for _, _, width in model.all_heads(name)]
-    if kernel == "cudnn_packed" and generation < 9:
+    """What the kernel needs and lacks, if anything. A CPU interprets those that are written in Pallas."""
+    head_widths = [width for name in model.stacks for _, _, width in model.all_heads(name)]
+    if kernel == "cudnn_packed" and _capability(device) < 9:
         return "an NVIDIA GPU, Hopper or later"
     if kernel in ("cudnn", "cudnn_packed"):
-        widest = 256 if 9 <= generation < 10 else 128  # its backward pass takes wide heads only on Hopper
-        if generation < 8:
-            return "an NVIDIA GPU, Ampere or later"
-        if dtype != "bfloat16":
-            return "execution.dtype=bfloat16"
-        if odd := [width for width in widths if width % 8 or width > widest]:
-            return f"a head width that is a multiple of 8, up to {widest}, not {odd[0]}"
-        if odd := [length for length in needs.lengths if length % 2]:
-            return f"even lengths (data.seq_len, data.target_len), not {odd[0]}"
-        if needs.dropout:
-            return "train.attention_dropout=0, as its own dropout cannot follow the seed and the step"
+        return _cudnn_obstacle(device, dtype, head_widths, needs)
     if kernel == "triton":
-        if generation < 8 and device.platform != "cpu":
-            return "an NVIDIA GPU, Ampere or later"
-        if not flash.HAS_BACKEND and device.platform != "cpu":
-            return f"a jax before 0.12; run: {install_hint('cuda')}"
-        if max(widths, default=0) > flash.WIDEST_HEAD:
-            return f"a head width of at most {flash.WIDEST_HEAD}, not {max(widths)}"
-        if needs.dropout and needs.dropout.generator != "hash":
-            return "train.dropout_generator=hash"
+        return _triton_obstacle(device, head_widths, needs)
     if kernel == "splash":
-        if device.platform == "gpu":
-            return "a TPU"
-        if any(stack.adds_to_scores for stack in model.stacks.values()):
-            return "a model that adds nothing to the scores, as bucketed and relative positions do"
-        if needs.ranks:
-            return "a causal or a bidirectional mask, not a prefix or a permutation"
-        if needs.dropout:
-            return "train.attention_dropout=0, as it has no dropout"
+        return _splash_obstacle(device, model, needs)
+    return None
+
+
+def _cudnn_obstacle(device: Any, dtype: str, head_widths: list[int], needs: Needs) -> str | None:
+    capability = _capability(device)
+    if capability < 8:
+        return "an NVIDIA GPU, Ampere or later"
+    if dtype != "bfloat16":
+        return "execution.dtype=bfloat16"
+    widest = 256 if 9 <= capability < 10 else 128  # its backward pass takes wide heads only on Hopper
+    bad_widths = [width for width in head_widths if width % 8 or width > widest]
+    if bad_widths:
+        return f"a head width that is a multiple of 8, up to {widest}, not {bad_widths[0]}"
+    odd_lengths = [length for length in needs.lengths if length % 2]
+    if odd_lengths:
+        return f"even lengths (data.seq_len, data.target_len), not {odd_lengths[0]}"
+    if needs.dropout:
+        return "train.attention_dropout=0, as its own dropout cannot follow the seed and the step"
+    return None
+
+
+def _triton_obstacle(device: Any, head_widths: list[int], needs: Needs) -> str | None:
+    from llm.model.kernels import flash  # Pallas is slow to import
+
+    if _capability(device) < 8 and device.platform != "cpu":
+        return "an NVIDIA GPU, Ampere or later"
+    if not flash.HAS_BACKEND and device.platform != "cpu":
+        return f"a jax before 0.12; run: {install_hint('cuda')}"
+    if max(head_widths, default=0) > flash.WIDEST_HEAD:
+        return f"a head width of at most {flash.WIDEST_HEAD}, not {max(head_widths)}"
+    if needs.dropout and needs.dropout.generator != "hash":
+        return "train.dropout_generator=hash"
+    return None
+
+
+def _splash_obstacle(device: Any, model: ModelConfig, needs: Needs) -> str | None:
+    if device.platform == "gpu":
+        return "a TPU"
+    if any(stack.adds_to_scores for stack in model.stacks.values()):
+        return "a model that adds nothing to the scores, as bucketed and relative positions do"
+    if needs.ranks:
+        return "a causal or a bidirectional mask, not a prefix or a permutation"
+    if needs.dropout:
+        return "train.attention_dropout=0, as it has no dropout"
     return None

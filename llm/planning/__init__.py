@@ -1,1 +1,1 @@
-"""What a recipe needs of hardware that is not there."""
+"""`llm plan`: a recipe's parameters and FLOPs, and its layout, memory and time on absent hardware."""

@@ -1,4 +1,4 @@
-"""What a recipe will cost, without data and without allocating."""
+"""A recipe's parameters, tokens and FLOPs, counted from shapes alone."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from llm.data.schedule import batch_schedule
 from llm.model import flops
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator, with_known_vocabulary
-from llm.types import Batch
+from llm.types import Batch, Tokens
 
-_ROWS = 64  # over which the cost of random noise is averaged
-_MOST_TOKENS = 1 << 24  # in them all
+_SAMPLES = 64  # over which the cost of random noise is averaged
+_MAX_TOKENS = 1 << 24  # in them all
 
 
 class Counts(NamedTuple):
@@ -22,44 +22,46 @@ class Counts(NamedTuple):
     embedding_parameters: int
     """In the tables of tokens, positions and types, and in an output table of its own."""
     row_flops: float
-    """To train on one row."""
+    """To train on one sample."""
     dense_row_flops: float
     """With the attention scores that the mask hides, as scaling papers and compilers count."""
 
 
 def count(recipe: Recipe) -> Counts:
-    collator, rows = make_collator(recipe, {}), max(1, min(_ROWS, _MOST_TOKENS // recipe.data.longest))
+    collator = make_collator(recipe, {})
+    samples = max(1, min(_SAMPLES, _MAX_TOKENS // recipe.data.longest))
     objective = build_objective(recipe, collator)
-    shapes, batch = objective.shapes(None), objective.batch(collator.example(rows))
+    shapes = objective.shapes(None)
+    batch = objective.batch(collator.example(samples))
     tables = [leaf for path, leaf in jax.tree.leaves_with_path(shapes) if path[-1].key == "embedding"]
     return Counts(
         flops.parameters(shapes),
         flops.parameters(shapes["backbone"]),
         sum(table.size for table in tables),
-        objective.flops(batch) / rows,
-        objective.flops(_unmasked(batch)) / rows,
+        objective.flops(batch) / samples,
+        objective.flops(_unmasked(batch)) / samples,
     )
 
 
 def _unmasked(batch: Batch) -> Batch:
-    tokens, source = (
-        each and each._replace(segments=None, ranks=np.zeros_like(each.ids))
-        for each in (batch.tokens, batch.source)
-    )
-    assert tokens
-    return batch._replace(tokens=tokens, source=source)
+    def unmask(tokens: Tokens) -> Tokens:
+        return tokens._replace(segments=None, ranks=np.zeros_like(tokens.ids))
+
+    return batch._replace(tokens=unmask(batch.tokens), source=unmask(batch.source) if batch.source else None)
 
 
 def plan(recipe: Recipe) -> dict[str, int | float]:
+    """The figures that `llm plan` gives without a target. `train_flops` is the usual 6ND."""
     recipe = with_known_vocabulary(recipe)
-    counts, steps = count(recipe), batch_schedule(recipe).steps
-    tokens = batch_schedule(recipe).tokens(steps)
+    counts = count(recipe)
+    schedule = batch_schedule(recipe)
+    tokens = schedule.tokens(schedule.steps)
     return {
         "parameters": counts.parameters,
         "active_parameters": counts.parameters,  # every model is dense: a token passes through all of it
         "backbone_parameters": counts.backbone_parameters,
         "vocab_size": model_config(recipe).vocab_size or 0,
-        "steps": steps,
+        "steps": schedule.steps,
         "tokens": tokens,
         "train_flops": float(6 * counts.parameters * tokens),
         "exact_train_flops": counts.row_flops * (tokens // recipe.data.seq_len),

@@ -1,100 +1,54 @@
-"""The real training step, lowered and compiled from shapes alone.
+"""A recipe on a target: its layout, memory, traffic, time and cost.
 
-A recipe on a target: its layout, memory, traffic, time and cost.
+With `--compile`, the real training step is compiled ahead of time for the target, from shapes alone.
 """
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm.api import load_recipe
+from llm.config import loader
 from llm.config.recipe import Recipe, with_vocabulary
 from llm.data.schedule import batch_schedule
 from llm.distributed import sharding
-from llm.errors import UserError
+from llm.distributed.chips import Devices
+from llm.errors import UserError, expand_home
 from llm.planning import roofline
 from llm.planning.counts import plan
-from llm.planning.targets import CUDA_PLUGIN, Target, absent_devices, assuming_cudnn
+from llm.planning.targets import CUDA_PLUGIN, absent_devices, assuming_cudnn
 from llm.training.build import build_trainer, mesh_for
 from llm.training.inputs import make_collator
 from llm.training.layout import auto, search
 from llm.training.layout.estimate import memory_bytes, sent_bytes, traffic_seconds
 from llm.training.layout.search import peak_bytes, refused_bytes
-from llm.training.layout.workload import Workload, insisted
+from llm.training.layout.workload import Workload, explicit_settings
 from llm.training.step import StepInput
 
 log = logging.getLogger(__name__)
 
 
-def step_input(recipe: Recipe, mesh: Mesh) -> StepInput:
-    """Its shapes and shardings."""
-    collator, microbatch = make_collator(recipe, {}), recipe.train.microbatch
-    rows, whole = (recipe.train.batch_size // microbatch, microbatch), NamedSharding(mesh, PartitionSpec())
-
-    def describe(row: Any) -> jax.ShapeDtypeStruct:
-        x = jax.ShapeDtypeStruct((*rows, *row.shape[1:]), row.dtype)
-        return x.update(sharding=sharding.microbatch_shardings(mesh, x))
-
-    scalars = (jax.ShapeDtypeStruct((), t, sharding=whole) for t in ("int32", "float32", "uint32", "uint32"))
-    inputs = StepInput(jax.tree.map(describe, collator.batch(collator.example())), *scalars)
-    return inputs if recipe.train.batch_grows else inputs._replace(microbatches=None)
-
-
-def lower(recipe: Recipe, devices: Sequence[Any]) -> jax.stages.Lowered:
-    collator, mesh = make_collator(recipe, {}), mesh_for(recipe, devices)
-    recipe = auto.resolve_layout(recipe, mesh)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        trainer = build_trainer(recipe, collator, lambda positions: collator.example(len(positions)), mesh)
-        return trainer.lower(step_input(recipe, mesh))
-
-
-def compile_for(recipe: Recipe, target: Target) -> jax.stages.Compiled:
-    devices = absent_devices(target)
-    with assuming_cudnn(target.compute_capability):
-        lowered = lower(recipe, devices)
-    try:
-        return lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "deviceless cuDNN" in str(error):
-            raise UserError(
-                f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. "
-                f"In an environment of its own, run: pip install '{CUDA_PLUGIN}'."
-            ) from None
-        raise
-
-
-def compiled_figures(recipe: Recipe, target: Target) -> tuple[int, dict[str, float] | None]:
-    """The bytes on one device, and for a GPU the roofline's seconds. `recipe` has its layout settled."""
-    try:
-        compiled = compile_for(recipe, target)
-    except jax.errors.JaxRuntimeError as error:
-        if not (needed := refused_bytes(error)):
-            raise
-        return needed, None
-    if target.platform != "gpu":
-        return peak_bytes(compiled), None
-    microbatches = recipe.train.batch_size // recipe.train.microbatch
-    return peak_bytes(compiled), roofline.seconds(compiled.as_text() or "", target.chip, microbatches)
-
-
 def plan_for(
-    source: str, overrides: Sequence[str], target: Target, mfu: float, price: float, compiled: bool
+    source: str, overrides: Sequence[str], target: Devices, mfu: float, price: float, compiled: bool
 ) -> dict[str, Any]:
-    """`price` is that of one device for an hour."""
+    """The figures of `llm plan --target`. `price` is that of one device for an hour."""
     written = load_recipe(source, overrides)
     work = Workload(with_vocabulary(written, int(plan(written)["vocab_size"])), target)
-    layout = search.choose(work, insisted(written, source, overrides, target))
+    layout = search.choose(work, _user_settings(written, source, overrides, target))
     recipe = layout.applied_to(work.recipe)
-    counts, kinds = plan(recipe), memory_bytes(work, layout)
+    counts = plan(recipe)
+    kinds = memory_bytes(work, layout)
 
-    peak, compiled_peak, roofline = sum(kinds.values()), None, None
+    peak = sum(kinds.values())
+    compiled_peak = roofline_seconds = None
     if compiled:
         log.info("Compiling the step for %s, which may take minutes.", target.name)
-        settled = recipe.replace(execution=work.execution.replace(remat=layout.remat))
-        compiled_peak, roofline = compiled_figures(settled, target)
+        resolved = recipe.replace(execution=work.execution.replace(remat=layout.remat))
+        compiled_peak, roofline_seconds = compiled_figures(resolved, target)
         peak = compiled_peak
 
     rate = mfu * target.devices * target.chip.teraflops * 1e12
@@ -115,7 +69,7 @@ def plan_for(
         "fits": peak <= target.usable_bytes,
         "sent_bytes_per_step": sent_bytes(work, layout),
         "communication_seconds": sum(traffic_seconds(work, layout).values()),
-        "roofline_seconds": roofline,
+        "roofline_seconds": roofline_seconds,
         "mfu": mfu,
         "step_seconds": 3600 * hours * recipe.train.batch_size * recipe.data.seq_len / counts["tokens"],
         "tokens_per_second": counts["tokens"] / (3600 * hours),
@@ -128,8 +82,27 @@ def plan_for(
     return figures
 
 
-def _warn(figures: dict[str, Any], target: Target, recipe: Recipe) -> None:
-    if (extra := batch_schedule(recipe).padding(recipe.train.microbatch) - 1) >= 0.01:
+def _user_settings(recipe: Recipe, source: str, overrides: Sequence[str], target: Devices) -> dict[str, Any]:
+    """The fields of a `Layout` that the user wrote. A bundled recipe's stay open to the search."""
+    mesh = {axis: size for axis, size in recipe.mesh if axis in recipe.mesh.model_fields_set}
+    if {-1, "auto"} & set(mesh.values()):
+        slices = target.slices if target.platform == "tpu" else 1
+        mesh = recipe.mesh.sizes(target.devices, slices, recipe.model.width)
+    explicit = explicit_settings(recipe)
+    if source not in loader.bundled_recipes() and not Path(expand_home(source)).is_file():
+        return mesh | explicit  # a run, whose recipe has every key
+
+    # The loader lets these other values replace a bundled file's, but not the user's.
+    probe = recipe.model_dump(exclude={"mesh"})
+    probe["train"]["microbatch_size"] = "auto"
+    probe["execution"]["remat"] = "full" if recipe.execution.remat == "none" else "none"
+    after = explicit_settings(loader.load(Recipe, source, overrides, lambda _: probe))
+    return mesh | {name: value for name, value in explicit.items() if after.get(name) == value}
+
+
+def _warn(figures: dict[str, Any], target: Devices, recipe: Recipe) -> None:
+    extra = batch_schedule(recipe).padding(recipe.train.microbatch) - 1
+    if extra >= 0.01:
         log.warning(
             "Padding smaller batches to whole microbatches adds %.0f%% to the time shown.", 100 * extra
         )
@@ -138,3 +111,59 @@ def _warn(figures: dict[str, Any], target: Target, recipe: Recipe) -> None:
     tight = figures["peak_bytes_per_device"] > search.MARGIN * target.usable_bytes
     if tight and figures["fits"] and figures["compiled_bytes_per_device"] is None:
         log.warning("It fits by less than the estimate's error. Check with --compile.")
+
+
+def compiled_figures(recipe: Recipe, target: Devices) -> tuple[int, dict[str, float] | None]:
+    """The bytes on one device, and for a GPU the roofline's seconds. `recipe` has its layout chosen."""
+    try:
+        compiled = compile_for(recipe, target)
+    except jax.errors.JaxRuntimeError as error:
+        needed = refused_bytes(error)
+        if not needed:
+            raise
+        return needed, None
+    if target.platform != "gpu":
+        return peak_bytes(compiled), None
+    microbatches = recipe.train.batch_size // recipe.train.microbatch
+    return peak_bytes(compiled), roofline.seconds(compiled.as_text() or "", target.chip, microbatches)
+
+
+def compile_for(recipe: Recipe, target: Devices) -> jax.stages.Compiled:
+    devices = absent_devices(target)
+    with assuming_cudnn(target.compute_capability):
+        lowered = lower(recipe, devices)
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN" in str(error):
+            raise UserError(
+                f"jax {jax.__version__} cannot compile cuDNN's attention without a GPU. "
+                f"In an environment of its own, run: pip install '{CUDA_PLUGIN}'."
+            ) from None
+        raise
+
+
+def lower(recipe: Recipe, devices: Sequence[Any]) -> jax.stages.Lowered:
+    collator = make_collator(recipe, {})
+    mesh = mesh_for(recipe, devices)
+    recipe = auto.resolve_layout(recipe, mesh)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        trainer = build_trainer(recipe, collator, lambda positions: collator.example(len(positions)), mesh)
+        return trainer.lower(step_input(recipe, mesh))
+
+
+def step_input(recipe: Recipe, mesh: Mesh) -> StepInput:
+    """The shapes and shardings of a step's input."""
+    collator = make_collator(recipe, {})
+    microbatch = recipe.train.microbatch
+    microbatches = recipe.train.batch_size // microbatch
+    replicated = NamedSharding(mesh, PartitionSpec())
+
+    def describe(sample: Any) -> jax.ShapeDtypeStruct:
+        x = jax.ShapeDtypeStruct((microbatches, microbatch, *sample.shape[1:]), sample.dtype)
+        return x.update(sharding=sharding.microbatch_shardings(mesh, x))
+
+    dtypes = ("int32", "float32", "uint32", "uint32")
+    scalars = [jax.ShapeDtypeStruct((), dtype, sharding=replicated) for dtype in dtypes]
+    inputs = StepInput(jax.tree.map(describe, collator.batch(collator.example())), *scalars)
+    return inputs if recipe.train.batch_grows else inputs._replace(microbatches=None)

@@ -67,13 +67,13 @@ Computation = dict[str, _Instruction]
 
 
 def seconds(hlo_text: str, chip: Chip, microbatches: int) -> dict[str, float]:
-    """Of one device's step, by kind of kernel."""
+    """The time of one device's step, by kind of kernel."""
     found = kernels(hlo_text, microbatches)
     return {kind: math.fsum(each.seconds(chip) for each in found if each.kind == kind) for kind in KINDS}
 
 
 def kernels(hlo_text: str, microbatches: int = 1) -> list[Kernel]:
-    """Those of a program for a GPU. A loop of unknown length is the one over the microbatches."""
+    """The kernels in a GPU's optimised HLO. A loop of unknown length is the one over the microbatches."""
     parts = _COMPUTATION.findall(hlo_text)
     computations = {name: _parse(body) for _, name, body in parts}
 
@@ -81,8 +81,8 @@ def kernels(hlo_text: str, microbatches: int = 1) -> list[Kernel]:
         for name, each in computation.items():
             if each.operation == "while":
                 known = re.search(r'known_trip_count":\{"n":"(\d+)', each.attributes)
-                turns = int(known[1]) if known else microbatches
-                yield from launched(computations[each.called("body")], times * turns)
+                trip_count = int(known[1]) if known else microbatches
+                yield from launched(computations[each.called("body")], times * trip_count)
             elif each.operation == "call":
                 yield from launched(computations[each.called("to_apply")], times)
             elif each.operation == "conditional":  # its last branch is the one for True, and the usual one
@@ -120,7 +120,8 @@ def _kind_and_flops(each: _Instruction, computation: Computation) -> tuple[str, 
     if each.operation == "dot" or "__cublas$" in each.attributes:
         # An 8-bit matmul runs at twice the rate.
         return "matmul", _dot_flops(each, computation) / (2 if "$f8" in each.attributes else 1)
-    if ours := re.search(r"flash_flops_(\d+)", each.attributes):
+    ours = re.search(r"flash_flops_(\d+)", each.attributes)  # the scope that our Triton kernel opens
+    if ours:
         if each.operation == "custom-call":
             return "attention", int(ours[1])
     elif "__cudnn$fmha" in each.attributes:
@@ -141,17 +142,17 @@ def _fusion_bytes(fused: Computation) -> int:
 
     read = {name: 0 for name, each in fused.items() if each.operation == "parameter"}
     for each in fused.values():
-        for place, name in enumerate(map(source, each.operands)):
-            if name not in read or each.operation == "bitcast" or (place == 0 and each.operation in _UPDATES):
+        for index, name in enumerate(map(source, each.operands)):
+            if name not in read or each.operation == "bitcast" or (index == 0 and each.operation in _UPDATES):
                 continue
-            read[name] += each.bytes if place == 0 and each.operation in _READS_A_PART else fused[name].bytes
+            read[name] += each.bytes if index == 0 and each.operation in _READS_A_PART else fused[name].bytes
 
     def written(name: str) -> int:
         each = fused[source(name)]
         if each.operation == "tuple":
             return sum(map(written, each.operands))
-        return (
-            fused[each.operands[_UPDATES[each.operation]]].bytes if each.operation in _UPDATES else each.bytes
-        )
+        if each.operation in _UPDATES:
+            return fused[each.operands[_UPDATES[each.operation]]].bytes
+        return each.bytes
 
     return sum(min(size, fused[name].bytes) for name, size in read.items()) + written(list(fused)[-1])

@@ -1,10 +1,9 @@
-"""Hardware by name: `v5p-1024`, two such slices as `v5p-1024x2`, or `h100-64`.
+"""Targets: hardware by name, as `v5p-1024`, two such slices as `v5p-1024x2`, or `h100-64`.
 
-Devices that are not there, for which a compiler that is there can still compile.
+For ahead-of-time compilation, libtpu or JAX's CUDA plugin makes devices for a target that is not there.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
@@ -17,7 +16,7 @@ from unittest import mock
 
 from jax.experimental import topologies
 
-from llm.distributed.chips import CHIPS, Chip, Gpu, Tpu
+from llm.distributed.chips import CHIPS, Devices, Gpu, Tpu
 from llm.errors import UserError
 
 _CUBE = 4  # larger slices of the chips with two cores are made of cubes with this side
@@ -35,56 +34,22 @@ CUDA_PLUGIN = "jax[cuda13-local]==0.10.2"  # that of 0.12 wants a GPU to compile
 _CUDNN = (9, 12)
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    name: str
-    family: str
-    """Its key in `CHIPS`."""
-    shape: tuple[int, ...]
-    """Of one island: the devices that a fast network joins, which is a TPU slice or a GPU node or rack.
-    Where a chip is several devices, they are a last axis."""
-    islands: int
-
-    @property
-    def chip(self) -> Chip:
-        return CHIPS[self.family]
-
-    @property
-    def island(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def devices(self) -> int:
-        return self.island * self.islands
-
-    @property
-    def usable_bytes(self) -> int:
-        return int(_USABLE[self.platform] * self.chip.memory_gib * 2**30)
-
-    # With these three, it can stand for one of its devices when execution options are chosen.
-
-    @property
-    def device_kind(self) -> str:
-        return self.chip.kinds[0]
-
-    @property
-    def platform(self) -> str:
-        return "gpu" if self.chip.capability else "tpu"
-
-    @property
-    def compute_capability(self) -> str | None:
-        return self.chip.capability
+Target = Devices
 
 
-def parse_target(name: str) -> Target:
+def parse_target(name: str) -> Devices:
     match = re.fullmatch(r"(.+)-([1-9]\d{0,5})(?:x([1-9]\d{0,2}))?", name.lower())
     if not match or match[1] not in CHIPS:
         raise UserError(
             f"'{name}' is not a target. Write CHIP-COUNT, as in v5p-1024 or h100-64, or v5e-256x4 for four "
             f"TPU slices. The chips are {', '.join(CHIPS)}."
         )
-    family, count, slices = match[1], int(match[2]), int(match[3] or 1)
-    design = CHIPS[family].design
+    family = match[1]
+    count = int(match[2])
+    slices = int(match[3] or 1)
+    chip = CHIPS[family]
+    design = chip.design
+    usable_bytes = int(_USABLE[chip.platform] * chip.memory_gib * 2**30)
     if isinstance(design, Gpu):
         if match[3] or (count > design.node and count % design.node):
             whole = -(-count * slices // design.node) * design.node
@@ -92,25 +57,25 @@ def parse_target(name: str) -> Target:
                 f"{name}: give the number of all the GPUs, in whole nodes of {design.node}, "
                 f"as in {family}-{whole}."
             )
-        island = _joined(design, count)
-        return Target(match[0], family, (island,), count // island)
-    shapes = _slices(design)
+        return Devices.of(match[0], chip, (_nvlink_domain(design, count),), count, usable_bytes)
+
+    shapes = _slice_shapes(design)
     if count not in shapes:
         near = sorted(sorted(shapes, key=lambda size: abs(size - count))[:2])
         raise UserError(
             f"There is no {family} slice of {count}. The nearest are {family}-{near[0]} and "
             f"{family}-{near[1]}; for several slices, write {family}-{near[1]}x2."
         )
-    return Target(match[0], family, shapes[count], slices)
+    return Devices.of(match[0], chip, shapes[count], math.prod(shapes[count]) * slices, usable_bytes)
 
 
-def _joined(gpu: Gpu, count: int) -> int:
+def _nvlink_domain(gpu: Gpu, count: int) -> int:
     """The most of `count` GPUs that NVLink joins, if they come in equal parts of whole nodes."""
     sizes = range(gpu.node, (gpu.rack or gpu.node) + 1, gpu.node)
     return max((size for size in sizes if count % size == 0), default=count)
 
 
-def _slices(tpu: Tpu) -> dict[int, tuple[int, ...]]:
+def _slice_shapes(tpu: Tpu) -> dict[int, tuple[int, ...]]:
     """The squarest shape for each number in a name, which on three axes counts cores and not chips."""
     if tpu.axes == 2:
         return {math.prod(shape): shape for shape in _FLAT}
@@ -120,11 +85,11 @@ def _slices(tpu: Tpu) -> dict[int, tuple[int, ...]]:
     return {2 * math.prod(s): s + within for s in sorted(_PARTS_OF_A_CUBE + shapes, key=sum, reverse=True)}
 
 
-def absent_devices(target: Target) -> list[Any]:
+def absent_devices(target: Devices) -> list[Any]:
     return _tpus(target) if target.platform == "tpu" else _gpus(target)
 
 
-def _tpus(target: Target) -> list[Any]:
+def _tpus(target: Devices) -> list[Any]:
     if not (find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
         raise _no_compiler(target, "libtpu", "jax[tpu]")
     for name, value in _LIBTPU.items():
@@ -132,31 +97,34 @@ def _tpus(target: Target) -> list[Any]:
     return topologies.get_topology_desc(platform="tpu", **tpu_topology(target)).devices
 
 
-def tpu_topology(target: Target) -> dict[str, Any]:
+def tpu_topology(target: Devices) -> dict[str, Any]:
     """A target in libtpu's terms."""
     tpu = target.chip.design
     assert isinstance(tpu, Tpu)
-    shape, cubic = target.shape[: tpu.axes], tpu.axes == 3
+    shape = target.shape[: tpu.axes]
+    cubic = tpu.axes == 3
     # Whole cubes close into a torus; a flat slice does only along a side as long as the pod's.
     wrap = (min(shape) >= 4,) * 3 if cubic else (*(side == 16 for side in shape), False)
     return {
         "topology_name": f"{tpu.compiler_name}:{'x'.join(map(str, shape))}",
         "chip_config_name": "megacore" if cubic and tpu.devices == 1 else "default",
         "chips_per_host_bounds": (2, 2, 1) if target.island > 1 else (1, 1, 1),
-        "num_slices": target.islands,
+        "num_slices": target.slices,
         "wrap": wrap,
     }
 
 
-def _gpus(target: Target) -> list[Any]:
+def _gpus(target: Devices) -> list[Any]:
     plugins = find_spec("jax_plugins")
     found = pkgutil.iter_modules(plugins.submodule_search_locations) if plugins else ()
     if not any("cuda" in module.name for module in found):
         raise _no_compiler(target, "JAX's CUDA plugin", CUDA_PLUGIN)
-    chip, gpu = target.chip, target.chip.design
+    chip = target.chip
+    gpu = chip.design
     assert isinstance(gpu, Gpu)
     major, minor = gpu.capability.split(".")
-    cores, shared = gpu.multiprocessors, gpu.shared_kib
+    cores = gpu.multiprocessors
+    shared = gpu.shared_kib
     description = f"""
         platform_name: "CUDA"  device_description_str: "{chip.kinds[0]}"
         dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }}  runtime_version {{ major: 13 }}
@@ -170,9 +138,9 @@ def _gpus(target: Target) -> list[Any]:
             registers_per_block_limit: 65536  registers_per_core_limit: 65536
             block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: 65535  block_dim_limit_z: 65535
         }}"""
-    layout = f"{target.islands}x1x{target.island}"
+    nodes = f"{target.slices}x1x{target.island}"
     return topologies.get_topology_desc(
-        target.name, "cuda", target_config=description, topology=layout
+        target.name, "cuda", target_config=description, topology=nodes
     ).devices
 
 
@@ -190,7 +158,7 @@ def assuming_cudnn(capability: str | None) -> Iterator[None]:
         yield
 
 
-def _no_compiler(target: Target, what: str, package: str) -> UserError:
+def _no_compiler(target: Devices, what: str, package: str) -> UserError:
     return UserError(
         f"Compiling for {target.name} needs {what}, which is not installed. On any x86 Linux machine, run: "
         f"pip install '{package}'. Or leave out --compile, for the estimate alone."

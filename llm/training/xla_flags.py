@@ -1,9 +1,4 @@
-"""The XLA options that a recipe may set in `execution.xla_options`.
-
-Recipes and run folders are passed around, and other options make XLA read, write or run files. So the list
-is closed, and no value on it is free text.
-
-XLA's options for the training step.
+"""XLA flags for the training step: the defaults for each platform, and those that a recipe may set.
 
 `execution.xla_options` wins over the defaults here, and `XLA_FLAGS` and `LIBTPU_INIT_ARGS` win over both.
 All go to the compiler with the step, and none into those variables, where an unknown flag ends the process.
@@ -21,29 +16,114 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm.config.model import Execution
 from llm.config.training import TrainConfig
-from llm.distributed.chips import CHIPS
+from llm.distributed.chips import tpu_of
 from llm.distributed.mesh import slice_count
 from llm.errors import UserError, nearest
 
 log = logging.getLogger(__name__)
 
-
 Value = bool | int | str
+Options = dict[str, Value]
+
+PLATFORMS: dict[str, Options] = {
+    "cpu": {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # or the optimizer's state is copied in each step
+        "xla_disable_hlo_passes": "cse_barrier_expander",  # which would keep what was meant to be recomputed
+    },
+    # cuBLASLt then takes every matmul, and adds its bias and activation to it.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+}
+# NVIDIA's advice for JAX: overlap collectives with matmuls, and start a scanned layer's an iteration early.
+SEVERAL_GPUS: Options = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_enable_pipelined_all_gather": True,
+    "xla_gpu_enable_pipelined_reduce_scatter": True,
+    "xla_gpu_enable_pipelined_all_reduce": True,
+    # XLA's 30 MB would split a layer into many collectives, each with the network's latency.
+    "xla_gpu_all_gather_combine_threshold_bytes": 256 << 20,
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 128 << 20,
+    "xla_gpu_all_reduce_combine_threshold_bytes": 256 << 20,
+    "xla_gpu_enable_command_buffer": "",  # no CUDA graphs, as in NVIDIA's and MaxText's runs on several GPUs
+}
+# Two layers in an iteration of the scan, so that weights which were gathered early need not be copied.
+SCANNED_ON_GPUS: Options = {"xla_gpu_enable_while_loop_double_buffering": True}
+# XLA would merge the matmuls that make queries, keys and values, and then not see that they have 8 bits.
+FP8: Options = {"xla_gpu_dot_merger_threshold_mb": 0}
+_ASYNC_GATHERS: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
+_FUSED_GATHERS: Options = _ASYNC_GATHERS | {
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+}
+# Collectives overlap with matmuls, in the way that a chip's `overlap` names.
+_SEVERAL_TPUS: dict[str, Options] = {
+    "async_permute": {"xla_enable_async_all_gather": True, "xla_enable_async_collective_permute": True},
+    "async_gather": _ASYNC_GATHERS,
+    "fused_gather": _FUSED_GATHERS,
+}
+# The next layer's weights are gathered an iteration early.
+_SCANNED_ON_TPUS: Options = {
+    "xla_tpu_enable_ici_ag_pipelining": True,
+    "xla_should_allow_loop_variant_parameter_in_chain": "ENABLED",
+    "xla_should_add_loop_invariant_op_in_chain": "ENABLED",
+}
+# Gradients cross the data centre's network while the backward pass goes on.
+_SEVERAL_SLICES: Options = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+}
+
+
+def step_options(mesh: Mesh, execution: Execution, train: TrainConfig | None = None) -> Options:
+    """The options for the training step, as far as the mesh's compiler takes them. Nothing may be `auto`."""
+    options = wanted(mesh, execution)
+    if train and train.batch_size > train.microbatch and not train.batch_grows:
+        # XLA would double a static loop over microbatches too, and hold the activations of two.
+        own = parse_options(execution.xla_options, mesh.devices.flat[0].platform)
+        options = {name: x for name, x in options.items() if name not in SCANNED_ON_GPUS} | own
+    return accepted(mesh, {name: x for name, x in options.items() if not set_by_user(name)})
+
+
+def wanted(mesh: Mesh, execution: Execution) -> Options:
+    """The defaults, and the recipe's over them."""
+    devices = list(mesh.devices.flat)
+    slices = slice_count(devices)
+    options = defaults(devices[0].platform, devices[0].device_kind, mesh.size, slices, execution)
+    return options | parse_options(execution.xla_options, devices[0].platform)
+
+
+def defaults(platform: str, device_kind: str, devices: int, slices: int, execution: Execution) -> Options:
+    options = dict(PLATFORMS.get(platform, {}))
+    scanned = execution.layers == "scan"
+    if platform == "gpu":
+        if execution.fp8:
+            options |= FP8
+        if devices > 1:
+            options |= SEVERAL_GPUS
+        if devices > 1 and scanned:
+            options |= SCANNED_ON_GPUS
+    if platform == "tpu":
+        tpu = tpu_of(device_kind)
+        if tpu and tpu.vmem_limit_kib:
+            options["xla_tpu_scoped_vmem_limit_kib"] = tpu.vmem_limit_kib
+        if tpu and tpu.overlap and devices > 1:
+            options |= _SEVERAL_TPUS[tpu.overlap]
+        if devices > 1 and scanned:
+            options |= _SCANNED_ON_TPUS
+        if slices > 1:
+            options |= _SEVERAL_SLICES
+    return options
+
 
 _SWITCH = "true|false"
 _NUMBER = "[0-9]{1,12}"
 _STATE = "ENABLED|DISABLED|AUTO"
 _COMMAND = "FUSION|CUBLAS|CUBLASLT|CUDNN|CUSTOM_CALL|COLLECTIVES|CONDITIONAL|WHILE"
 
-# KiB of vector memory that one operation may use, for larger tiles.
-_SCOPED_VMEM = {"v5p": 65472, "v6e": 98304, "tpu7x": 65536}
-_RENAMED = {  # from jax 0.11.1
-    f"xla_gpu_enable_pipelined_{kind}": f"xla_gpu_pipeline_{kind}"
-    for kind in ("all_gather", "reduce_scatter", "all_reduce")
-}
-Options = dict[str, Value]
-
-# By platform, each option with a pattern for its values.
+# What a recipe may set: by platform, each option with a pattern for its values. Recipes and run folders are
+# passed around, and other options make XLA read, write or run files. So the list is closed, and no value on
+# it is free text.
 ALLOWED = {
     "cpu": {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_(MEMORY|CONCURRENCY)_OPTIMIZED",
@@ -85,7 +165,7 @@ ALLOWED = {
 
 
 def parse_options(texts: Sequence[str], platform: str) -> Options:
-    """Checks them all, and returns those that are for the platform."""
+    """Parses `execution.xla_options`. It checks them all, and returns those that are for the platform."""
     patterns = {name: pattern for options in ALLOWED.values() for name, pattern in options.items()}
     options: Options = {}
     for text in texts:
@@ -106,7 +186,12 @@ def parse_options(texts: Sequence[str], platform: str) -> Options:
     return options
 
 
-def format_options(value: Value) -> str:
+def format_options(options: Options) -> list[str]:
+    """The inverse of `parse_options`."""
+    return [f"{name}={_text(value)}" for name, value in options.items()]
+
+
+def _text(value: Value) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -116,96 +201,10 @@ def _typed(text: str) -> Value:
     return int(text) if text.isdecimal() else text
 
 
-PLATFORMS: dict[str, Options] = {
-    "cpu": {
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # or the optimizer's state is copied in each step
-        "xla_disable_hlo_passes": "cse_barrier_expander",  # which would keep what was meant to be recomputed
-    },
-    # cuBLASLt then takes every product, and adds its bias and activation to it.
-    "gpu": {"xla_gpu_enable_triton_gemm": False},
+_RENAMED = {  # from jax 0.11.1
+    f"xla_gpu_enable_pipelined_{kind}": f"xla_gpu_pipeline_{kind}"
+    for kind in ("all_gather", "reduce_scatter", "all_reduce")
 }
-# NVIDIA's advice for JAX: run collectives beside the products, and start a scanned layer's a turn early.
-SEVERAL_GPUS: Options = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_pipelined_all_gather": True,
-    "xla_gpu_enable_pipelined_reduce_scatter": True,
-    "xla_gpu_enable_pipelined_all_reduce": True,
-    # XLA's 30 MB would split a layer into many collectives, each with the network's latency.
-    "xla_gpu_all_gather_combine_threshold_bytes": 256 << 20,
-    "xla_gpu_reduce_scatter_combine_threshold_bytes": 128 << 20,
-    "xla_gpu_all_reduce_combine_threshold_bytes": 256 << 20,
-    "xla_gpu_enable_command_buffer": "",  # no CUDA graphs, as in NVIDIA's and MaxText's runs on several GPUs
-}
-# Two layers in a turn of the loop, so that weights which were gathered early need not be copied.
-SCANNED_ON_GPUS: Options = {"xla_gpu_enable_while_loop_double_buffering": True}
-# XLA would merge the products that make queries, keys and values, and then not see that they have 8 bits.
-FP8: Options = {"xla_gpu_dot_merger_threshold_mb": 0}
-_ASYNC_GATHERS: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
-_FUSED_GATHERS: Options = _ASYNC_GATHERS | {
-    "xla_tpu_enable_async_collective_fusion": True,
-    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
-    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
-}
-# Collectives beside the products. Newer libtpu refuses to fuse them on a v5p, and a TPU7x by default leaves
-# them to its SparseCores.
-_SEVERAL_TPUS: dict[str, Options] = {
-    "v4": {"xla_enable_async_all_gather": True, "xla_enable_async_collective_permute": True},
-    "v5e": _FUSED_GATHERS,
-    "v5p": _ASYNC_GATHERS,
-    "v6e": _FUSED_GATHERS,
-}
-# The next layer's weights are gathered a turn early.
-_SCANNED_ON_TPUS: Options = {
-    "xla_tpu_enable_ici_ag_pipelining": True,
-    "xla_should_allow_loop_variant_parameter_in_chain": "ENABLED",
-    "xla_should_add_loop_invariant_op_in_chain": "ENABLED",
-}
-# Gradients cross the data centre's network while the backward pass goes on.
-_SEVERAL_SLICES: Options = {
-    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
-    "xla_tpu_data_parallel_opt_different_sized_ops": True,
-}
-
-
-def step_options(mesh: Mesh, execution: Execution, train: TrainConfig | None = None) -> Options:
-    """For the training step on this mesh, as far as its compiler takes them. Nothing may be `auto`."""
-    options = wanted(mesh, execution)
-    if train and train.batch_size > train.microbatch and not train.batch_grows:
-        # XLA would double a static loop over microbatches too, and hold the activations of two.
-        own = parse_options(execution.xla_options, mesh.devices.flat[0].platform)
-        options = {name: x for name, x in options.items() if name not in SCANNED_ON_GPUS} | own
-    return accepted(mesh, {name: x for name, x in options.items() if not set_by_user(name)})
-
-
-def wanted(mesh: Mesh, execution: Execution) -> Options:
-    """The defaults, and the recipe's over them."""
-    devices = list(mesh.devices.flat)
-    slices = slice_count(devices)
-    options = defaults(devices[0].platform, devices[0].device_kind, mesh.size, slices, execution)
-    return options | parse_options(execution.xla_options, devices[0].platform)
-
-
-def defaults(platform: str, device_kind: str, devices: int, slices: int, execution: Execution) -> Options:
-    options, scanned = dict(PLATFORMS.get(platform, {})), execution.layers == "scan"
-    if platform == "gpu":
-        if execution.fp8:
-            options |= FP8
-        if devices > 1:
-            options |= SEVERAL_GPUS
-        if devices > 1 and scanned:
-            options |= SCANNED_ON_GPUS
-    if platform == "tpu":
-        chip = next((name for name, chip in CHIPS.items() if device_kind in chip.kinds), "")
-        if chip in _SCOPED_VMEM:
-            options["xla_tpu_scoped_vmem_limit_kib"] = _SCOPED_VMEM[chip]
-        if devices > 1:
-            options |= _SEVERAL_TPUS.get(chip, {})
-        if devices > 1 and scanned:
-            options |= _SCANNED_ON_TPUS
-        if slices > 1:
-            options |= _SEVERAL_SLICES
-    return options
 
 
 def set_by_user(name: str) -> bool:
@@ -219,7 +218,7 @@ def set_by_user(name: str) -> bool:
 
 
 def accepted(mesh: Mesh, options: Options) -> Options:
-    """XLA retires options without notice, and refuses to compile with one. What is left out is logged."""
+    """Those that the compiler knows. XLA retires options without notice, and refuses to compile with one."""
     spellings = {name: _spellings(name, value) for name, value in options.items()}
     usual = tuple(each[0] for each in spellings.values())
     if _compiles(mesh, usual):
@@ -232,7 +231,9 @@ def accepted(mesh: Mesh, options: Options) -> Options:
         else:
             log.warning(
                 "The compiler of jax %s refuses the option %s=%s, so it is left out. The step may be slower.",
-                *(jax.__version__, name, format_options(value)),
+                jax.__version__,
+                name,
+                _text(value),
             )
     return dict(chosen)
 
@@ -241,7 +242,7 @@ def _spellings(name: str, value: Value) -> list[tuple[str, Value]]:
     if name in _RENAMED:
         return [(name, value), (_RENAMED[name], f"COLLECTIVE_PIPELINING_MODE_{'ON' if value else 'OFF'}")]
     if name in ALLOWED["tpu"]:  # libtpu parses text, and some of its switches have three states
-        return [(name, format_options(value)), (name, value)]
+        return [(name, _text(value)), (name, value)]
     return [(name, value)]
 
 

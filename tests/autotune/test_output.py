@@ -8,7 +8,7 @@ import yaml
 
 from llm import UserError, load_recipe
 from llm.autotune import search
-from llm.autotune.tune import Output, fixed_keys
+from llm.autotune.tune import TunedRecipe, fixed_keys
 from llm.config import loader
 from llm.data.schedule import batch_schedule
 from llm.training.run_dir import Run
@@ -23,7 +23,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 def written(source, overrides, out):
     recipe = load_recipe(source, overrides)
-    Output(str(out), str(source), overrides, recipe).write(BEST, "On\nextends: nothing")
+    TunedRecipe(str(out), str(source), overrides, recipe).write(BEST, "On\nextends: nothing")
     return loader.amend(recipe, search.as_overrides(BEST))
 
 
@@ -71,7 +71,7 @@ def test_an_older_run_keeps_its_ramp_and_its_dropout_generator(tmp_path):
 
 def test_no_file_is_overwritten(cli, tmp_path):
     out = tmp_path / "fast.yaml"
-    output = Output(str(out), "gpt2-124m", [], load_recipe("gpt2-124m"))
+    output = TunedRecipe(str(out), "gpt2-124m", [], load_recipe("gpt2-124m"))
     out.write_text("mine")
     with pytest.raises(UserError, match=r"train\.microbatch_size=2"):
         output.write(BEST, "")

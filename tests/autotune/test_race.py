@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.autotune import search
-from llm.autotune.search import ATTENTION, LAYERS, LOSS_CHUNK, MICROBATCH, REMAT, XLA, Failed, Race, Timing
+from llm.autotune.search import (
+    ATTENTION,
+    LAYERS,
+    LOSS_CHUNK,
+    MICROBATCH,
+    REMAT,
+    XLA,
+    Race,
+    Timing,
+    TrialFailed,
+)
 
 BASELINE = {
     MICROBATCH: 8,
@@ -38,10 +48,10 @@ class Devices:
         found = self._speed(BASELINE | settings, self.now)
         if found == "timed_out" or seconds < self._cost:
             self.now += seconds
-            raise Failed("timed_out", "it hung")
+            raise TrialFailed("timed_out", "it hung")
         self.now += self._cost
         if isinstance(found, str):
-            raise Failed(found, "planted")
+            raise TrialFailed(found, "planted")
         rate, first = (1e9, found) if isinstance(found, dict) else (found, FIRST)
         return Timing(rate, first, {"loss": 1e-3, "grad_norm": 1e-2}, 0)
 
@@ -121,7 +131,7 @@ def test_the_limit_holds_and_fixed_keys_stay_whatever_candidates_do(seconds, gen
     devices = Devices(speed, seconds, fixed)
     assert devices.now <= seconds
     assert devices.best.status == "ok"
-    rows = search.timed_rows(SURVEY, 64, fixed)
+    rows = search.timed_batch_size(SURVEY, 64, fixed)
     for settings in devices.asked:
         assert settings.keys() <= set(search.KEYS)
         assert all(settings.get(key, BASELINE[key]) == BASELINE[key] for key in fixed)
@@ -129,12 +139,12 @@ def test_the_limit_holds_and_fixed_keys_stay_whatever_candidates_do(seconds, gen
 
 
 @given(st.integers(1, 2000), st.floats(1e-4, 10), st.data())
-def test_the_timed_batch_accumulates_wherever_the_real_one_does(batch, row_seconds, data):
+def test_the_timed_batch_accumulates_wherever_the_real_one_does(batch, sample_seconds, data):
     sizes = [size for size in range(1, batch + 1) if batch % size == 0]
     baseline = BASELINE | {MICROBATCH: data.draw(st.sampled_from(sizes))}
-    survey = SURVEY._replace(baseline=baseline, microbatches=sizes, row_seconds=row_seconds)
-    rows = search.timed_rows(survey, batch)
-    assert rows == batch or (rows < batch and rows * row_seconds >= 1.999)
+    survey = SURVEY._replace(baseline=baseline, microbatches=sizes, sample_seconds=sample_seconds)
+    rows = search.timed_batch_size(survey, batch)
+    assert rows == batch or (rows < batch and rows * sample_seconds >= 1.999)
     for rung in [{}, *(rung for ladder in search.ladders(survey) for rung in ladder)]:
         size = (baseline | rung)[MICROBATCH]
         assert (rows % size, rows > size) == (0, batch > size)
@@ -144,4 +154,7 @@ def test_the_timed_batch_accumulates_wherever_the_real_one_does(batch, row_secon
 def test_the_t_test_is_scipy_s():
     from scipy import stats
 
-    assert pytest.approx({n: stats.t.ppf(0.975, n - 1) for n in search._T}, abs=0.01) == search._T
+    assert (
+        pytest.approx({n: stats.t.ppf(0.975, n - 1) for n in search._T_QUANTILES}, abs=0.01)
+        == search._T_QUANTILES
+    )

@@ -8,12 +8,15 @@ import pytest
 
 from llm import load_recipe
 from llm.autotune import search, tune, worker
-from llm.autotune.search import Failed, Timing
+from llm.autotune.search import Timing, TrialFailed
 from llm.config import loader
 from llm.config.model import Execution
+from llm.config.recipe import model_config
 from llm.launchers import supervisor
+from llm.model import execution
 from llm.planning.targets import parse_target
 from llm.training import xla_flags
+from llm.training.build import attention_needs
 from llm.training.inputs import open_inputs
 from tests.helpers import mesh, thorough
 
@@ -21,8 +24,8 @@ RAMP = ["train.batch_size=16", "train.ramp={start: 4, tokens: 2000}"]
 # In a worker: each of four candidates fails in a way of its own, and one has the wrong loss.
 PLANTED = """
 import os, time
-from llm.autotune import trial
-def measure(recipe, candidate, rows, noise, real=trial.measure):
+from llm.autotune import worker
+def measure(recipe, candidate, rows, noise, real=worker.measure):
     if candidate.get("execution.remat") == "dots":
         import jax.numpy as jnp
         jnp.zeros(1 << 60, "uint8").block_until_ready()
@@ -33,7 +36,7 @@ def measure(recipe, candidate, rows, noise, real=trial.measure):
     if "scheduler" in str(candidate):
         recipe = recipe.replace(objective=recipe.objective.replace(z_loss=1e-3))
     return real(recipe, candidate, rows, noise)
-trial.measure = measure
+worker.measure = measure
 """
 
 
@@ -42,7 +45,7 @@ def in_this_process(monkeypatch):
     def run(job, seconds):
         answer = json.loads(json.dumps(worker.work(json.loads(json.dumps(job)))))
         if "failure" in answer:
-            raise Failed(*answer["failure"])
+            raise TrialFailed(*answer["failure"])
         return answer
 
     monkeypatch.setattr(tune, "run_worker", run)
@@ -60,7 +63,7 @@ def in_this_process(monkeypatch):
 )
 def test_a_worker_s_death_is_only_a_failure(monkeypatch, program, status, reason):
     monkeypatch.setattr(tune, "PROGRAM", program)
-    with pytest.raises(Failed, match=reason) as failure:
+    with pytest.raises(TrialFailed, match=reason) as failure:
         tune.run_worker({}, 300)
     assert failure.value.status == status
 
@@ -71,7 +74,7 @@ def test_a_worker_that_hangs_is_ended(monkeypatch):
         supervisor.Group, "start", lambda *a, **k: started.append(start(*a, **k)) or started[0]
     )
     monkeypatch.setattr(tune, "PROGRAM", "import time; time.sleep(3600)")
-    with pytest.raises(Failed, match="not finished"):
+    with pytest.raises(TrialFailed, match="not finished"):
         tune.run_worker({}, 0.3)
     with pytest.raises(ProcessLookupError):
         os.kill(started[0].pid, 0)
@@ -123,8 +126,7 @@ def test_made_up_text_has_documents_and_suits_the_objective(name):
 def test_xla_s_alternatives_are_changes_that_a_recipe_may_hold(platform, kind):
     current = xla_flags.defaults(platform, kind, 8, 1, Execution(layers="scan"))
     for change in worker.xla_alternatives(platform, 8, current):
-        texts = [f"{name}={xla_flags.format_options(value)}" for name, value in change.items()]
-        assert xla_flags.parse_options(texts, platform) == change
+        assert xla_flags.parse_options(xla_flags.format_options(change), platform) == change
         assert current | change != current
         assert platform == "tpu" or xla_flags.accepted(mesh(), change) == change
 
@@ -146,7 +148,10 @@ def test_mistakes(cli, tmp_path, monkeypatch, in_this_process):
 @pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_sound_candidates_agree_within_rounding(recipe, in_this_process, dtype):
-    job = {"recipe": load_recipe(recipe, [f"execution.dtype={dtype}"]).model_dump(mode="json"), "rows": 16}
+    job = {
+        "recipe": load_recipe(recipe, [f"execution.dtype={dtype}"]).model_dump(mode="json"),
+        "batch_size": 16,
+    }
     settings = {search.MICROBATCH: 16, search.REMAT: "none"}
     baseline = Timing(**tune.run_worker(job | {"settings": settings, "noise": True}, 1))
     settings = {search.MICROBATCH: 8, search.REMAT: "full", search.LAYERS: "scan", search.LOSS_CHUNK: 16}
@@ -189,4 +194,8 @@ def test_it_survives_planted_candidates_without_corpora(cli, tmp_path, monkeypat
 )
 def test_every_kernel_that_can_take_the_recipe_is_raced(name, overrides, target, wanted):
     recipe, collator, *_ = worker.open_samples(load_recipe(name, overrides))
-    assert set(worker.kernels(recipe, collator, parse_target(target))) == wanted
+    needs = attention_needs(recipe, collator.batch(collator.example()), collator.lengths)
+    assert (
+        set(execution.worth_timing(recipe.execution, model_config(recipe), needs, parse_target(target)))
+        == wanted
+    )

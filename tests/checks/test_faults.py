@@ -82,7 +82,7 @@ def test_a_kernel_that_sees_one_token_ahead_leaks_the_future(check, monkeypatch)
 
 def test_a_sum_that_never_crosses_the_devices_fails_the_mesh(check, monkeypatch):
     monkeypatch.setattr(jax.lax, "psum", lambda x, axis: x)
-    monkeypatch.setattr(model, "_PARAMETERS", 20_000)  # so that this model counts as large
+    monkeypatch.setattr(model, "_MAX_PARAMETERS", 20_000)  # so that this model counts as large
     outcome = check("mesh")
     assert outcome.status == "failed" and "at width 16" in outcome.detail
 

@@ -12,6 +12,7 @@ from llm.checks.suite import run_checks
 from llm.model import kernels
 from llm.model.kernels import reference
 from testing import emulators
+from tests.helpers import thorough
 
 ROUGH = ["execution={dtype: bfloat16, layers: scan}", "train={dropout: 0.1, attention_dropout: 0.1}"]
 
@@ -57,10 +58,11 @@ def test_models_without_attention_pass(workspace, name):
 
 
 @pytest.mark.hosts
-def test_two_hosts_give_one_report(recipe, tmp_path):
+@pytest.mark.parametrize("only", ["folder mesh", thorough("folder attention future resume loader")])
+def test_two_hosts_give_one_report(recipe, tmp_path, only):
     launch = [sys.executable, "-m", "llm", "launch", "local", "--processes", "2", "--"]
     check = ["check", recipe, "model.decoder.layers=1", "mesh={fsdp: 1, sequence: 2}", "--json"]
-    check += [f"--only={name}" for name in ("folder", "attention", "future", "mesh", "resume", "loader")]
+    check += [f"--only={name}" for name in only.split()]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     result = subprocess.run(
         [*launch, *check, "--out", tmp_path / "run"],

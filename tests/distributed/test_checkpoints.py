@@ -41,7 +41,7 @@ for step in range(1, 7):
     case(save, step)
     if step != 2:
         case(restore, step)
-if hosts.is_lead():
+if hosts.is_process_0():
     for path in folder.glob("1/params/ocdbt.process_1/d/*"):
         path.write_bytes(bytes(path.stat().st_size))
 hosts.gather()

@@ -83,7 +83,7 @@ def test_gpu_hosts_keep_only_a_cache_that_all_of_them_see(tmp_path):
 import pathlib, sys
 {AS_ON_GPUS}
 root = pathlib.Path({str(tmp_path)!r})
-if hosts.is_lead():
+if hosts.is_process_0():
     caches(root / "alone", False)
 caches(root / f"local-{{hosts.index()}}", True)
 caches(root / "shared", True)
@@ -91,9 +91,6 @@ sys.exit()
 """
     with Hosts([], before=dict.fromkeys(range(2), program)) as hosts:
         assert hosts.statuses() == [0, 0]
-        assert [line for line in hosts.log(0).splitlines() if line in ("cached", "not")] == [
-            "not",
-            "not",
-            "cached",
-        ]
+        said = [line for line in hosts.log(0).splitlines() if line in ("cached", "not")]
+        assert said == ["not", "not", "cached"]
     assert not list(tmp_path.glob("*/shared-*"))

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from llm import UserError
-from llm.distributed import mesh
+from llm.config.training import MESH_AXES
+from llm.distributed import mesh, sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +37,31 @@ def gpus(nodes, each):
     return shuffled([Device(n, "gpu", "H100", n % nodes, n) for n in range(nodes * each)])
 
 
-def layout(devices, attribute, data=1, fsdp=1, sequence=1, tensor=1):
-    grid = mesh.arrange({"data": data, "fsdp": fsdp, "sequence": sequence, "tensor": tensor}, devices)
-    assert grid.shape == (data, fsdp, sequence, tensor) and set(grid.flat) == set(devices)
+def test_the_sharding_rules_use_each_axis_of_the_mesh_and_no_other():
+    assert {name for names in sharding.AXES.values() for name in names} == set(MESH_AXES)
+
+
+def layout(devices, attribute, **sizes):
+    sizes = dict.fromkeys(MESH_AXES, 1) | sizes
+    grid = mesh.arrange(sizes, devices)
+    assert grid.shape == tuple(sizes.values()) and set(grid.flat) == set(devices)
     return np.vectorize(lambda device: getattr(device, attribute))(grid)
 
 
-def is_cross(islands):
-    """The axes along which some device talks to another island."""
-    names = ("data", "fsdp", "sequence", "tensor")
-    return [name for axis, name in enumerate(names) if np.diff(islands, axis=axis).any()]
+def crossing_axes(slices):
+    """The axes along which some device talks to another slice or node."""
+    return [name for axis, name in enumerate(MESH_AXES) if np.diff(slices, axis=axis).any()]
 
 
 @pytest.mark.parametrize(
     "sizes", [{"data": 2, "fsdp": 8, "tensor": 2}, {"data": 4, "fsdp": 2, "sequence": 2, "tensor": 2}]
 )
 def test_only_the_data_axis_crosses_tpu_slices(sizes):
-    assert is_cross(layout(tpus(2), "slice_index", **sizes)) == ["data"]
+    assert crossing_axes(layout(tpus(2), "slice_index", **sizes)) == ["data"]
 
 
 def test_an_axis_may_be_shorter_than_a_side_of_the_torus():
-    assert is_cross(layout(tpus(1, (4, 4, 4)), "slice_index", fsdp=32, tensor=2)) == []
+    assert crossing_axes(layout(tpus(1, (4, 4, 4)), "slice_index", fsdp=32, tensor=2)) == []
 
 
 def test_a_mesh_that_would_gather_weights_across_slices_is_refused():
@@ -76,10 +81,10 @@ def test_a_mesh_that_would_gather_weights_across_slices_is_refused():
     ],
 )
 def test_the_outer_axes_cross_gpu_nodes(caplog, sizes, axes):
-    assert is_cross(layout(gpus(4, 8), "slice_index", **sizes)) == axes
+    assert crossing_axes(layout(gpus(4, 8), "slice_index", **sizes)) == axes
     assert ("does not divide a node's 8 devices" in caplog.text) == ("tensor" in axes)
 
 
 def test_the_outer_axes_cross_cpu_processes():
     devices = shuffled([Device(n, "cpu", "cpu", 0, n % 2) for n in range(8)])
-    assert is_cross(layout(devices, "process_index", fsdp=2, sequence=2, tensor=2)) == ["fsdp"]
+    assert crossing_axes(layout(devices, "process_index", fsdp=2, sequence=2, tensor=2)) == ["fsdp"]

@@ -10,7 +10,7 @@ from llm.config import limits
 from llm.training import build
 from llm.training.device_loader import DeviceLoader
 from llm.training.inputs import open_inputs
-from llm.training.layout import auto, search, workload
+from llm.training.layout import search, workload
 from llm.training.layout.search import peak_bytes
 from llm.training.layout.workload import Layout, Workload, explicit_settings
 from llm.training.trainer import Trainer
@@ -91,5 +91,5 @@ def test_the_lower_bound_is_below_the_compiler_s_figure(workspace, words):
 
 @pytest.mark.thorough
 def test_the_loader_s_check_does_not_run_a_step_that_cannot_fit(cli, recipe, monkeypatch):
-    monkeypatch.setattr(auto, "peak_bytes", lambda step: 1 << 50)
+    monkeypatch.setattr(search, "peak_bytes", lambda step: 1 << 50)
     assert "the step needs 1,048,576.0 GiB" in cli("check", recipe, "--only", "loader", status=1).out

@@ -25,7 +25,6 @@ from llm.scaling.config import load_sweep
 from llm.scaling.folder import Folder
 from llm.training import build, trainer
 from llm.training.layout import auto, estimate, search, workload
-from llm.training.layout import estimate as layout_estimate
 from llm.training.layout.workload import Layout, Workload
 from llm.training.run_dir import Run
 from tests.helpers import metrics, thorough
@@ -37,7 +36,7 @@ PUBLISHED = [
     for name in loader.bundled_recipes()
     if not name.endswith("-tiny") and not name.startswith(("bench", "quickstart", "continue"))
 ]
-IN_CI = ("gpt2-124m", "gpt3-1.3b", "gpt3-175b", "bert-large", "t5-large", "xlnet-base", "palm-8b")
+IN_CI = ("gpt3-175b", "t5-large", "xlnet-base")
 
 
 def gpus(count, kind="NVIDIA H100 80GB HBM3", limit=72 << 30):
@@ -48,7 +47,7 @@ def gpus(count, kind="NVIDIA H100 80GB HBM3", limit=72 << 30):
 
 def choice(recipe, found, describe=Workload, kept=None):
     mesh = recipe.mesh.sizes(found.devices, 1, recipe.model.width)
-    return auto.Choice(recipe, mesh, found, describe, kept).best()
+    return auto.LayoutChooser(recipe, mesh, found, describe, kept).best()
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -82,7 +81,9 @@ def test_the_data_axis_is_the_least_that_lets_the_rest_divide_the_width(count, s
     assert MeshConfig(fsdp=count).sizes(count * slices, slices, width)["data"] == slices
 
 
-@pytest.mark.parametrize(("name", "count"), [("gpt2-124m", 8), ("gpt3-6.7b", 64), thorough("t5-3b", 32)])
+@pytest.mark.parametrize(
+    ("name", "count"), [thorough("gpt2-124m", 8), ("gpt3-6.7b", 64), thorough("t5-3b", 32)]
+)
 def test_training_on_a_plan_s_mesh_chooses_as_the_plan_did(name, count):
     recipe = load_recipe(name)
     planned = search.choose(Workload(recipe, parse_target(f"h100-{count}")), {})
@@ -97,7 +98,8 @@ def test_the_choice_follows_the_limit_of_an_unknown_chip():
     large, small = (choice(recipe, workload.local_devices(gpus(1, "New", gib << 30))) for gib in (80, 4))
     assert small.microbatch < large.microbatch
     unreported = workload.local_devices(gpus(1, "New", None))
-    assert not unreported.hard_limit and choice(recipe, unreported).microbatch >= small.microbatch
+    assert unreported.usable_bytes < unreported.capacity_bytes
+    assert choice(recipe, unreported).microbatch >= small.microbatch
 
 
 def test_all_hosts_take_the_smallest_limit(monkeypatch):
@@ -110,11 +112,9 @@ def test_tpus_at_hand_have_their_target_s_shape(name):
     target = parse_target(name)
     fields = {"platform": "tpu", "device_kind": target.device_kind, "process_index": 0, "memory_stats": dict}
     places = [(*place, 0)[:3] for place in np.ndindex(target.shape)]
-    chips = [
-        SimpleNamespace(**fields, slice_index=n, coords=c) for n in range(target.islands) for c in places
-    ]
+    chips = [SimpleNamespace(**fields, slice_index=n, coords=c) for n in range(target.slices) for c in places]
     found = workload.local_devices(chips)
-    assert (found.shape, found.islands, found.chip) == (target.shape, target.islands, target.chip)
+    assert (found.shape, found.slices, found.chip) == (target.shape, target.slices, target.chip)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_ramp_s_padding_counts_against_a_large_microbatch():
 
 def test_another_kernel_changes_the_estimate():
     recipe, found = load_recipe("gpt3-1.3b", ["train.ramp=null"]), workload.local_devices(gpus(8))
-    choices = auto.Choice(recipe, Layout(1, 8, 1, 1, 8, "none").mesh, found)
+    choices = auto.LayoutChooser(recipe, Layout(1, 8, 1, 1, 8, "none").mesh, found)
     fused = choices.best()
     assert choices.learn_kernel("reference") and not choices.learn_kernel("reference")
     assert choices.best() != fused
@@ -155,11 +155,11 @@ def limited(monkeypatch):
     """Gives the CPU devices a hard limit, and makes the estimate a hundredth of what it should be."""
 
     def limit(size):
-        real, estimate = workload.local_devices, layout_estimate.memory_bytes
-        changes = {"usable_bytes": size, "hard_limit": True}
+        real, memory_bytes = workload.local_devices, estimate.memory_bytes
+        changes = {"usable_bytes": size, "capacity_bytes": size}
         monkeypatch.setattr(auto, "local_devices", lambda found: dataclasses.replace(real(found), **changes))
         monkeypatch.setattr(
-            layout_estimate, "memory_bytes", lambda *x: {k: n // 100 for k, n in estimate(*x).items()}
+            estimate, "memory_bytes", lambda *x: {k: n // 100 for k, n in memory_bytes(*x).items()}
         )
 
     return limit
@@ -170,7 +170,7 @@ def test_a_wrong_estimate_steps_down_before_anything_is_recorded(cli, recipe, tm
     compiled, peak_bytes, lower = [], search.peak_bytes, trainer.Trainer.lower
     monkeypatch.setattr(trainer.Trainer, "lower", lambda *x: compiled.append(None) or lower(*x))
     peaks = []
-    monkeypatch.setattr(auto, "peak_bytes", lambda step: peaks.append(peak_bytes(step)) or peaks[-1])
+    monkeypatch.setattr(search, "peak_bytes", lambda step: peaks.append(peak_bytes(step)) or peaks[-1])
     more = "train.batch_size=256", "train.steps=1", "eval.every=0"
     assert "Trying a smaller one" in cli("train", recipe, *AUTO, *more, "--out", tmp_path).err
     (start,) = Run(tmp_path).record.starts
@@ -227,7 +227,7 @@ def test_a_custom_objective_takes_auto(recipe, tmp_path):
     assert Run(tmp_path).record.starts[0].chosen.microbatch_size == 8
 
 
-@pytest.mark.parametrize("sweep", ["{tokens: [1e5, 9e5]}", "{grid: {train.seed: [0, 1]}}"])
+@pytest.mark.parametrize("sweep", ["{tokens: [1e5, 9e5]}", thorough("{grid: {train.seed: [0, 1]}}")])
 def test_a_stored_sweep_keeps_its_batches_when_its_base_turns_to_auto(tmp_path, sweep):
     common = [f"sweep={sweep}", "train={steps: 50, batch_size: 96, ramp: {start: 48, tokens: 9000}}"]
     before = [*common, "train.microbatch_size=24", "train.ramp.granularity=24"]

@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -19,7 +21,7 @@ from llm.model.kernels import check, flash, reference
 from llm.training.build import attention_needs, execution_for
 from llm.training.inputs import make_collator
 from tests import helpers
-from tests.helpers import metrics
+from tests.helpers import metrics, thorough
 
 CPU, TPU = SimpleNamespace(platform="cpu"), SimpleNamespace(platform="tpu")
 V100, H100, B200 = (SimpleNamespace(platform="gpu", compute_capability=n) for n in ("7.0", "9.0", "10.0"))
@@ -73,7 +75,7 @@ def test_each_published_recipe_gets_its_kernel():
         (H100, "gpt-tiny execution.attention=cudnn_packed", "^Execution: bfloat16, cudnn_packed attention,"),
         (H100, "bart-tiny execution.attention=cudnn_packed", "cudnn_packed attention with a dense mask"),
         (H100, "gpt2-124m execution.fp8=true", "^Execution: bfloat16 with fp8 products,"),
-        (CPU, "gpt-tiny execution.fp8=true", "^This device has no 8-bit products"),
+        (CPU, "gpt-tiny execution.fp8=true", "^This device has no 8-bit matmuls"),
         (V100, "gpt-tiny", "needs an NVIDIA GPU, Ampere.* float32, blocked"),
         (H100, "bert-base train.dropout_generator=threefry", "needs train.dropout_generator=hash.* blocked"),
         (TPU, "bert-base", "needs train.attention_dropout=0.* bfloat16, blocked"),
@@ -102,6 +104,12 @@ def test_a_kernel_that_was_asked_for_is_never_swapped():
         execution.resolve(
             Execution(attention="cudnn"), helpers.model_config("gpt"), execution.Needs((128,)), CPU
         )
+
+
+@pytest.mark.thorough
+def test_pallas_is_imported_only_with_a_kernel_that_is_written_in_it():
+    program = "import sys, llm.training.train; sys.exit('jax.experimental.pallas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 @pytest.fixture
@@ -151,9 +159,10 @@ FAULTS = {
     "backward mask": (DROPOUT, with_another_mask_backward, "dropout"),
     "own seed": (DROPOUT, changing(scoring=with_one_mask_for_all_layers), "dropout"),
 }
+BRIEF = ("raises", "not a number", "bias's gradient", "backward mask")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [fault if fault in BRIEF else thorough(fault) for fault in FAULTS])
 def test_a_faulty_kernel_gives_way_to_the_next_best(plant, caplog, fault):
     recipe, kernel, reason = FAULTS[fault]
     plant(kernel)
@@ -190,8 +199,9 @@ def test_a_long_sequence_is_checked_at_a_length_that_takes_the_same_path():
     assert (case.heads, case.queries, case.keys) == ((16, 2, 128), 5122, 5122)
 
 
-def test_a_run_trains_and_generates_with_the_kernel_that_passed(plant, recipe, trained, tmp_path):
-    """The first time it is the real one, interpreted."""
+@pytest.mark.parametrize("first", ["reference", thorough("triton")])
+def test_a_run_trains_and_generates_with_the_kernel_that_passed(plant, recipe, trained, tmp_path, first):
+    plant(kernels.KERNELS[first])
     llm.train(load_recipe(recipe), tmp_path / "run", until=2)
     expected = llm.load_model(tmp_path / "run").score("The cat sees")
     plant(changing(lambda mask: mask.replace(causal=False)))

@@ -45,11 +45,8 @@ CASES = check.every_kind(24, (4, 2, 8))
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.scoring.is_relative])
 def test_the_reference_is_plain_attention(name):
-    queries, mask, generator = (
-        CASES[name].queries,
-        check.random_mask(CASES[name], 3),
-        np.random.default_rng(0),
-    )
+    queries, mask = CASES[name].queries, check.random_mask(CASES[name], 3)
+    generator = np.random.default_rng(0)
     q, k, v, bias = (
         generator.standard_normal(shape, np.float32)
         for shape in [(3, queries, 4, 8), (3, 24, 2, 8), (3, 24, 2, 8), (1, 4, queries, 24)]
@@ -88,9 +85,7 @@ def some(names, usual):
 
 @pytest.mark.parametrize(
     "name",
-    some(
-        [n for n, case in CASES.items() if case.mask.causal], ["documents, wide window", "relative, dropout"]
-    ),
+    some([n for n, case in CASES.items() if case.mask.causal], ["relative, dropout"]),
 )
 def test_the_blocked_kernel_equals_the_reference(name):
     assert error("blocked", check.every_kind(300, (4, 2, 16))[name]) < 1e-5
@@ -99,16 +94,13 @@ def test_the_blocked_kernel_equals_the_reference(name):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(flash, "TILINGS", {1024: flash.Tiling(32, 16, 16, 4, 1)})
-    for constant in ("TURN", "_BLOCK"):
-        monkeypatch.setattr(reference, constant, 32)
+    monkeypatch.setattr(reference, "TURN", 32)
+    monkeypatch.setattr(reference, "_BLOCK", 32)
 
 
 @pytest.mark.parametrize(
     "name",
-    some(
-        CASES,
-        ["documents, wide window", "cross, packed pairs", "shared bias, documents, dropout", "permuted"],
-    ),
+    some(CASES, ["shared bias, documents, dropout", "permuted"]),
 )
 def test_the_triton_kernel_equals_the_reference(small_tiles, name):
     """At a length that is not whole tiles, and a head width that is no power of two."""
@@ -165,15 +157,18 @@ def test_tiles_between_documents_are_skipped():
 SPLASH = [n for n, case in CASES.items() if not jax.tree.leaves(case.scoring) and not case.mask.key_ranks]
 
 
-@pytest.mark.parametrize(
-    "name", some(SPLASH, ["documents, wide window", "bidirectional", "cross, packed pairs"])
-)
+@pytest.mark.parametrize("name", some(SPLASH, ["documents, wide window", "bidirectional"]))
 @pytest.mark.parametrize("length", [114, thorough(512)])
 def test_splash_equals_the_reference(length, name):
     assert error("splash", check.every_kind(length, (2, 1, 64))[name]) < 1e-5
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.scoring.dropout])
+CUDNN = [name for name, case in CASES.items() if not case.scoring.dropout]
+
+
+@pytest.mark.parametrize(
+    "name", some(CUDNN, ["documents, wide window", "cross, packed pairs", "shared bias, documents"])
+)
 def test_cudnn_s_arguments_mean_the_reference_to_jax_s_own_attention(monkeypatch, name):
     attention = jax.nn.dot_product_attention
     monkeypatch.setattr(
@@ -199,12 +194,13 @@ def documented_cudnn(q, k, v, *, q_seqlen, q_offsets, scale, mask_type, sliding_
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("documents, wide window", 16), ("bidirectional, documents", 16), ("documents", 2)]
+    ("name", "most"),
+    [("documents, wide window", 16), thorough("bidirectional, documents", 16), ("documents", 2)],
 )
 def test_packed_rows_mean_the_reference_to_cudnn_s_documentation(monkeypatch, name, most):
     case = check.every_kind(128, (4, 2, 8))[name]
     monkeypatch.setattr(cudnn, "dot_product_attention", documented_cudnn)
-    monkeypatch.setattr(kernels_cudnn, "most_documents", lambda length: most)
+    monkeypatch.setattr(kernels_cudnn, "max_documents", lambda length: most)
     assert error("cudnn_packed", case) < 1e-5
     assert kernels_cudnn._documents(check.random_mask(case, 2).key_segments)[2] == (most == 16)
 
@@ -214,13 +210,13 @@ def test_a_document_in_two_pieces_is_not_given_to_cudnn():
     assert not kernels_cudnn._documents(jnp.array([[1, 1, 2, 1, 0, 0]]))[2]
 
 
-@pytest.mark.parametrize("name", some(CASES, ["documents, wide window", "relative, dropout", "permuted"]))
-def test_long_rows_are_taken_in_turns(monkeypatch, name):
-    def in_turns(*arguments):
+@pytest.mark.parametrize("name", some(CASES, ["relative, dropout", "permuted"]))
+def test_query_chunked_attention_equals_the_reference(monkeypatch, name):
+    def in_chunks(*arguments):
         return reference.causal_blocks(*arguments, reference.query_chunked, 16)
 
     monkeypatch.setattr(reference, "TURN", 5)
-    monkeypatch.setitem(kernels.KERNELS, "blocked", in_turns)
+    monkeypatch.setitem(kernels.KERNELS, "blocked", in_chunks)
     assert error("blocked", CASES[name]) < 1e-5
 
 
@@ -247,9 +243,8 @@ def test_the_blocked_kernel_drops_what_the_reference_does(monkeypatch, most_pair
     monkeypatch.setattr(reference, "MOST_PAIRS", most_pairs)
     (q, k, v), mask = inputs(150, 4, 2, 8, True, 100)
     scoring = AttentionParams(0.3, None, np.random.default_rng(0).random((2, 4, 150, 150)) < 0.75, 0.25)
-    both = (
-        functools.partial(f) for f in (reference.blocked_attention, reference.reference_attention)
-    )  # so that each case is traced
+    # New functions, so that each case is traced.
+    both = map(functools.partial, (reference.blocked_attention, reference.reference_attention))
     assert_trees_close(*(jax.jit(f)(q, k, v, mask, scoring) for f in both))
 
 
@@ -257,10 +252,10 @@ def test_the_blocked_kernel_drops_what_the_reference_does(monkeypatch, most_pair
 @pytest.mark.parametrize(
     ("kernel", "heads", "groups", "sizes"),
     [
-        ("splash", 4, 2, (1, 2, 2)),
-        ("blocked", 4, 1, (2, 1, 2)),
+        thorough("splash", 4, 2, (1, 2, 2)),
+        thorough("blocked", 4, 1, (2, 1, 2)),
         ("blocked", 12, 6, (1, 1, 4)),
-        ("blocked", 6, 3, (1, 1, 2)),
+        thorough("blocked", 6, 3, (1, 1, 2)),
         ("splash", 4, 2, (1, 1, 1, 4)),
         ("triton", 4, 2, (1, 2, 1, 2)),
         ("blocked", 6, 3, (1, 1, 2, 2)),

@@ -6,6 +6,7 @@ import pytest
 
 from llm.planning import plan
 from llm.planning.targets import parse_target
+from tests.helpers import thorough
 from tests.planning.steps import FAMILIES, LONG_LLAMA, never_splitting, replicated, small
 
 ATTENTION = {"tpu": "tpu_custom_call", "gpu": r"__cudnn\$fmha|xla\.gpu\.triton"}
@@ -17,7 +18,9 @@ def on(gpus, tpus):
 
 
 @on("h100-16", "v5e-16")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [name if name == "encoder-decoder" else thorough(name) for name in FAMILIES]
+)
 def test_no_large_array_is_replicated(capfd, name, family):
     target = parse_target(name)
     compiled = plan.compile_for(small(family), target)
@@ -47,7 +50,7 @@ def test_gpt3_fits_on_a_pod_as_estimated(cli, name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kernel", ["auto", "cudnn"])
+@pytest.mark.parametrize("kernel", ["auto", thorough("cudnn")])
 def test_a_long_context_is_estimated_and_has_a_roofline(cli, kernel):
     settings = "execution.layers=scan", f"execution.attention={kernel}"
     figures = cli("plan", LONG_LLAMA, *settings, "--target", "h100-64", "--compile", "--json").json

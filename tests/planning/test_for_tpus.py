@@ -21,15 +21,16 @@ from llm.training.inputs import make_collator
 from llm.training.layout import search
 from llm.training.layout.workload import Workload
 from llm.training.step import abstract_state, shardings, train_step
+from tests.helpers import thorough
 
 SLOW = pytest.mark.cuda  # these need no plugin, but run with the other tests that compile for a pod
 PODS = [
     ("gpt3-175b", "v5p-1024", [], "splash"),
-    ("bert-large", "v5e-64", ["train.attention_dropout=0"], "splash"),
+    thorough("bert-large", "v5e-64", ["train.attention_dropout=0"], "splash"),
     ("bart-large", "v6e-32x2", ["train.attention_dropout=0"], "splash"),
     pytest.param("gopher-280b", "v5p-2048", [], "blocked", marks=SLOW),
-    pytest.param("palm-540b", "v4-6144x2", [], "splash", marks=SLOW),
-    pytest.param("t5-11b", "v4-512", [], "blocked", marks=SLOW),
+    thorough("palm-540b", "v4-6144x2", [], "splash", marks=[SLOW]),
+    thorough("t5-11b", "v4-512", [], "blocked", marks=[SLOW]),
 ]
 
 
@@ -38,8 +39,8 @@ def chips(target):
     places = [(*place, 0)[:3] for place in np.ndindex(target.shape)]
     common = {"platform": "tpu", "device_kind": target.chip.kinds[0], "core_on_chip": 0, "process_index": 0}
     return [
-        SimpleNamespace(id=island * len(places) + n, coords=place, slice_index=island, **common)
-        for island in range(target.islands)
+        SimpleNamespace(id=number * len(places) + n, coords=place, slice_index=number, **common)
+        for number in range(target.slices)
         for n, place in enumerate(places)
     ]
 
@@ -53,7 +54,7 @@ def test_the_planned_step_lowers_for_a_pod(name, pod, overrides, kernel):
     assert distributed_mesh.arrange(layout.mesh, chips(target)).shape == sizes
 
     device = AbstractDevice(target.chip.kinds[0], 2 if len(target.shape) == 3 else 1, "tpu")
-    mesh = AbstractMesh(sizes, tuple(layout.mesh), (AxisType.Auto,) * 4, abstract_device=device)
+    mesh = AbstractMesh(sizes, tuple(layout.mesh), (AxisType.Auto,) * len(sizes), abstract_device=device)
     objective = build_objective(recipe, make_collator(recipe, {}), work.execution.replace(remat=layout.remat))
     with jax.sharding.use_abstract_mesh(mesh):
         state = abstract_state(objective, recipe.optimizer, mesh)
@@ -71,10 +72,10 @@ def test_the_planned_step_lowers_for_a_pod(name, pod, overrides, kernel):
 def test_the_step_with_splash_partitions_over_16_cpu_devices():
     script = """
 import jax
-from llm.planning import compiler
+from llm.planning import plan
 from tests.planning.steps import replicated, small
 recipe = small("decoder", "execution={attention: splash, dtype: bfloat16}", "data.mask_documents=true")
-print(replicated(compiler.lower(recipe, jax.devices()).compile()))
+print(replicated(plan.lower(recipe, jax.devices()).compile()))
 """
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "16"}
     result = subprocess.run(

@@ -8,7 +8,7 @@ import pytest
 from llm import load_recipe
 from llm.planning import plan
 from llm.planning.targets import absent_devices, parse_target
-from llm.training.layout import estimate as layout_estimate
+from llm.training.layout import estimate
 from llm.training.layout.workload import Workload
 from testing.collectives import collectives
 from tests.helpers import thorough
@@ -37,8 +37,8 @@ on_both = pytest.mark.parametrize(
 def test_a_step_sends_little_more_than_it_must(capfd, chip, mesh, rows):
     step = pods.step(chip, mesh, *rows)
     assert 1 <= step.sent / step.least <= pods.ALLOWED
-    estimate = layout_estimate.sent_bytes(Workload(step.recipe, step.target), step.layout)
-    assert sum(estimate.values()) == pytest.approx(step.sent, rel=0.1)
+    estimated = estimate.sent_bytes(Workload(step.recipe, step.target), step.layout)
+    assert sum(estimated.values()) == pytest.approx(step.sent, rel=0.1)
     assert "involuntary full rematerialization" not in capfd.readouterr().err.lower()
 
 
@@ -76,6 +76,7 @@ def test_muon_holds_and_sends_about_one_layer_on_more_devices_than_layers():
 
 
 @on_both
+@pytest.mark.thorough
 def test_memory_falls_with_the_devices(chip):
     few, many = (pods.step(chip, (1, n, 1, 1), *pods.rows(256), name="gpt3-6.7b") for n in (8, 32))
     assert few.state / many.state == pytest.approx(4, rel=0.01)

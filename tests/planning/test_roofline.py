@@ -72,9 +72,8 @@ def test_a_compiled_step_has_the_planner_s_flops_and_few_other_bytes(kernel, mat
     useful = flops["matmul"] + flops["attention"] * 6 / matmuls
     assert useful == pytest.approx(32 * count(recipe).row_flops, rel=0.005)
     logits = [k.bytes * k.launches for k in found if k.kind == "other" and k.bytes > 8192 * 50257 * 2]
-    assert (
-        sum(logits) < 3.5 * 32 * 1024 * 50257 * 2
-    )  # read twice and written once; and Adam's pass on the table
+    # Read twice and written once; and Adam's pass on the table.
+    assert sum(logits) < 3.5 * 32 * 1024 * 50257 * 2
     copies = [k for k in found if k.name.startswith("copy") and k.bytes > 1e6]
     assert len(copies) <= 1  # of the embeddings, and none of the residual stream after them
 

@@ -21,7 +21,7 @@ SCANNED = Execution(layers="scan")
 
 def defaults(name, execution=SCANNED):
     target = parse_target(name)
-    return xla_flags.defaults(target.platform, target.device_kind, target.devices, target.islands, execution)
+    return xla_flags.defaults(target.platform, target.device_kind, target.devices, target.slices, execution)
 
 
 @pytest.mark.smoke
@@ -61,7 +61,7 @@ def test_tpus_get_options_by_chip_and_for_several_slices():
 def test_a_recipe_can_override_every_default_of_an_accelerator(chip):
     name = f"{chip}-16" if CHIPS[chip].capability else f"{chip}-16x2"
     wanted = defaults(name, SCANNED.replace(fp8=True))
-    texts = [f"{key}={xla_flags.format_options(value)}" for key, value in wanted.items()]
+    texts = xla_flags.format_options(wanted)
     assert xla_flags.parse_options(texts, parse_target(name).platform) == wanted
 
 
@@ -85,9 +85,8 @@ def test_the_recipe_wins_over_the_defaults_and_the_environment_over_both(monkeyp
     ]:
         with monkeypatch.context() as patch:
             patch.setenv(variable, value)
-            assert xla_flags.step_options(mesh(), execution).keys() == xla_flags.PLATFORMS["cpu"].keys() - {
-                name
-            }
+            left = xla_flags.step_options(mesh(), execution)
+            assert left.keys() == xla_flags.PLATFORMS["cpu"].keys() - {name}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""An attention kernel against the float32 reference, in values and gradients, on random numbers.
+"""The start-up check: on an accelerator, an attention kernel runs only once it has equalled the reference.
 
-The start-up check: on an accelerator, a kernel runs only once it has equalled the reference there.
+It compares values and gradients with float32's, on random numbers, in each shape that the model uses.
 """
 
 import contextlib
@@ -34,14 +34,19 @@ from llm.model.remat import checkpointed
 
 log = logging.getLogger(__name__)
 
-
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}  # of |ours - reference| / |reference|
-_NARROW = 3  # a key too many is lost in bfloat16's rounding in a wide window, but not in this one
+_NARROW_WINDOW = 3  # a key too many is lost in bfloat16's rounding in a wide window, but not in this one
 _LAYERS = 2
 _FLOOR = 1e-3  # a gradient with a smaller root mean square, as with a window of one key, is only rounding
-_SPLIT = {"B": "batch", "H": "heads", "G": "kv_heads"}
-# The arrays of a `AttentionParams` that have gradients.
-_TERMS = ("bias_BHTS", "distance_queries_BTHK", "distance_keys_RHK", "same_type_BHT", "other_type_BHT")
+_AXES = {"B": "batch", "H": "heads", "G": "kv_heads"}
+# The arrays of `AttentionParams` that have gradients.
+_DIFFERENTIABLE = (
+    "bias_BHTS",
+    "distance_queries_BTHK",
+    "distance_keys_RHK",
+    "same_type_BHT",
+    "other_type_BHT",
+)
 
 _LONGEST = FUSED_KEYS + 1024  # no kernel takes a longer sequence in another way
 _LIBRARIES = ("jax", "libtpu", "nvidia-cu", "triton")  # how the names of those that matter begin
@@ -51,7 +56,7 @@ CompilerOptions = Callable[[Mesh, Execution], Any]
 
 
 class Case(NamedTuple):
-    """What a model asks of a kernel. The mask and the scoring have True in place of each array."""
+    """What a model asks of a kernel. The mask and the params have True in place of each array."""
 
     heads: Heads
     queries: int
@@ -60,18 +65,22 @@ class Case(NamedTuple):
     scoring: AttentionParams
 
     def __str__(self) -> str:
-        mask, scoring = self.mask, self.scoring
+        mask, params = self.mask, self.scoring
         kind = "causal" if mask.causal else "cross" if mask.is_cross else "full"
-        features = {
-            "segments": mask.key_segments,
-            "ranks": mask.key_ranks,
-            "a bias": scoring.bias_BHTS,
-            "relative positions": scoring.is_relative,
-            "dropout": scoring.dropout,
-            f"window {mask.window}": mask.window,
-        }
-        shape = f"{kind} {self.queries} x {self.keys}, head width {self.heads[2]}"
-        return ", ".join([shape, *(name for name, present in features.items() if present)])
+        parts = [f"{kind} {self.queries} x {self.keys}", f"head width {self.heads[2]}"]
+        if mask.key_segments:
+            parts.append("segments")
+        if mask.key_ranks:
+            parts.append("ranks")
+        if params.bias_BHTS:
+            parts.append("a bias")
+        if params.is_relative:
+            parts.append("relative positions")
+        if params.dropout:
+            parts.append("dropout")
+        if mask.window:
+            parts.append(f"window {mask.window}")
+        return ", ".join(parts)
 
 
 def cases_of(function: Callable[..., Any], *arguments: Any) -> list[Case]:
@@ -79,33 +88,35 @@ def cases_of(function: Callable[..., Any], *arguments: Any) -> list[Case]:
     with kernels.recording() as calls:
         jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
     cases = []
-    for (_, T, H, K), (_, S, G, _), *rules in calls:
-        cases.append(Case((H, G, K), T, S, *jax.tree.map(lambda _: True, rules)))
-    narrowed = [case._replace(mask=case.mask.replace(window=_NARROW)) for case in cases if case.mask.window]
+    for (_, T, H, K), (_, S, G, _), mask, params in calls:
+        mask, params = jax.tree.map(lambda _: True, (mask, params))
+        cases.append(Case((H, G, K), T, S, mask, params))
+    narrowed = [
+        case._replace(mask=case.mask.replace(window=_NARROW_WINDOW)) for case in cases if case.mask.window
+    ]
     return list(dict.fromkeys(cases + narrowed[:1]))
 
 
 def every_kind(length: int, heads: Heads) -> dict[str, Case]:
-    """Between them, these have all that a recipe can ask for."""
+    """Cases that between them have all that a recipe can ask for."""
     yes: Any = True
-    documents, ranked = Mask(yes, yes), Mask(yes, yes, yes, yes, causal=False)
-    both_ways, is_cross = documents.replace(causal=False), Mask(causal=False, is_cross=True)
-    plain, dropping = (
-        AttentionParams(1.0),
-        AttentionParams(1.0, dropout=0.1, query_seeds_BHT=yes, key_seeds_S=yes),
-    )
+    documents = Mask(yes, yes)
+    both_ways = documents.replace(causal=False)
+    ranked = Mask(yes, yes, yes, yes, causal=False)
+    plain = AttentionParams(1.0)
+    dropping = AttentionParams(1.0, dropout=0.1, query_seeds_BHT=yes, key_seeds_S=yes)
     distances = dict.fromkeys(("distance_queries_BTHK", "distance_keys_RHK", "farthest_"), yes)
     positions = dict.fromkeys(("query_positions_BT", "key_positions_BS"), yes)
     types = dict.fromkeys(("same_type_BHT", "other_type_BHT", "query_types_BT", "key_types_BS"), yes)
     kinds = {
         "causal": (Mask(), plain),
-        "narrow window": (Mask(window=_NARROW), plain),
+        "narrow window": (Mask(window=_NARROW_WINDOW), plain),
         "documents": (documents, plain),
         "documents, wide window": (documents.replace(window=length // 4), plain),
         "bidirectional": (Mask(causal=False), plain),
         "bidirectional, dropout": (Mask(causal=False), dropping),
         "bidirectional, documents": (both_ways, plain),
-        "cross": (is_cross, plain),
+        "cross": (Mask(causal=False, is_cross=True), plain),
         "cross, packed pairs": (both_ways.replace(is_cross=True), plain),
         "prefix": (ranked, plain),
         "shared bias": (Mask(), plain.replace(bias_BHTS=yes)),
@@ -117,118 +128,9 @@ def every_kind(length: int, heads: Heads) -> dict[str, Case]:
         "permuted": (ranked.replace(is_cross=True), dropping.replace(**distances, **positions, **types)),
     }
     return {
-        name: Case(heads, length // 2 if mask.is_cross else length, length, mask, scoring)
-        for name, (mask, scoring) in kinds.items()
+        name: Case(heads, length // 2 if mask.is_cross else length, length, mask, params)
+        for name, (mask, params) in kinds.items()
     }
-
-
-def relative_error(
-    execution: Execution, case: Case, rows: int = 2, gradients: bool = True, options: Any = None
-) -> float:
-    """The worst relative error of any sequence, on the current mesh. `options` are the compiler's.
-
-    The kernel runs in two layers that are scanned or unrolled, and recomputed, as `execution` says.
-    """
-
-    def ours(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
-        def layer(own: dict[str, Any]) -> jax.Array:
-            return kernels.attend(execution.attention, *_arguments(case, mask, own))
-
-        if execution.layers == "scan":
-            return jax.lax.map(checkpointed(layer, execution, scanned=True), arrays)
-        layer = jax.jit(checkpointed(layer, execution, scanned=False))
-        return jnp.stack([layer({name: x[n] for name, x in arrays.items()}) for n in range(_LAYERS)])
-
-    def reference(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
-        """It leaves the split over devices to the compiler, and so checks that of `kernels.attend`."""
-        attend = query_chunked if case.queries * case.keys > MOST_PAIRS else reference_attention
-        return jax.lax.map(lambda own: attend(*_arguments(case, mask, own)), arrays)
-
-    def compare(mask: Mask, key: jax.Array) -> jax.Array:
-        numbers, fixed = _draw(case, rows, key, execution.dtype)
-        cotangent = numbers.pop("dy_BTHK")
-
-        def results(function: Callable[..., jax.Array], numbers: dict[str, Any]) -> dict[str, jax.Array]:
-            y, backward = jax.vjp(lambda numbers: function(mask, numbers | fixed), numbers)
-            return {"y_BTHK": y} | (backward(cotangent.astype(y.dtype))[0] if gradients else {})
-
-        with matmul_precision(execution):
-            found = results(ours, numbers)
-        with jax.default_matmul_precision("highest"):
-            wanted = results(reference, {name: x.astype(jnp.float32) for name, x in numbers.items()})
-        errors = [_rms(found[n] - x, n) / jnp.maximum(_rms(x, n), _FLOOR) for n, x in wanted.items()]
-        return jnp.concatenate([each.ravel() for each in errors])
-
-    whole: Any = None if jax.sharding.get_abstract_mesh().empty else PartitionSpec()
-    compiled = jax.jit(compare, out_shardings=whole, compiler_options=options)
-    # The maximum is NumPy's, which cannot lose a NaN.
-    return float(np.max(np.asarray(compiled(random_mask(case, rows), np.array([0, 1], np.uint32)))))
-
-
-def random_mask(case: Case, rows: int) -> Mask:
-    """Long documents, then short ones, then padding, at other places in each sequence."""
-    generator, S = np.random.default_rng(0), case.keys
-    chances_S = np.where(np.arange(S) < 0.75 * S, 2 / S, min(0.2, 24 / S))
-    segments = 1 + np.cumsum(generator.random((rows, S)) < chances_S, axis=1, dtype=np.int32)
-    segments[:, S - S // 16 :] = 0
-    ranks = generator.integers(4, size=(rows, S), dtype=np.int32)
-    mask, own_T = case.mask, _own_keys(case)
-    if mask.key_segments:
-        keys = np.maximum(1, segments) if mask.is_cross else segments  # so some queries see nothing
-        mask = mask.replace(query_segments=segments[:, own_T], key_segments=keys)
-    if mask.key_ranks:
-        mask = mask.replace(query_ranks=ranks[:, own_T] - mask.is_cross, key_ranks=ranks)
-    return mask
-
-
-def _own_keys(case: Case) -> np.ndarray:
-    """For each query, the key whose segment, rank, type and position it takes."""
-    return np.arange(case.queries, dtype=np.int32) * case.keys // case.queries
-
-
-def _draw(case: Case, B: int, key: jax.Array, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arrays that have gradients, and the rest; each with the layers as its first axis."""
-    (H, G, K), T, S, scoring = case.heads, case.queries, case.keys, case.scoring
-    farthest = S - 1 if scoring.query_positions_BT else T - 1
-    sizes = {"B": B, "T": T, "S": S, "H": H, "G": G, "K": K, "R": S if case.mask.causal else farthest + S}
-    terms = [name for name in _TERMS if getattr(scoring, name)]
-    key, numbers = jax.random.wrap_key_data(key, impl="threefry2x32"), {}
-    for number, name in enumerate(["q_BTHK", "k_BSGK", "v_BSGK", "dy_BTHK", *terms]):
-        axes = axes_of(name)
-        shape = [1 if (name, axis) == ("bias_BHTS", "B") else sizes[axis] for axis in axes]
-        # Rounded to the kernel's type, so that both sides get the same numbers.
-        x = jax.random.uniform(jax.random.fold_in(key, number), (_LAYERS, *shape), dtype, -(3**0.5), 3**0.5)
-        x = sharding.constrain(x, None, *map(_SPLIT.get, axes))
-        numbers[name] = x if "K" in axes else x.astype(jnp.float32)
-
-    def fixed(key: jax.Array) -> dict[str, Any]:
-        positions_BS, own_T = jnp.broadcast_to(jnp.arange(S), (B, S)), _own_keys(case)
-        types_BS = 3 * positions_BS // S % 2
-        arrays = {
-            "kept_BHTS": jax.random.bernoulli(key, 1 - scoring.dropout, (B, H, T, S)),
-            **dict(zip(("query_seeds_BHT", "key_seeds_S"), dropout.seeds(key, (B, H, T, S)), strict=True)),
-            "farthest_": jnp.int32(farthest),
-            "query_positions_BT": positions_BS[:, own_T],
-            "key_positions_BS": positions_BS,
-            "query_types_BT": types_BS[:, own_T],
-            "key_types_BS": types_BS,
-        }
-        return {name: x for name, x in arrays.items() if getattr(scoring, name)}
-
-    return numbers, jax.vmap(fixed)(jax.random.split(key, _LAYERS))
-
-
-def _arguments(case: Case, mask: Mask, arrays: dict[str, Any]) -> tuple[Any, ...]:
-    """Of one layer. The scale is the usual one, as a model without it has smaller queries."""
-    arrays = dict(arrays)
-    q, k, v = (arrays.pop(name) for name in ("q_BTHK", "k_BSGK", "v_BSGK"))
-    return q, k, v, mask, case.scoring.replace(scale=case.heads[2] ** -0.5, **arrays)
-
-
-def _rms(x: jax.Array, name: str) -> jax.Array:
-    """For each layer, and each sequence."""
-    mean = functools.partial(jnp.mean, axis=tuple(range(2 if "_B" in name else 1, x.ndim)))
-    return jnp.sqrt(mean(jnp.square(x)))
 
 
 def applies(device: Any) -> bool:
@@ -236,7 +138,7 @@ def applies(device: Any) -> bool:
     return device.platform != "cpu" and device.platform == jax.default_backend()
 
 
-def first_sound(
+def first_passing(
     candidates: Sequence[Execution],
     find_cases: Callable[[], list[Case]],
     gradients: bool = True,
@@ -261,6 +163,7 @@ def first_sound(
             failure = f"The {execution.attention} attention kernel failed its check{where}: {problem}."
             if execution is not candidates[-1]:
                 log.warning("%s Trying the next best.", failure)
+
     advice = "Use execution.attention=auto" if len(candidates) == 1 else "No kernel is left. Check the device"
     raise UserError(
         f"{failure} {advice}, or try other versions of jax and the device's libraries. "
@@ -280,9 +183,8 @@ def _problem(execution: Execution, cases: list[Case], gradients: bool, options: 
     settings = execution.model_dump(include={"attention", "dtype", "layers", "remat"})
     for case in cases:
         asked = [_environment(), settings, repr(case), gradients, options]
-        path = (
-            _folder() / f"{hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:32]}.json"
-        )
+        digest = hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
+        path = _folder() / f"{digest[:32]}.json"
         try:
             problem = json.loads(path.read_bytes())["problem"]
         except (OSError, ValueError, KeyError, TypeError):
@@ -315,7 +217,8 @@ def _environment() -> dict[str, Any]:
     """All that a verdict depends on, besides the case: the device, the libraries, and our own kernels."""
     from jax._src.lib import cuda_versions  # a system's own cuDNN is no Python package
 
-    device, model = jax.local_devices()[0], Path(__file__).parents[1]
+    device = jax.local_devices()[0]
+    model = Path(__file__).parents[1]
     installed = {str(each.name).lower(): each for each in importlib.metadata.distributions()}
     sources = [
         *sorted(model.glob("kernels/*.py")),
@@ -330,3 +233,124 @@ def _environment() -> dict[str, Any]:
         "settings": [os.environ.get(name) for name in _SETTINGS],
         "source": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
     }
+
+
+def relative_error(
+    execution: Execution, case: Case, batch_size: int = 2, gradients: bool = True, options: Any = None
+) -> float:
+    """The worst relative error of any sequence, on the current mesh. `options` are the compiler's.
+
+    The kernel runs in two layers that are scanned or unrolled, and rematerialised, as `execution` says.
+    """
+
+    def ours(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
+        def layer(own: dict[str, Any]) -> jax.Array:
+            return kernels.attend(execution.attention, *_arguments(case, mask, own))
+
+        if execution.layers == "scan":
+            return jax.lax.map(checkpointed(layer, execution, scanned=True), arrays)
+        layer = jax.jit(checkpointed(layer, execution, scanned=False))
+        return jnp.stack([layer({name: x[n] for name, x in arrays.items()}) for n in range(_LAYERS)])
+
+    def reference(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
+        """It leaves the split over devices to the compiler, and so checks that of `kernels.attend`."""
+        attend = query_chunked if case.queries * case.keys > MOST_PAIRS else reference_attention
+        return jax.lax.map(lambda own: attend(*_arguments(case, mask, own)), arrays)
+
+    def compare(mask: Mask, key: jax.Array) -> jax.Array:
+        numbers, fixed = _draw(case, batch_size, key, execution.dtype)
+        cotangent = numbers.pop("dy_BTHK")
+
+        def results(function: Callable[..., jax.Array], numbers: dict[str, Any]) -> dict[str, jax.Array]:
+            y, backward = jax.vjp(lambda numbers: function(mask, numbers | fixed), numbers)
+            if not gradients:
+                return {"y_BTHK": y}
+            return {"y_BTHK": y} | backward(cotangent.astype(y.dtype))[0]
+
+        with matmul_precision(execution):
+            found = results(ours, numbers)
+        with jax.default_matmul_precision("highest"):
+            wanted = results(reference, {name: x.astype(jnp.float32) for name, x in numbers.items()})
+        errors = [_rms(found[n] - x, n) / jnp.maximum(_rms(x, n), _FLOOR) for n, x in wanted.items()]
+        return jnp.concatenate([each.ravel() for each in errors])
+
+    replicated: Any = None if jax.sharding.get_abstract_mesh().empty else PartitionSpec()
+    compiled = jax.jit(compare, out_shardings=replicated, compiler_options=options)
+    # The maximum is NumPy's, which cannot lose a NaN.
+    return float(np.max(np.asarray(compiled(random_mask(case, batch_size), np.array([0, 1], np.uint32)))))
+
+
+def random_mask(case: Case, batch_size: int) -> Mask:
+    """Long documents, then short ones, then padding, at other positions in each sequence."""
+    generator = np.random.default_rng(0)
+    S = case.keys
+    chances_S = np.where(np.arange(S) < 0.75 * S, 2 / S, min(0.2, 24 / S))
+    segments = 1 + np.cumsum(generator.random((batch_size, S)) < chances_S, axis=1, dtype=np.int32)
+    segments[:, S - S // 16 :] = 0
+    ranks = generator.integers(4, size=(batch_size, S), dtype=np.int32)
+    mask = case.mask
+    own_T = _own_keys(case)
+    if mask.key_segments:
+        keys = np.maximum(1, segments) if mask.is_cross else segments  # so some queries are fully masked
+        mask = mask.replace(query_segments=segments[:, own_T], key_segments=keys)
+    if mask.key_ranks:
+        query_ranks = ranks[:, own_T] - 1 if mask.is_cross else ranks[:, own_T]
+        mask = mask.replace(query_ranks=query_ranks, key_ranks=ranks)
+    return mask
+
+
+def _own_keys(case: Case) -> np.ndarray:
+    """For each query, the key whose segment, rank, type and position it takes."""
+    return np.arange(case.queries, dtype=np.int32) * case.keys // case.queries
+
+
+def _draw(case: Case, B: int, key: jax.Array, dtype: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Random inputs: those that have gradients, and the rest. Each has the layers as its first axis."""
+    H, G, K = case.heads
+    T, S = case.queries, case.keys
+    params = case.scoring
+    farthest = S - 1 if params.query_positions_BT else T - 1
+    sizes = {"B": B, "T": T, "S": S, "H": H, "G": G, "K": K, "R": S if case.mask.causal else farthest + S}
+    terms = [name for name in _DIFFERENTIABLE if getattr(params, name)]
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    numbers = {}
+    for number, name in enumerate(["q_BTHK", "k_BSGK", "v_BSGK", "dy_BTHK", *terms]):
+        axes = axes_of(name)
+        shape = [1 if (name, axis) == ("bias_BHTS", "B") else sizes[axis] for axis in axes]
+        # Rounded to the kernel's type, so that both sides get the same numbers.
+        x = jax.random.uniform(jax.random.fold_in(key, number), (_LAYERS, *shape), dtype, -(3**0.5), 3**0.5)
+        x = sharding.constrain(x, None, *map(_AXES.get, axes))
+        numbers[name] = x if "K" in axes else x.astype(jnp.float32)
+
+    def fixed(key: jax.Array) -> dict[str, Any]:
+        own_T = _own_keys(case)
+        positions_BS = jnp.broadcast_to(jnp.arange(S), (B, S))
+        types_BS = 3 * positions_BS // S % 2
+        kept_BHTS = jax.random.bernoulli(key, 1 - params.dropout, (B, H, T, S))
+        query_seeds_BHT, key_seeds_S = dropout.seeds(key, (B, H, T, S))
+        arrays = {
+            "kept_BHTS": kept_BHTS,
+            "query_seeds_BHT": query_seeds_BHT,
+            "key_seeds_S": key_seeds_S,
+            "farthest_": jnp.int32(farthest),
+            "query_positions_BT": positions_BS[:, own_T],
+            "key_positions_BS": positions_BS,
+            "query_types_BT": types_BS[:, own_T],
+            "key_types_BS": types_BS,
+        }
+        return {name: x for name, x in arrays.items() if getattr(params, name)}
+
+    return numbers, jax.vmap(fixed)(jax.random.split(key, _LAYERS))
+
+
+def _arguments(case: Case, mask: Mask, arrays: dict[str, Any]) -> tuple[Any, ...]:
+    """One layer's arguments. The scale is the usual one, as an unscaled model's queries are small."""
+    arrays = dict(arrays)
+    q, k, v = (arrays.pop(name) for name in ("q_BTHK", "k_BSGK", "v_BSGK"))
+    return q, k, v, mask, case.scoring.replace(scale=case.heads[2] ** -0.5, **arrays)
+
+
+def _rms(x: jax.Array, name: str) -> jax.Array:
+    """The root mean square for each layer, and for each sequence if the array has them."""
+    kept_axes = 2 if axes_of(name).startswith("B") else 1
+    return jnp.sqrt(jnp.mean(jnp.square(x), axis=tuple(range(kept_axes, x.ndim))))

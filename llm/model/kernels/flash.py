@@ -19,8 +19,9 @@ from jax.experimental import pallas as pl
 
 from llm.distributed.sharding import on_cpu, padded
 from llm.model import dropout
+from llm.model.kernels import reference
 from llm.model.kernels.params import AttentionParams, axes_of
-from llm.model.kernels.reference import MASK_VALUE, TURN, block_size, causal_blocks, query_chunked
+from llm.model.kernels.reference import MASK_VALUE
 from llm.model.mask import Mask
 from llm.model.remat import ATTENDED, keeps_attention
 
@@ -28,7 +29,7 @@ HAS_BACKEND = find_spec("jax.experimental.pallas.triton") is not None  # jax 0.1
 WIDEST_HEAD = 256
 _SMALLEST_TILE = 16  # of a side of Triton's matmuls
 _LOG2_E = math.log2(math.e)  # scores are kept in base 2, for which a GPU has an instruction
-_MATMULS = {
+_MATMULS = {  # in each tile
     "_forward_kernel": 2,
     "_query_gradient_kernel": 3,
     "_key_gradient_kernel": 4,
@@ -43,7 +44,7 @@ class Tiling(NamedTuple):
     outer: int
     """Tokens that a program owns: queries, or keys for their gradients."""
     forward: int
-    """Tokens of the other side that it takes in each turn of its loop."""
+    """Tokens of the other side that it takes in each iteration of its loop."""
     backward: int
     warps: int
     stages: int
@@ -70,14 +71,14 @@ class _Settings:
 
 
 def triton_attention(
-    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, scoring: AttentionParams
+    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, params: AttentionParams
 ) -> jax.Array:
-    """Relative positions become a bias for a block of queries at a time, which is never stored."""
-    if not scoring.is_relative:
-        return flash_attention(q_BTHK, k_BSGK, v_BSGK, mask, scoring)
-    attend = functools.partial(query_chunked, attend=flash_attention)
-    size = block_size(q_BTHK.shape[1], TURN)
-    return causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, scoring, attend, size, keeps_attention)
+    """FlashAttention. Relative positions become a bias for a chunk of queries at a time, never stored."""
+    if not params.is_relative:
+        return flash_attention(q_BTHK, k_BSGK, v_BSGK, mask, params)
+    attend = functools.partial(reference.query_chunked, attend=flash_attention)
+    size = reference.block_size(q_BTHK.shape[1], reference.TURN)
+    return reference.causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, params, attend, size, keeps_attention)
 
 
 def flash_attention(
@@ -85,12 +86,13 @@ def flash_attention(
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: AttentionParams,
+    params: AttentionParams,
     offset: int | jax.Array = 0,
 ) -> jax.Array:
     """Pads lengths to whole tiles, and heads to a power of two. The first query is at key `offset`."""
-    assert scoring.kept_BHTS is None
-    (_, T, _, K), S = q_BTHK.shape, k_BSGK.shape[1]
+    assert params.kept_BHTS is None
+    _, T, _, K = q_BTHK.shape
+    S = k_BSGK.shape[1]
     width = max(_SMALLEST_TILE, pl.next_power_of_2(K))
     tiling = next(each for size, each in TILINGS.items() if width * q_BTHK.dtype.itemsize <= size)
     units = {"T": _tile(tiling.outer, T), "S": _tile(tiling.outer, S), "K": width}
@@ -102,16 +104,16 @@ def flash_attention(
                 arrays[name] = padded(arrays[name], axis, units.get(letter, 1))
         return arrays
 
-    inputs = {"q_BTHK": q_BTHK, "k_BSGK": k_BSGK, "v_BSGK": v_BSGK, "bias_BHTS": scoring.bias(S, offset)}
-    rules = {"offset_N": jnp.asarray(offset, jnp.int32)[None]}
+    inputs = {"q_BTHK": q_BTHK, "k_BSGK": k_BSGK, "v_BSGK": v_BSGK, "bias_BHTS": params.bias(S, offset)}
+    constants = {"offset_N": jnp.asarray(offset, jnp.int32)[None]}
     if mask.query_segments is not None and mask.key_segments is not None:
-        rules |= {"segments_BT": mask.query_segments, "segments_BS": mask.key_segments}
+        constants |= {"segments_BT": mask.query_segments, "segments_BS": mask.key_segments}
     if mask.query_ranks is not None and mask.key_ranks is not None:
-        rules |= {"ranks_BT": mask.query_ranks, "ranks_BS": mask.key_ranks}
-    if scoring.query_seeds_BHT is not None and scoring.key_seeds_S is not None:
-        rules |= {"seeds_BHT": scoring.query_seeds_BHT, "seeds_S": scoring.key_seeds_S}
-    settings = _Settings(scoring.scale, scoring.dropout, mask.causal, mask.window, S, tiling)
-    return _attention(settings, pad(inputs), pad(rules))[:, :T, :, :K]
+        constants |= {"ranks_BT": mask.query_ranks, "ranks_BS": mask.key_ranks}
+    if params.query_seeds_BHT is not None and params.key_seeds_S is not None:
+        constants |= {"seeds_BHT": params.query_seeds_BHT, "seeds_S": params.key_seeds_S}
+    settings = _Settings(params.scale, params.dropout, mask.causal, mask.window, S, tiling)
+    return _attention(settings, pad(inputs), pad(constants))[:, :T, :, :K]
 
 
 def _tile(most: int, length: int) -> int:
@@ -119,22 +121,24 @@ def _tile(most: int, length: int) -> int:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(settings: _Settings, inputs: Arrays, rules: Arrays) -> jax.Array:
-    return _forward(settings, inputs, rules)[0]
+def _attention(settings: _Settings, inputs: Arrays, constants: Arrays) -> jax.Array:
+    return _forward(settings, inputs, constants)[0]
 
 
-def _forward(settings: _Settings, inputs: Arrays, rules: Arrays) -> tuple[jax.Array, Any]:
+def _forward(settings: _Settings, inputs: Arrays, constants: Arrays) -> tuple[jax.Array, Any]:
     q_BTHK = inputs["q_BTHK"]
-    outputs = {"y_BTHK": q_BTHK, "log_total_BHT": _per_query(q_BTHK)}
-    results = _sweep(_forward_kernel, settings, "T", settings.tiling.forward, inputs | rules, outputs)
+    outputs = {"y_BTHK": q_BTHK, "logsumexp_BHT": _per_query(q_BTHK)}
+    results = _sweep(_forward_kernel, settings, "T", settings.tiling.forward, inputs | constants, outputs)
     results = {name: checkpoint_name(x, ATTENDED) for name, x in results.items()}
-    return results["y_BTHK"], (inputs, rules, results)
+    return results["y_BTHK"], (inputs, constants, results)
 
 
 def _backward(settings: _Settings, residuals: Any, dy_BTHK: jax.Array) -> tuple[Arrays, None]:
-    inputs, rules, results = residuals
-    (B, _, H, K), (_, S, G, _), inner = dy_BTHK.shape, inputs["k_BSGK"].shape, settings.tiling.backward
-    arrays = inputs | rules | results | {"dy_BTHK": dy_BTHK}
+    inputs, constants, results = residuals
+    B, _, H, K = dy_BTHK.shape
+    _, S, G, _ = inputs["k_BSGK"].shape
+    inner = settings.tiling.backward
+    arrays = inputs | constants | results | {"dy_BTHK": dy_BTHK}
     outputs = {"dq_BTHK": dy_BTHK, "delta_BHT": _per_query(dy_BTHK)}
     found = _sweep(_query_gradient_kernel, settings, "T", inner, arrays, outputs)
     gradients = {"q_BTHK": found["dq_BTHK"]}
@@ -145,7 +149,7 @@ def _backward(settings: _Settings, residuals: Any, dy_BTHK: jax.Array) -> tuple[
     found = _sweep(
         _key_gradient_kernel, settings, "S", inner, arrays, {"dk_BSHK": per_head, "dv_BSHK": per_head}
     )
-    for name in "kv":
+    for name in ("k", "v"):  # GQA: summed over the heads of a group
         gradients[f"{name}_BSGK"] = found[f"d{name}_BSHK"].reshape(B, S, G, -1, K).sum(3)
     if "bias_BHTS" in inputs:
         gradients["bias_BHTS"] = _bias_gradient(settings, arrays)
@@ -164,12 +168,14 @@ def _per_query(x_BTHK: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def live_tiles(settings: _Settings, arrays: Arrays, queries: int, keys: int) -> jax.Array:
-    """(B, T / queries, S / keys): False where no query of a tile sees any of its keys."""
-    (B, T, _, _), S = arrays["q_BTHK"].shape, arrays["k_BSGK"].shape[1]
+    """The block mask, (B, T / queries, S / keys): False where a tile is fully masked."""
+    B, T, _, _ = arrays["q_BTHK"].shape
+    S = arrays["k_BSGK"].shape[1]
 
     def extremes(x_BT: jax.Array, x_BS: jax.Array) -> tuple[jax.Array, ...]:
-        ours, theirs = x_BT.reshape(len(x_BT), -1, 1, queries), x_BS.reshape(len(x_BS), 1, -1, keys)
-        return ours.min(-1), ours.max(-1), theirs.min(-1), theirs.max(-1)
+        of_queries = x_BT.reshape(len(x_BT), -1, 1, queries)
+        of_keys = x_BS.reshape(len(x_BS), 1, -1, keys)
+        return of_queries.min(-1), of_queries.max(-1), of_keys.min(-1), of_keys.max(-1)
 
     low, high, key_low, key_high = extremes(arrays["offset_N"] + jnp.arange(T)[None], jnp.arange(S)[None])
     live = jnp.broadcast_to(key_low < settings.keys, (B, T // queries, S // keys))
@@ -192,7 +198,8 @@ def _sweep(
     kernel: Callable[..., None], settings: _Settings, own: str, inner: int, arrays: Arrays, outputs: Arrays
 ) -> Arrays:
     """Runs a program for each head and each tile of the axis `own`. It loops over the other's live tiles."""
-    (B, T, H, _), S = arrays["q_BTHK"].shape, arrays["k_BSGK"].shape[1]
+    B, T, H, _ = arrays["q_BTHK"].shape
+    S = arrays["k_BSGK"].shape[1]
     outer = settings.tiling.outer
     if own == "T":
         outer, inner = _tile(outer, T), _tile(inner, S)
@@ -200,10 +207,10 @@ def _sweep(
     else:
         outer, inner = _tile(outer, S), _tile(inner, T)
         live = live_tiles(settings, arrays, inner, outer).mT
-    turns = jnp.arange(live.shape[2], dtype=jnp.int32)
+    tiles = jnp.arange(live.shape[2], dtype=jnp.int32)
     bounds = {
-        "first_BN": jnp.where(live, turns, len(turns)).min(2),
-        "last_BN": jnp.where(live, turns, -1).max(2),
+        "first_BN": jnp.where(live, tiles, len(tiles)).min(2),
+        "last_BN": jnp.where(live, tiles, -1).max(2),
     }
     program = functools.partial(kernel, settings, inner)
     blocks = {own: (outer, 0), "H": (None, 1), "B": (None, 2)}
@@ -213,11 +220,12 @@ def _sweep(
 def _bias_gradient(settings: _Settings, arrays: Arrays) -> jax.Array:
     """A program for each tile. It sums over the sequences that share the bias, in float32."""
     bias_BHTS = arrays["bias_BHTS"]
-    rows, H, T, S = bias_BHTS.shape
+    B, H, T, S = bias_BHTS.shape
     queries, keys = _tile(settings.tiling.outer, T), _tile(settings.tiling.backward, S)
-    blocks = {"T": (queries, 0), "S": (keys, 1), "H": (None, 2), "B": (len(arrays["q_BTHK"]) // rows, 3)}
+    blocks = {"T": (queries, 0), "S": (keys, 1), "H": (None, 2), "B": (len(arrays["q_BTHK"]) // B, 3)}
     program = functools.partial(_bias_gradient_kernel, settings)
-    grid, outputs = (T // queries, S // keys, H, rows), {"dbias_BHTS": bias_BHTS}
+    grid = (T // queries, S // keys, H, B)
+    outputs = {"dbias_BHTS": bias_BHTS}
     return _call(program, "_bias_gradient_kernel", settings, grid, blocks, arrays, outputs)["dbias_BHTS"]
 
 
@@ -237,8 +245,8 @@ def _call(
     def spec(name: str, shape: tuple[int, ...]) -> pl.BlockSpec:
         axes = list(zip(axes_of(name), shape, strict=True))
 
-        def index(*place: jax.Array) -> tuple[Any, ...]:
-            own = {axis: place[n] for axis, (_, n) in blocks.items()}
+        def index(*program_ids: jax.Array) -> tuple[Any, ...]:
+            own = {axis: program_ids[n] for axis, (_, n) in blocks.items()}
             own["G"] = jax.lax.div(own["G"], jnp.int32(group))
             return tuple(own.get(axis, 0) if length > 1 else 0 for axis, length in axes)
 
@@ -282,8 +290,8 @@ class _Tile(NamedTuple):
     first_key: jax.Array
     transposed: bool = False
     """Keys go down the tile, and queries across."""
-    row: tuple[Any, ...] = ()
-    """Its sequence, if the blocks hold several."""
+    sequence: tuple[Any, ...] = ()
+    """The index of its sequence, if the blocks hold several."""
 
     def of_queries(self, x: jax.Array) -> jax.Array:
         return x[None, :] if self.transposed else x[:, None]
@@ -292,11 +300,10 @@ class _Tile(NamedTuple):
         return x[:, None] if self.transposed else x[None, :]
 
     def pair(self, query_ref: Any, key_ref: Any) -> tuple[jax.Array, jax.Array]:
-        return self.of_queries(query_ref[*self.row, self.queries]), self.of_keys(
-            key_ref[*self.row, self.keys]
-        )
+        of_queries = self.of_queries(query_ref[*self.sequence, self.queries])
+        return of_queries, self.of_keys(key_ref[*self.sequence, self.keys])
 
-    def products(self, x_TK: jax.Array, x_SK: jax.Array) -> jax.Array:
+    def matmul(self, x_TK: jax.Array, x_SK: jax.Array) -> jax.Array:
         return _dot(x_SK, x_TK, 1) if self.transposed else _dot(x_TK, x_SK, 1)
 
 
@@ -307,10 +314,10 @@ def _dot(a: jax.Array, b: jax.Array, axis: int = 0) -> jax.Array:
 
 
 def _scores(settings: _Settings, refs: Arrays, tile: _Tile, q_TK: jax.Array, k_SK: jax.Array) -> jax.Array:
-    """Scaled, biased and masked, in base 2."""
-    scores = tile.products(q_TK, k_SK) * (settings.scale * _LOG2_E)
+    """A tile's scores: scaled, biased and masked, in base 2."""
+    scores = tile.matmul(q_TK, k_SK) * (settings.scale * _LOG2_E)
     if "bias_BHTS" in refs:
-        bias_TS = refs["bias_BHTS"][*[0] * len(tile.row), tile.queries, tile.keys]
+        bias_TS = refs["bias_BHTS"][*[0] * len(tile.sequence), tile.queries, tile.keys]
         scores += (bias_TS.T if tile.transposed else bias_TS).astype(jnp.float32) * _LOG2_E
     queries = tile.of_queries(refs["offset_N"][0] + tile.first_query + jnp.arange(len(q_TK), dtype=jnp.int32))
     keys = tile.of_keys(tile.first_key + jnp.arange(len(k_SK), dtype=jnp.int32))
@@ -325,20 +332,18 @@ def _scores(settings: _Settings, refs: Arrays, tile: _Tile, q_TK: jax.Array, k_S
         conditions.append(jnp.equal(*tile.pair(refs["segments_BT"], refs["segments_BS"])))
     if "ranks_BT" in refs:
         conditions.append(jnp.greater_equal(*tile.pair(refs["ranks_BT"], refs["ranks_BS"])))
-    return (
-        jnp.where(functools.reduce(jnp.logical_and, conditions), scores, MASK_VALUE) if conditions else scores
-    )
+    if not conditions:
+        return scores
+    return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, MASK_VALUE)
 
 
-def _dropping(settings: _Settings, refs: Arrays, tile: _Tile) -> Callable[[jax.Array], jax.Array]:
+def _dropout(settings: _Settings, refs: Arrays, tile: _Tile) -> Callable[[jax.Array], jax.Array]:
     """Zeroes what dropout takes from a tile. The callers scale what is left."""
     if "seeds_S" not in refs:
         return lambda x: x
-    seeds = (
-        tile.of_queries(refs["seeds_BHT"][*tile.row, tile.queries]),
-        tile.of_keys(refs["seeds_S"][tile.keys]),
-    )
-    kept = dropout.kept(*seeds, settings.dropout)
+    query_seeds = tile.of_queries(refs["seeds_BHT"][*tile.sequence, tile.queries])
+    key_seeds = tile.of_keys(refs["seeds_S"][tile.keys])
+    kept = dropout.kept(query_seeds, key_seeds, settings.dropout)
     return lambda x: jnp.where(kept, x, 0.0)
 
 
@@ -347,50 +352,49 @@ def _tile_gradients(
 ) -> tuple[jax.Array, jax.Array]:
     """The probabilities that dropout leaves, and the gradient of the scaled scores."""
     q_TK, k_SK, v_SK, dy_TK = vectors
-    log_total = tile.of_queries(refs["log_total_BHT"][*tile.row, tile.queries])
-    probabilities = jnp.exp2(_scores(settings, refs, tile, q_TK, k_SK) - log_total)
-    drop = _dropping(settings, refs, tile)
-    d_probabilities = drop(tile.products(dy_TK, v_SK) * (1 / (1 - settings.dropout)))
+    logsumexp = tile.of_queries(refs["logsumexp_BHT"][*tile.sequence, tile.queries])
+    probabilities = jnp.exp2(_scores(settings, refs, tile, q_TK, k_SK) - logsumexp)
+    drop = _dropout(settings, refs, tile)
+    d_probabilities = drop(tile.matmul(dy_TK, v_SK) * (1 / (1 - settings.dropout)))
     return drop(probabilities), probabilities * (d_probabilities - tile.of_queries(delta_T))
 
 
-def _loop(refs: Arrays, inner: int, turn: Callable[[jax.Array, Any, Any], Any], start: Any) -> Any:
-    """Calls `turn` with the first token of each live tile, its slice, and what the turn before returned."""
+def _loop(refs: Arrays, inner: int, visit: Callable[[jax.Array, Any, Any], Any], start: Any) -> Any:
+    """Calls `visit` with the first token of each live tile, its slice, and the carry."""
 
-    def body(number: jax.Array, carried: Any) -> Any:
+    def body(number: jax.Array, carry: Any) -> Any:
         first = pl.multiple_of(number * inner, inner)
-        return turn(first, pl.ds(first, inner), carried)
+        return visit(first, pl.ds(first, inner), carry)
 
     own = pl.program_id(0)
     return jax.lax.fori_loop(refs["first_BN"][own], refs["last_BN"][own] + 1, body, start)
 
 
 def _forward_kernel(settings: _Settings, inner: int, refs: Arrays, outputs: Arrays) -> None:
+    """Online softmax over the tiles of keys. It keeps each query's logsumexp for the backward pass."""
     q_TK = refs["q_BTHK"][...]
     first_query = pl.program_id(0) * len(q_TK)
 
-    def turn(first_key: jax.Array, keys: Any, carried: Any) -> Any:
-        y_TK, largest_T, total_T = carried
+    def visit(first_key: jax.Array, keys: Any, carry: Any) -> Any:
+        y_TK, max_T, total_T = carry
         tile = _Tile(slice(None), keys, first_query, first_key)
         scores_TS = _scores(settings, refs, tile, q_TK, refs["k_BSGK"][keys, :])
-        new_largest_T = jnp.maximum(largest_T, scores_TS.max(1))
-        fading_T, weights_TS = (
-            jnp.exp2(largest_T - new_largest_T),
-            jnp.exp2(scores_TS - new_largest_T[:, None]),
-        )
-        y_TK = fading_T[:, None] * y_TK + _dot(
-            _dropping(settings, refs, tile)(weights_TS), refs["v_BSGK"][keys, :]
-        )
-        return y_TK, new_largest_T, fading_T * total_T + weights_TS.sum(1)
+        new_max_T = jnp.maximum(max_T, scores_TS.max(1))
+        rescale_T = jnp.exp2(max_T - new_max_T)
+        weights_TS = jnp.exp2(scores_TS - new_max_T[:, None])
+        y_TK = rescale_T[:, None] * y_TK
+        drop = _dropout(settings, refs, tile)
+        y_TK += _dot(drop(weights_TS), refs["v_BSGK"][keys, :])
+        return y_TK, new_max_T, rescale_T * total_T + weights_TS.sum(1)
 
     zeros_T = jnp.zeros(len(q_TK), jnp.float32)
     start = jnp.zeros(q_TK.shape, jnp.float32), zeros_T + MASK_VALUE, zeros_T
-    y_TK, largest_T, total_T = _loop(refs, inner, turn, start)
-    # A query that sees nothing gives zeros, and its probabilities are 0 in the backward pass.
-    sees_T = largest_T > MASK_VALUE / 2
-    factor_T = jnp.where(sees_T, 1 / (total_T * (1 - settings.dropout)), 0.0)
+    y_TK, max_T, total_T = _loop(refs, inner, visit, start)
+    # A fully masked query gives zeros, and its probabilities are 0 in the backward pass.
+    unmasked_T = max_T > MASK_VALUE / 2
+    factor_T = jnp.where(unmasked_T, 1 / (total_T * (1 - settings.dropout)), 0.0)
     outputs["y_BTHK"][...] = (y_TK * factor_T[:, None]).astype(q_TK.dtype)
-    outputs["log_total_BHT"][...] = jnp.where(sees_T, largest_T + jnp.log2(total_T), 0.0)
+    outputs["logsumexp_BHT"][...] = jnp.where(unmasked_T, max_T + jnp.log2(total_T), 0.0)
 
 
 def _query_gradient_kernel(settings: _Settings, inner: int, refs: Arrays, outputs: Arrays) -> None:
@@ -398,13 +402,13 @@ def _query_gradient_kernel(settings: _Settings, inner: int, refs: Arrays, output
     delta_T = (refs["y_BTHK"][...].astype(jnp.float32) * dy_TK.astype(jnp.float32)).sum(1)
     first_query = pl.program_id(0) * len(q_TK)
 
-    def turn(first_key: jax.Array, keys: Any, dq_TK: jax.Array) -> jax.Array:
+    def visit(first_key: jax.Array, keys: Any, dq_TK: jax.Array) -> jax.Array:
         k_SK, v_SK = refs["k_BSGK"][keys, :], refs["v_BSGK"][keys, :]
         tile = _Tile(slice(None), keys, first_query, first_key)
         _, d_scores_TS = _tile_gradients(settings, refs, tile, (q_TK, k_SK, v_SK, dy_TK), delta_T)
         return dq_TK + _dot(d_scores_TS, k_SK)
 
-    dq_TK = _loop(refs, inner, turn, jnp.zeros(q_TK.shape, jnp.float32))
+    dq_TK = _loop(refs, inner, visit, jnp.zeros(q_TK.shape, jnp.float32))
     outputs["dq_BTHK"][...] = (dq_TK * settings.scale).astype(q_TK.dtype)
     outputs["delta_BHT"][...] = delta_T
 
@@ -413,28 +417,30 @@ def _key_gradient_kernel(settings: _Settings, inner: int, refs: Arrays, outputs:
     k_SK, v_SK = refs["k_BSGK"][...], refs["v_BSGK"][...]
     first_key = pl.program_id(0) * len(k_SK)
 
-    def turn(first_query: jax.Array, queries: Any, carried: Any) -> Any:
-        dk_SK, dv_SK = carried
+    def visit(first_query: jax.Array, queries: Any, carry: Any) -> Any:
+        dk_SK, dv_SK = carry
         q_TK, dy_TK = refs["q_BTHK"][queries, :], refs["dy_BTHK"][queries, :]
         tile = _Tile(queries, slice(None), first_query, first_key, transposed=True)
-        vectors, delta_T = (q_TK, k_SK, v_SK, dy_TK), refs["delta_BHT"][queries]
+        vectors = (q_TK, k_SK, v_SK, dy_TK)
+        delta_T = refs["delta_BHT"][queries]
         probabilities_ST, d_scores_ST = _tile_gradients(settings, refs, tile, vectors, delta_T)
         return dk_SK + _dot(d_scores_ST, q_TK), dv_SK + _dot(probabilities_ST, dy_TK)
 
     zeros_SK = jnp.zeros(k_SK.shape, jnp.float32)
-    dk_SK, dv_SK = _loop(refs, inner, turn, (zeros_SK, zeros_SK))
+    dk_SK, dv_SK = _loop(refs, inner, visit, (zeros_SK, zeros_SK))
     outputs["dk_BSHK"][...] = (dk_SK * settings.scale).astype(k_SK.dtype)
     outputs["dv_BSHK"][...] = (dv_SK * (1 / (1 - settings.dropout))).astype(k_SK.dtype)
 
 
 def _bias_gradient_kernel(settings: _Settings, refs: Arrays, outputs: Arrays) -> None:
-    (rows, T, _), S = refs["q_BTHK"].shape, refs["k_BSGK"].shape[1]
+    B, T, _ = refs["q_BTHK"].shape
+    S = refs["k_BSGK"].shape[1]
     first_query, first_key = pl.program_id(0) * T, pl.program_id(1) * S
 
-    def turn(row: jax.Array, sum_TS: jax.Array) -> jax.Array:
-        tile = _Tile(slice(None), slice(None), first_query, first_key, row=(row,))
-        vectors = tuple(refs[name][row, :, :] for name in ("q_BTHK", "k_BSGK", "v_BSGK", "dy_BTHK"))
-        return sum_TS + _tile_gradients(settings, refs, tile, vectors, refs["delta_BHT"][row, :])[1]
+    def visit(b: jax.Array, sum_TS: jax.Array) -> jax.Array:
+        tile = _Tile(slice(None), slice(None), first_query, first_key, sequence=(b,))
+        vectors = tuple(refs[name][b, :, :] for name in ("q_BTHK", "k_BSGK", "v_BSGK", "dy_BTHK"))
+        return sum_TS + _tile_gradients(settings, refs, tile, vectors, refs["delta_BHT"][b, :])[1]
 
-    sum_TS = jax.lax.fori_loop(0, rows, turn, jnp.zeros((T, S), jnp.float32))
+    sum_TS = jax.lax.fori_loop(0, B, visit, jnp.zeros((T, S), jnp.float32))
     outputs["dbias_BHTS"][0, :, :] = sum_TS.astype(outputs["dbias_BHTS"].dtype)

@@ -1,4 +1,4 @@
-"""What attention does to the products of queries and keys, besides masking: scale, biases and dropout."""
+"""Attention params: what a kernel does to the scores, besides masking. The scale, biases and dropout."""
 
 import dataclasses
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class AttentionParams(struct.PyTreeNode):
     query_seeds_BHT: jax.Array | None = None
     key_seeds_S: jax.Array | None = None
 
-    # Relative positions (Dai et al. 2019, §3.3): a second query, times a key for each distance.
+    # Transformer-XL's relative positions (Dai et al. 2019, §3.3): a second query, and a key per distance.
     distance_queries_BTHK: jax.Array | None = None
     distance_keys_RHK: jax.Array | None = None
     """Row r is for the distance `farthest_ - r`."""
@@ -39,7 +39,7 @@ class AttentionParams(struct.PyTreeNode):
     """Without positions, queries and keys are each consecutive."""
     key_positions_BS: jax.Array | None = None
 
-    # Relative segment encodings (Yang et al. 2019, §2.5): a term for keys of the same type, or another.
+    # XLNet's relative segment encodings (Yang et al. 2019, §2.5): a term for keys of the same type, or not.
     same_type_BHT: jax.Array | None = None
     other_type_BHT: jax.Array | None = None
     query_types_BT: jax.Array | None = None
@@ -59,6 +59,7 @@ class AttentionParams(struct.PyTreeNode):
         )
 
     def part(self, queries: slice, keys: slice) -> Self:
+        """The params for a block of the score matrix."""
         cuts = {"T": queries, "S": keys}
         return self.map(lambda x, axes: x[tuple(cuts.get(axis, slice(None)) for axis in axes)])
 
@@ -84,7 +85,8 @@ class AttentionParams(struct.PyTreeNode):
         )
 
     def _distance_bias(self, keys: int, offset: int | jax.Array) -> jax.Array | None:
-        q_BTHK, keys_RHK = self.distance_queries_BTHK, self.distance_keys_RHK
+        q_BTHK = self.distance_queries_BTHK
+        keys_RHK = self.distance_keys_RHK
         if q_BTHK is None or keys_RHK is None:
             return None
         assert self.farthest_ is not None
@@ -95,7 +97,7 @@ class AttentionParams(struct.PyTreeNode):
             rows_B1TS = jnp.clip(self.farthest_ - distances_B1TS, 0, len(keys_RHK) - 1)
             scores_BHTR = jnp.einsum("bthk,rhk->bhtr", q_BTHK, keys_RHK)
             return self.scale * jnp.take_along_axis(scores_BHTR, rows_B1TS, axis=-1, mode="promise_in_bounds")
-        # Only the distances between these queries and keys. Any that the table lacks is masked.
+        # The relative shift, over only this block's distances. Any that the table lacks is masked.
         T = q_BTHK.shape[1]
         padded_RHK = jnp.pad(keys_RHK, ((T, T + keys), (0, 0), (0, 0)))
         keys_RHK = jax.lax.dynamic_slice_in_dim(padded_RHK, self.farthest_ - offset + 1, T + keys)

@@ -1,4 +1,4 @@
-"""Attention in plain JAX, for any device: the definition, and two ways to take it in blocks of queries."""
+"""Attention in plain JAX, for any device: the reference, query-chunked attention and the blocked kernel."""
 
 import functools
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from llm.model.mask import Mask
 from llm.model.matmul import KEPT, matmul, saves_matmuls
 from llm.model.remat import keeps_attention
 
-MASK_VALUE = -1e30  # finite, in bfloat16 too, so that a query that sees nothing makes no NaN
+MASK_VALUE = -1e30  # finite, in bfloat16 too, so that a fully masked query makes no NaN
 _BLOCK = 128  # queries that the blocked kernel takes at once, at the least
 _MAX_BLOCKS = 8  # its blocks are unrolled, so more of them cost compile time
-MOST_PAIRS = 2048 * 2048  # of a query and a key in one row, whose scores it keeps for the backward pass
-TURN = 256  # queries whose scores exist at once, in a row with more pairs
+MOST_PAIRS = 2048 * 2048  # of a query and a key in one sequence, whose scores it keeps for the backward pass
+TURN = 256  # queries whose scores exist at once, in a sequence with more pairs
 
 Attend = Callable[..., jax.Array]
 """Takes what `reference_attention` does."""
@@ -29,41 +29,46 @@ def reference_attention(
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: AttentionParams,
+    params: AttentionParams,
     offset: int | jax.Array = 0,
 ) -> jax.Array:
-    """The definition, with every score in memory. The first query is at key `offset`."""
+    """Scaled dot-product attention, with every score in memory. The first query is at key `offset`."""
     B, T, H, K = q_BTHK.shape
     _, S, G, _ = k_BSGK.shape
-    q_BGNK = q_BTHK.swapaxes(1, 2).reshape(B, G, -1, K)  # the queries of a group, one head after another
-    scores = matmul(q_BGNK, k_BSGK.transpose(0, 2, 3, 1), jnp.float32).reshape(B, H, T, S) * scoring.scale
-    if (bias_BHTS := scoring.bias(S, offset)) is not None:
+    q_BGNK = q_BTHK.swapaxes(1, 2).reshape(B, G, -1, K)  # GQA: a group's queries, one head after another
+    scores = matmul(q_BGNK, k_BSGK.transpose(0, 2, 3, 1), jnp.float32).reshape(B, H, T, S) * params.scale
+    bias_BHTS = params.bias(S, offset)
+    if bias_BHTS is not None:
         scores += _for_each_sequence(bias_BHTS, B) if len(bias_BHTS) < B and on_one_cpu() else bias_BHTS
-    if (visible_BTS := mask.visible(offset + jnp.arange(T), jnp.arange(S))) is not None:
+    visible_BTS = mask.visible(offset + jnp.arange(T), jnp.arange(S))
+    if visible_BTS is not None:
         scores = jnp.where(visible_BTS[:, None], scores, MASK_VALUE)
-    # A softmax whose division comes after the product, where there is less to divide.
+
+    # A softmax whose division comes after the matmul, where there is less to divide.
     largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
     weights = _exp(scores - largest)
     total = checkpoint_name(weights.sum(-1, keepdims=True), KEPT)
-    if (kept_BHTS := scoring.kept()) is not None:
-        weights, total = jnp.where(kept_BHTS, weights, 0), total * (1 - scoring.dropout)
+    kept_BHTS = params.kept()
+    if kept_BHTS is not None:
+        weights = jnp.where(kept_BHTS, weights, 0)
+        total *= 1 - params.dropout
     y_BGNK = matmul(weights.astype(q_BTHK.dtype).reshape(B, G, -1, S), v_BSGK.swapaxes(1, 2))
     y_BHTK = (y_BGNK.reshape(B, H, T, K) / total).astype(q_BTHK.dtype)
     return zero_fully_masked(y_BHTK.swapaxes(1, 2), mask)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _for_each_sequence(bias_1HTS: jax.Array, rows: int) -> jax.Array:
+def _for_each_sequence(bias_1HTS: jax.Array, B: int) -> jax.Array:
     """A broadcast whose gradient is a matmul. On a CPU, XLA's own sum over all the layers' is far slower."""
-    return jnp.broadcast_to(bias_1HTS, (rows, *bias_1HTS.shape[1:]))
+    return jnp.broadcast_to(bias_1HTS, (B, *bias_1HTS.shape[1:]))
 
 
-def _sum_over_sequences(rows: int, _: None, d_BHTS: jax.Array) -> tuple[jax.Array]:
-    total = jnp.ones((1, rows), d_BHTS.dtype) @ d_BHTS.reshape(rows, -1)
+def _sum_over_sequences(B: int, _: None, d_BHTS: jax.Array) -> tuple[jax.Array]:
+    total = jnp.ones((1, B), d_BHTS.dtype) @ d_BHTS.reshape(B, -1)
     return (total.reshape(1, *d_BHTS.shape[1:]),)
 
 
-_for_each_sequence.defvjp(lambda bias, rows: (_for_each_sequence(bias, rows), None), _sum_over_sequences)
+_for_each_sequence.defvjp(lambda bias, B: (_for_each_sequence(bias, B), None), _sum_over_sequences)
 
 
 @jax.custom_jvp
@@ -73,14 +78,14 @@ def _exp(x: jax.Array) -> jax.Array:
 
 @_exp.defjvp
 def _exp_by_name(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """JAX's own rule would use a result that has no name, which no checkpoint could keep."""
+    """JAX's own rule would use a result that has no name, which no remat policy could save."""
     result = checkpoint_name(jnp.exp(*primals), KEPT)
     return result, tangents[0] * result
 
 
 def zero_fully_masked(y_BTHK: jax.Array, mask: Mask) -> jax.Array:
-    blind_BT = mask.blind()
-    return y_BTHK if blind_BT is None else jnp.where(blind_BT[:, :, None, None], 0, y_BTHK)
+    masked_BT = mask.blind()
+    return y_BTHK if masked_BT is None else jnp.where(masked_BT[:, :, None, None], 0, y_BTHK)
 
 
 def query_chunked(
@@ -88,30 +93,34 @@ def query_chunked(
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: AttentionParams,
+    params: AttentionParams,
     offset: int = 0,
     attend: Attend = reference_attention,
 ) -> jax.Array:
-    """Query-chunked attention. The backward pass makes each chunk's scores again, so memory is linear."""
+    """Query-chunked attention. The backward pass recomputes each chunk's scores, so memory is linear."""
     T = q_BTHK.shape[1]
     size = min(T, TURN)
 
-    def turns(x: jax.Array, axes: str) -> jax.Array | None:
-        if (axis := axes.find("T")) < 0:
+    def in_chunks(x: jax.Array, axes: str) -> jax.Array | None:
+        """With a first axis for the chunks. None for an array that all queries share."""
+        if "T" not in axes:
             return None
+        axis = axes.index("T")
         x = padded(x, axis, size)
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
     @functools.partial(jax.checkpoint, policy=keeps_attention)
-    def turn(own: Any) -> jax.Array:
-        first, (q, segments, ranks), terms = own
-        seen = mask.replace(query_segments=segments, query_ranks=ranks)
-        terms = jax.tree.map(lambda x, whole: whole if x is None else x, terms, scoring, is_leaf=_is_none)
-        return attend(q, k_BSGK, v_BSGK, seen, terms, first)
+    def attend_chunk(chunk: Any) -> jax.Array:
+        first, (q, segments, ranks), own_params = chunk
+        own_mask = mask.replace(query_segments=segments, query_ranks=ranks)
+        own_params = jax.tree.map(
+            lambda x, shared: shared if x is None else x, own_params, params, is_leaf=_is_none
+        )
+        return attend(q, k_BSGK, v_BSGK, own_mask, own_params, first)
 
-    rows = jax.tree.map(lambda x: turns(x, "BT"), (q_BTHK, mask.query_segments, mask.query_ranks))
-    parts = jax.lax.map(turn, (offset + jnp.arange(0, T, size), rows, scoring.map(turns)))
-    return parts.swapaxes(0, 1).reshape(len(q_BTHK), -1, *q_BTHK.shape[2:])[:, :T]
+    queries = jax.tree.map(lambda x: in_chunks(x, "BT"), (q_BTHK, mask.query_segments, mask.query_ranks))
+    chunks = jax.lax.map(attend_chunk, (offset + jnp.arange(0, T, size), queries, params.map(in_chunks)))
+    return chunks.swapaxes(0, 1).reshape(len(q_BTHK), -1, *q_BTHK.shape[2:])[:, :T]
 
 
 def _is_none(x: Any) -> bool:
@@ -127,7 +136,7 @@ def causal_blocks(
     k_BSGK: jax.Array,
     v_BSGK: jax.Array,
     mask: Mask,
-    scoring: AttentionParams,
+    params: AttentionParams,
     attend: Attend,
     size: int,
     policy: Any = None,
@@ -135,13 +144,13 @@ def causal_blocks(
     """Gives `attend` a block of queries at a time, without the keys that none of them can see."""
     T = q_BTHK.shape[1]
     if not mask.causal:
-        return attend(q_BTHK, k_BSGK, v_BSGK, mask, scoring)
+        return attend(q_BTHK, k_BSGK, v_BSGK, mask, params)
 
     def block(start: int, q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array) -> jax.Array:
         queries = slice(start, start + size)
         keys = slice(max(0, start - (mask.window or T) + 1), start + size)
         q, k, v = q_BTHK[:, queries], k_BSGK[:, keys], v_BSGK[:, keys]
-        return attend(q, k, v, mask.part(queries, keys), scoring.part(queries, keys), start - keys.start)
+        return attend(q, k, v, mask.part(queries, keys), params.part(queries, keys), start - keys.start)
 
     if policy:  # or the backward pass would be left each block's own copy of the keys and values
         block = jax.checkpoint(block, policy=policy, static_argnums=(0,))
@@ -149,12 +158,12 @@ def causal_blocks(
 
 
 def blocked_attention(
-    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, scoring: AttentionParams
+    q_BTHK: jax.Array, k_BSGK: jax.Array, v_BSGK: jax.Array, mask: Mask, params: AttentionParams
 ) -> jax.Array:
-    """Skips masked blocks. It stores the scores of a short sequence, and recomputes those of a long one."""
+    """Block-causal attention. It saves the scores of a short sequence, and recomputes a long one's."""
     T = q_BTHK.shape[1]
     if T * k_BSGK.shape[1] > MOST_PAIRS:
-        return causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, scoring, query_chunked, block_size(T))
+        return causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, params, query_chunked, block_size(T))
     return causal_blocks(
-        q_BTHK, k_BSGK, v_BSGK, mask, scoring, reference_attention, block_size(T), saves_matmuls
+        q_BTHK, k_BSGK, v_BSGK, mask, params, reference_attention, block_size(T), saves_matmuls
     )

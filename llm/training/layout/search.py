@@ -1,9 +1,4 @@
-"""Chooses the mesh, the microbatch and remat.
-
-Out-of-memory checks that compile and allocate nothing. They use lower bounds, so what fits passes.
-
-The compiler's own figure for a step's memory.
-"""
+"""Finding a layout that fits: the search for the fastest, and the checks that refuse a run that cannot."""
 
 import functools
 import itertools
@@ -14,21 +9,23 @@ from typing import Any
 
 import jax
 
-from llm.config import limits
-from llm.config.limits import gib
+from llm.config.limits import gib, process_bytes
 from llm.config.recipe import Recipe
+from llm.config.training import MESH_AXES
+from llm.distributed import sharding
+from llm.distributed.chips import Devices
 from llm.errors import UserError
-from llm.training.layout.estimate import memory_bytes, traffic_seconds
-from llm.training.layout.workload import MESH_AXES, Layout, LocalDevices, Workload, explicit_settings
+from llm.training.layout import estimate
+from llm.training.layout.workload import Layout, Workload, explicit_settings
 
 MARGIN = 0.8  # of the usable memory, so that a layout still fits if its estimate is 20% too low
-_AS_FAST = 1.01
 EFFICIENCY = 0.6  # of the peak rate, while a device computes
-WORK = {"none": 1.0, "dots": 1.05, "full": 4 / 3}
-_READING = 256  # tokens that take as long to multiply by a matrix as the matrix takes to read
-_ACCUMULATING = 18  # bytes moved for a weight in each microbatch: to cast it, and to add up its gradient
+WORK = {"none": 1.0, "dots": 1.05, "full": 4 / 3}  # relative FLOPs of each remat policy
+_AS_FAST = 1.01  # times that differ by less are a tie
+_RIDGE_TOKENS = 256  # so many take as long to multiply by a matrix as the matrix takes to read
+_ACCUMULATION_BYTES = 18  # moved for a weight in each microbatch: to cast it, and to add up its gradient
 
-_EXACT = ("weights", "optimizer", "batch")
+_EXACT = ("weights", "optimizer", "batch")  # kinds of memory
 _CERTAIN = 0.4  # of the other kinds, which the estimate may overstate and the compiler may recompute
 _TOKEN_BYTES = 4
 
@@ -37,65 +34,79 @@ _NEEDED = re.compile(r"(?:space hbm\. Used|Core Hbm usage:?) ([\d.]+)([KMGT])")
 
 
 def choose(work: Workload, fixed: Mapping[str, Any]) -> Layout:
-    """The best of each mesh's best, so that `auto` on the chosen mesh comes to the same."""
-    time, usable = functools.partial(seconds, work), work.target.usable_bytes
+    """The best layout with the `fixed` fields.
+
+    It is the best of each mesh's best, so that `auto` on the chosen mesh comes to the same.
+    """
+    time = functools.partial(seconds, work)
     winners = {}
     for mesh in _meshes(work, fixed):
-        layouts = on_mesh(work.recipe, mesh, fixed)
-        if peaks := {layout: sum(memory_bytes(work, layout).values()) for layout in layouts}:
-            winner = best(peaks, time, usable)
+        peaks = {layout: estimated_peak(work, layout) for layout in on_mesh(work.recipe, mesh, fixed)}
+        if peaks:
+            winner = best(peaks, time, work.target.usable_bytes)
             winners[winner] = peaks[winner]
     if not winners:
-        raise _impossible(work, fixed)
-    return best(winners, time, usable)
+        raise _no_mesh(work, fixed)
+    return best(winners, time, work.target.usable_bytes)
 
 
 def best(peaks: Mapping[Layout, float], time: Callable[[Layout], float], usable: int) -> Layout:
     """Of the fastest layouts that fit, with a margin if any can, the smallest. Else the smallest of all."""
-    least, limits = min(peaks.values()), (share * usable for share in (MARGIN, 0.9, 1))
-    limit = next((limit for limit in limits if least <= limit), least)
+    least = min(peaks.values())
+    limit = next((share * usable for share in (MARGIN, 0.9, 1) if least <= share * usable), least)
     times = {layout: time(layout) for layout, peak in peaks.items() if peak <= limit}
-    enough = _AS_FAST * min(times.values())
-    return min((layout for layout, taken in times.items() if taken <= enough), key=peaks.__getitem__)
+    fast_enough = _AS_FAST * min(times.values())
+    fastest = [layout for layout, taken in times.items() if taken <= fast_enough]
+    return min(fastest, key=lambda layout: peaks[layout])
+
+
+def estimated_peak(work: Workload, layout: Layout) -> int:
+    """Bytes on one device."""
+    return sum(estimate.memory_bytes(work, layout).values())
 
 
 def seconds(work: Workload, layout: Layout) -> float:
-    """For a full batch's sequences, if nothing overlaps. Good for ranking layouts, and not for forecasts."""
-    target, recipe = work.target, work.recipe
-    flops = work.flops_per_row * recipe.train.batch_size * WORK[layout.remat]
-    tokens = layout.rows * recipe.data.seq_len / layout.sequence
-    rate = EFFICIENCY * target.devices * target.chip.teraflops * 1e12 * tokens / (tokens + _READING)
-    moved = _ACCUMULATING * work.shares(layout).replica * recipe.train.batch_size / layout.microbatch
-    step = flops / rate + moved / (target.chip.memory_gb * 1e9) + sum(traffic_seconds(work, layout).values())
-    return step * work.padding(layout.microbatch)
+    """The time of a step at the full batch, if nothing overlaps. Good for ranking, and not for forecasts."""
+    chip = work.target.chip
+    batch_size = work.recipe.train.batch_size
+    flops = work.flops_per_row * batch_size * WORK[layout.remat]
+    tokens = layout.rows * work.recipe.data.seq_len / layout.sequence
+    rate = EFFICIENCY * work.target.devices * chip.teraflops * 1e12 * tokens / (tokens + _RIDGE_TOKENS)
+    moved = _ACCUMULATION_BYTES * work.shares(layout).replica * batch_size / layout.microbatch
+    traffic = sum(estimate.traffic_seconds(work, layout).values())
+    return (flops / rate + moved / (chip.memory_gb * 1e9) + traffic) * work.padding(layout.microbatch)
 
 
 def on_mesh(recipe: Recipe, mesh: Mapping[str, int], fixed: Mapping[str, Any]) -> Iterator[Layout]:
-    for microbatch in _among(fixed, "microbatch", _divisors(recipe.train.batch_size)):
-        if microbatch % (mesh["data"] * mesh["fsdp"]) == 0:
-            for remat in _among(fixed, "remat", list(WORK)):
+    """Every microbatch that the mesh can split, with every remat policy."""
+    for microbatch in _allowed(fixed, "microbatch", _divisors(recipe.train.batch_size)):
+        if microbatch % sharding.shard_count("batch", mesh) == 0:
+            for remat in _allowed(fixed, "remat", list(WORK)):
                 yield Layout(**mesh, microbatch=microbatch, remat=remat)
 
 
 def _meshes(work: Workload, fixed: Mapping[str, Any]) -> Iterator[dict[str, int]]:
+    """Those worth estimating. `fsdp` takes the devices that are left, and an axis that is not searched, 1."""
     target = work.target
     heads = math.gcd(*(stack.heads for stack in work.model.stacks.values()))
-    for tensor, sequence, data in itertools.product(
-        _among(fixed, "tensor", _divisors(heads)),
-        _among(fixed, "sequence", _divisors(work.recipe.data.seq_len)),
-        _among(fixed, "data", _divisors(target.devices)),
-    ):
-        fsdp, left = divmod(target.devices, data * sequence * tensor)
-        if left or not _among(fixed, "fsdp", [fsdp]) or (target.platform == "tpu" and data % target.islands):
+    must_divide = {"tensor": heads, "sequence": work.recipe.data.seq_len, "data": target.devices}
+    choices = [_allowed(fixed, axis, _divisors(number)) for axis, number in must_divide.items()]
+    for sizes in itertools.product(*choices):
+        mesh = {axis: fixed.get(axis, 1) for axis in MESH_AXES} | dict(zip(must_divide, sizes, strict=True))
+        if "fsdp" not in fixed:
+            mesh["fsdp"] = target.devices // math.prod(mesh.values())
+        if math.prod(mesh.values()) != target.devices:
             continue
-        if sequence > 1 and heads % (sequence * tensor) and "sequence" not in fixed:
+        if target.platform == "tpu" and mesh["data"] % target.slices:
+            continue  # only `data` may cross slices
+        if "sequence" not in fixed and heads % sharding.shard_count("attending_heads", mesh):
             continue  # attention would compute empty heads
-        if target.platform == "gpu" and target.island % tensor and "tensor" not in fixed:
+        if "tensor" not in fixed and target.platform == "gpu" and target.island % mesh["tensor"]:
             continue  # every layer would wait for the network
-        yield {"data": data, "fsdp": fsdp, "sequence": sequence, "tensor": tensor}
+        yield mesh
 
 
-def _among(fixed: Mapping[str, Any], name: str, values: list[Any]) -> list[Any]:
+def _allowed(fixed: Mapping[str, Any], name: str, values: list[Any]) -> list[Any]:
     return [value for value in values if fixed.get(name, value) == value]
 
 
@@ -104,25 +115,101 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _impossible(work: Workload, fixed: Mapping[str, Any]) -> UserError:
-    target, train = work.target, work.recipe.train
-    keys = {axis: f"mesh.{axis}" for axis in MESH_AXES} | {"microbatch": "train.microbatch_size"}
-    given = " ".join(f"{key}={fixed[name]}" for name, key in keys.items() if name in fixed)
+def _no_mesh(work: Workload, fixed: Mapping[str, Any]) -> UserError:
+    target = work.target
+    batch_size = work.recipe.train.batch_size
     heads = " and ".join(sorted({str(stack.heads) for stack in work.model.stacks.values()}))
     rules = [
         f"its sizes must multiply to {target.devices}",
-        f"data x fsdp must divide the microbatch, and that the batch ({train.batch_size} rows)",
+        f"data x fsdp must divide the microbatch, and that the batch ({batch_size} sequences)",
         f"sequence x tensor must divide the heads ({heads})",
     ]
-    if target.islands > 1:
-        slices = f"data must be a multiple of the {target.islands} slices"
-        rules.append(slices if target.platform == "tpu" else "tensor must stay within a node")
-    return UserError(
-        f"No mesh spreads the recipe over {target.name}{given and f' with {given}'}: {'; '.join(rules)}. "
-        f"Change {given and 'those settings, '}train.batch_size or the target."
-        + f" Any multiple of {target.devices} rows would do."
-        * (not given)
+    if target.slices > 1 and target.platform == "tpu":
+        rules.append(f"data must be a multiple of the {target.slices} slices")
+    elif target.slices > 1:
+        rules.append("tensor must stay within a node")
+
+    keys = {axis: f"mesh.{axis}" for axis in MESH_AXES} | {"microbatch": "train.microbatch_size"}
+    given = " ".join(f"{key}={fixed[name]}" for name, key in keys.items() if name in fixed)
+    if given:
+        where = f"{target.name} with {given}"
+        advice = "Change those settings, train.batch_size or the target."
+    else:
+        where = target.name
+        advice = f"Change train.batch_size or the target. Any multiple of {target.devices} would do."
+    return UserError(f"No mesh spreads the recipe over {where}: {'; '.join(rules)}. {advice}")
+
+
+# Out-of-memory checks that compile and allocate nothing. They use lower bounds, so whatever fits passes.
+
+
+def check_batch_fits(recipe: Recipe, work: Workload | None, hosts: int, on_cpu: bool) -> None:
+    """Of the host's memory. A host collates its share of a whole step at once, whatever the microbatch."""
+    tokens = 1 if recipe.finetune else recipe.data.seq_len
+    each = work.bytes_per_row if work else _TOKEN_BYTES * tokens
+    samples = math.ceil(recipe.train.batch_size / hosts)
+    needed = samples * each * (2 if on_cpu else 1)  # there, a step's batch is held while the next is made
+    available = process_bytes()
+    if needed > available:
+        raise UserError(
+            f"train.batch_size is {recipe.train.batch_size:,}: a host's {samples:,} sequences of {each:,} "
+            f"bytes need at least {gib(needed)} of its memory, and it has {gib(available)}. Lower "
+            "train.batch_size, which counts sequences and not tokens."
+        )
+
+
+def check_step(work: Workload, mesh: Mapping[str, int], devices: Devices) -> None:
+    """Refuses a recipe that fits with no microbatch and remat policy that it leaves open."""
+
+    def smallest(fixed: Mapping[str, Any]) -> dict[str, int]:
+        every = (least_bytes(work, layout) for layout in on_mesh(work.recipe, mesh, fixed))
+        return min(every, key=lambda kinds: sum(kinds.values()))
+
+    kinds = smallest(explicit_settings(work.recipe))
+    needed = sum(kinds.values())
+    available = devices.capacity_bytes
+    if needed <= available:
+        return
+
+    state = kinds["weights"] + kinds["optimizer"]
+    parts = [
+        (state, "the weights and optimizer state"),
+        (kinds["batch"], "the batch"),
+        (needed - state - kinds["batch"], "gradients and activations"),
+    ]
+    listed = ", ".join(f"{gib(size)} for {name}" for size, name in parts if size >= needed / 100)
+    cause = f"each of {devices.name} has {gib(available)}, and needs at least {gib(needed)}: {listed}"
+    if sum(smallest({}).values()) <= available:
+        raise out_of_memory(cause)
+    if needed - kinds["batch"] <= available:
+        fix = "Lower train.batch_size"
+    elif state > available:
+        fix = "Take a smaller model"
+    else:
+        fix = "Lower data.seq_len or the model's size"
+    raise out_of_memory(
+        cause,
+        f"No microbatch or remat would do. {fix}, or use more devices: `llm plan RECIPE --target T` finds a "
+        "mesh for them.",
     )
+
+
+def least_bytes(work: Workload, layout: Layout) -> dict[str, int]:
+    """A lower bound on a device's memory, by kind."""
+    kinds = estimate.memory_bytes(work, layout)
+    return {kind: size if kind in _EXACT else int(_CERTAIN * size) for kind, size in kinds.items()}
+
+
+def check_state(abstract_state: Any, devices: Devices) -> None:
+    """Checks the weights and optimizer state alone, which are known for every model."""
+    leaves = jax.tree.leaves(abstract_state)
+    needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    if needed > devices.capacity_bytes:
+        raise out_of_memory(
+            f"each of {devices.name} has {gib(devices.capacity_bytes)}, and needs {gib(needed)} for the "
+            "weights and optimizer state",
+            "Take a smaller model, or use more devices.",
+        )
 
 
 def out_of_memory(cause: str, advice: str = "") -> UserError:
@@ -134,62 +221,7 @@ def out_of_memory(cause: str, advice: str = "") -> UserError:
     return UserError(f"The run does not fit in device memory ({cause}). {advice or usual}")
 
 
-def check_batch_fits(recipe: Recipe, work: Workload | None, hosts: int, on_cpu: bool) -> None:
-    """A host collates its share of a whole step at once, whatever the microbatch."""
-    each = work.bytes_per_row if work else _TOKEN_BYTES * (1 if recipe.finetune else recipe.data.seq_len)
-    rows = math.ceil(recipe.train.batch_size / hosts)
-    needed = rows * each * (2 if on_cpu else 1)  # there, a step's batch is held while the next is made
-    if needed > (available := limits.process_bytes()):
-        raise UserError(
-            f"train.batch_size is {recipe.train.batch_size:,}: a host's {rows:,} sequences of {each:,} bytes "
-            f"need at least {gib(needed)} of its memory, and it has {gib(available)}. Lower "
-            "train.batch_size, which counts sequences and not tokens."
-        )
-
-
-def least_bytes(work: Workload, layout: Layout) -> dict[str, int]:
-    """On a device, by kind."""
-    kinds = memory_bytes(work, layout)
-    return {kind: size if kind in _EXACT else int(_CERTAIN * size) for kind, size in kinds.items()}
-
-
-def check_step(work: Workload, mesh: Mapping[str, int], devices: LocalDevices) -> None:
-    """Refuses a recipe that fits with no microbatch and remat that it leaves open."""
-
-    def smallest(fixed: Mapping[str, Any]) -> dict[str, int]:
-        every = (least_bytes(work, layout) for layout in on_mesh(work.recipe, mesh, fixed))
-        return min(every, key=lambda kinds: sum(kinds.values()))
-
-    kinds, available = smallest(explicit_settings(work.recipe)), devices.capacity_bytes
-    if (needed := sum(kinds.values())) <= available:
-        return
-    state = kinds["weights"] + kinds["optimizer"]
-    parts = {"the weights and optimizer state": state, "the batch": kinds["batch"]}
-    parts["gradients and activations"] = needed - sum(parts.values())
-    listed = ", ".join(f"{gib(size)} for {name}" for name, size in parts.items() if size >= needed / 100)
-    cause = f"each of {devices.name} has {gib(available)}, and needs at least {gib(needed)}: {listed}"
-    if sum(smallest({}).values()) <= available:
-        raise out_of_memory(cause)
-    fix = "Take a smaller model" if state > available else "Lower data.seq_len or the model's size"
-    if needed - kinds["batch"] <= available:
-        fix = "Lower train.batch_size"
-    raise out_of_memory(
-        cause,
-        f"No microbatch or remat would do. {fix}, or use more devices: `llm plan RECIPE --target T` finds a "
-        "mesh for them.",
-    )
-
-
-def check_state(abstract_state: Any, devices: LocalDevices) -> None:
-    """The weights and optimizer state alone, which are known for every model."""
-    leaves = jax.tree.leaves(abstract_state)
-    needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-    if needed > devices.capacity_bytes:
-        raise out_of_memory(
-            f"each of {devices.name} has {gib(devices.capacity_bytes)}, and needs {gib(needed)} for the "
-            "weights and optimizer state",
-            "Take a smaller model, or use more devices.",
-        )
+# The compiler's own figures.
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:

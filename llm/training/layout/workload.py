@@ -1,31 +1,24 @@
-"""The devices that an estimate is for: a target of `llm plan`, or those at hand.
+"""What an estimate is made from: the devices, the layout of a step on them, and the recipe's workload."""
 
-How a step is spread over devices: the settings that a plan may choose.
-
-What the estimates need to know of a recipe, whatever its layout.
-"""
-
-import dataclasses
+import collections
 import functools
 import math
 import socket
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.sharding import AbstractMesh
 
-from llm.config import loader
 from llm.config.limits import process_bytes
 from llm.config.model import ModelConfig, StackConfig
 from llm.config.recipe import Recipe, model_config
-from llm.config.training import MeshConfig
+from llm.config.training import MESH_AXES, MeshConfig
 from llm.data.schedule import batch_schedule
 from llm.distributed import hosts, sharding
-from llm.distributed.chips import CHIPS, Chip, Tpu, chip_of
-from llm.distributed.mesh import slices_or_nodes
-from llm.errors import UserError, expand_home
+from llm.distributed.chips import CHIPS, Chip, Devices, Tpu, chip_of
+from llm.distributed.mesh import first_slice
+from llm.errors import UserError
 from llm.model import execution
 from llm.objectives.base import Objective
 from llm.objectives.collators.base import Collator
@@ -39,97 +32,43 @@ from llm.types import Batch
 _CPU_SHARE = 0.5  # the rest is for the compiler, the data loader and a save's copy of the state
 _ACCELERATOR_SHARE = 0.9
 _ASSUMED_GIB = 16  # of an unknown chip that reports no limit
-_MOST_BYTES = 1 << 40  # that such a chip could have
+_MAX_BYTES = 1 << 40  # that such a chip could have
 _STAND_INS = {"tpu": "v5e", "gpu": "a100", "cpu": "a100"}
 
-MESH_AXES = tuple(MeshConfig.model_fields)
 
-
-class Devices(Protocol):
-    """It can also stand for one of its devices when execution options are chosen."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def chip(self) -> Chip: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def islands(self) -> int: ...
-    @property
-    def island(self) -> int: ...
-    @property
-    def devices(self) -> int: ...
-    @property
-    def usable_bytes(self) -> int: ...
-    @property
-    def platform(self) -> str: ...
-    @property
-    def device_kind(self) -> str: ...
-    @property
-    def compute_capability(self) -> str | None: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class LocalDevices:
-    device_kind: str
-    platform: str
-    compute_capability: str | None
-    chip: Chip
-    """Its rates only rank layouts, so a known chip's will do for an unknown one."""
-    shape: tuple[int, ...]
-    """Of one TPU slice or GPU node."""
-    devices: int
-    usable_bytes: int
-    """Of the device that has least, on any host."""
-    hard_limit: bool
-    """Whether the devices report that limit themselves."""
-
-    @property
-    def capacity_bytes(self) -> int:
-        """More than this cannot fit on a device."""
-        if self.hard_limit:
-            return self.usable_bytes
-        return int(self.usable_bytes / _CPU_SHARE) if self.platform == "cpu" else _MOST_BYTES
-
-    @property
-    def name(self) -> str:
-        return f"{self.devices} x {self.device_kind}"
-
-    @property
-    def island(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def islands(self) -> int:
-        return max(1, self.devices // self.island)
-
-
-def local_devices(devices: Sequence[Any]) -> LocalDevices:
-    """Every host must call it, and all get the same. It reads limits, and never what happens to be free."""
-    first, known = devices[0], chip_of(devices[0].device_kind)
+def local_devices(devices: Sequence[Any]) -> Devices:
+    """Those at hand. All hosts call it, and get the same. It reads limits, never what happens to be free."""
+    first = devices[0]
+    known = chip_of(first.device_kind)
     own = [device for device in devices if device.process_index == hosts.index()] or list(devices)
-    reported = [_reported_limit(device) for device in own]
     if first.platform == "cpu":
         processes = hosts.gather(socket.gethostname()).count(socket.gethostname())
-        limit = int(_CPU_SHARE * process_bytes(processes) / len(own))
+        usable = min(hosts.gather(int(_CPU_SHARE * process_bytes(processes) / len(own))))
+        capacity = int(usable / _CPU_SHARE)
     else:
+        reported = [_reported_limit(device) for device in own]
         nominal = int(_ACCELERATOR_SHARE * 2**30 * (known.memory_gib if known else _ASSUMED_GIB))
         limit = min(each or nominal for each in reported)
-    limits, hard = zip(*hosts.gather([limit, first.platform != "cpu" and all(reported)]), strict=True)
-    chip, capability = known or CHIPS[_STAND_INS[first.platform]], getattr(first, "compute_capability", None)
-    shape = _shape(slices_or_nodes(devices)[0], chip)
-    return LocalDevices(
-        first.device_kind, first.platform, capability, chip, shape, len(devices), min(limits), all(hard)
+        limits, are_reported = zip(*hosts.gather([limit, all(reported)]), strict=True)
+        usable = min(limits)
+        capacity = usable if all(are_reported) else _MAX_BYTES
+    chip = known or CHIPS[_STAND_INS[first.platform]]
+    return Devices(
+        name=f"{len(devices)} x {first.device_kind}",
+        chip=chip,
+        shape=_topology(first_slice(devices), chip),
+        devices=len(devices),
+        usable_bytes=usable,
+        capacity_bytes=capacity,
+        platform=first.platform,
+        device_kind=first.device_kind,
+        compute_capability=getattr(first, "compute_capability", None),
     )
 
 
-def of_chips(chip: Chip, count: int, slices: int) -> LocalDevices:
+def of_chips(chip: Chip, count: int, slices: int) -> Devices:
     """Those that a job has asked for, with all their memory. The shape is good only for memory estimates."""
-    platform, shape = "gpu" if chip.capability else "tpu", (count // slices,)
-    return LocalDevices(
-        chip.kinds[0], platform, chip.capability, chip, shape, count, chip.memory_gib << 30, True
-    )
+    return Devices.of(f"{count} x {chip.kinds[0]}", chip, (count // slices,), count, chip.memory_gib << 30)
 
 
 def _reported_limit(device: Any) -> int | None:
@@ -139,23 +78,21 @@ def _reported_limit(device: Any) -> int | None:
         return None
 
 
-def _shape(island: Sequence[Any], chip: Chip) -> tuple[int, ...]:
+def _topology(one_slice: Sequence[Any], chip: Chip) -> tuple[int, ...]:
     if not isinstance(chip.design, Tpu):
-        return (len(island),)
-    sides = [len(set(axis)) for axis in zip(*(device.coords for device in island), strict=True)]
+        return (len(one_slice),)
+    sides = [len(set(axis)) for axis in zip(*(device.coords for device in one_slice), strict=True)]
     while len(sides) > chip.design.axes and sides[-1] == 1:
         sides.pop()
-    within = len(island) // math.prod(sides)
-    return (*sides, within) if within > 1 else tuple(sides)
+    per_chip = len(one_slice) // math.prod(sides)
+    return (*sides, per_chip) if per_chip > 1 else tuple(sides)
 
 
-class Layout(NamedTuple):
-    data: int
-    fsdp: int
-    sequence: int
-    tensor: int
-    microbatch: int
-    remat: str
+_LayoutFields: Any = cast(Any, collections.namedtuple("_LayoutFields", [*MESH_AXES, "microbatch", "remat"]))
+
+
+class Layout(_LayoutFields):
+    """How a step is spread over devices: a size for each mesh axis, the microbatch and the remat policy."""
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -163,8 +100,8 @@ class Layout(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of a microbatch, on one device."""
-        return self.microbatch // (self.data * self.fsdp)
+        """The local batch size: a microbatch's sequences on one device."""
+        return self.microbatch // sharding.shard_count("batch", self.mesh)
 
     def overrides(self) -> list[str]:
         mesh = [f"mesh.{axis}={size}" for axis, size in self.mesh.items()]
@@ -179,7 +116,7 @@ class Layout(NamedTuple):
 
 
 def explicit_settings(recipe: Recipe) -> dict[str, Any]:
-    """The microbatch and remat, where they are not `auto`."""
+    """The microbatch and the remat policy, where they are not `auto`."""
     fixed: dict[str, Any] = {}
     if not recipe.train.chooses_microbatch:
         fixed["microbatch"] = recipe.train.microbatch
@@ -188,26 +125,8 @@ def explicit_settings(recipe: Recipe) -> dict[str, Any]:
     return fixed
 
 
-def insisted(recipe: Recipe, source: str, overrides: Sequence[str], target: Devices) -> dict[str, Any]:
-    """The fields of a `Layout` that the user wrote. A bundled recipe's stay open."""
-    mesh = {axis: size for axis, size in recipe.mesh if axis in recipe.mesh.model_fields_set}
-    if {-1, "auto"} & set(mesh.values()):
-        slices = target.islands if target.platform == "tpu" else 1
-        mesh = recipe.mesh.sizes(target.devices, slices, recipe.model.width)
-    own = explicit_settings(recipe)
-    if source not in loader.bundled_recipes() and not Path(expand_home(source)).is_file():
-        return mesh | own  # a run, whose recipe has every key
-
-    # The loader lets these replace a bundled file's values, but not the user's.
-    other = "full" if recipe.execution.remat == "none" else "none"
-    probe = recipe.model_dump(exclude={"mesh"})
-    probe["train"]["microbatch_size"], probe["execution"]["remat"] = "auto", other
-    after = explicit_settings(loader.load(Recipe, source, overrides, lambda _: probe))
-    return mesh | {name: value for name, value in own.items() if after.get(name) == value}
-
-
 class Pass(NamedTuple):
-    """One row's way through one stack."""
+    """One sample's forward pass through one stack."""
 
     path: tuple[str, str]
     """Of the stack's weights."""
@@ -216,9 +135,9 @@ class Pass(NamedTuple):
     queries: int
     keys: int
     source: int = 0
-    """Keys of its attention to the encoder."""
+    """Keys of its cross-attention."""
     parts: int = 1
-    """Into how many shorter rows a row is cut. The lengths are those of one."""
+    """Into how many shorter sequences a sample is cut. The lengths are those of one."""
 
     @property
     def causal(self) -> bool:
@@ -241,7 +160,7 @@ class Pass(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """One device's part of the weights, in numbers."""
+    """One device's shards of the weights, counted in elements."""
 
     stored: int
     """Between steps."""
@@ -258,33 +177,37 @@ class Shares(NamedTuple):
 
 
 class Workload:
+    """What the estimates need to know of a recipe, whatever its layout."""
+
     def __init__(
-        self, recipe: Recipe, target: Devices, objective: Objective | None = None, row: Batch | None = None
+        self, recipe: Recipe, target: Devices, objective: Objective | None = None, sample: Batch | None = None
     ) -> None:
-        """`objective` takes the place of the recipe's, and `row` that of a batch of one example."""
+        """`objective` takes the place of the recipe's, and `sample` that of a batch of one example."""
         if not recipe.model.attends:
             raise UserError("Memory and traffic are estimated only for Transformers. Leave out --target.")
-        self.recipe, self.target, self.model = recipe, target, model_config(recipe)
+        self.recipe = recipe
+        self.target = target
+        self.model = model_config(recipe)
         self._objective = objective or build_objective(recipe, make_collator(recipe, {}))
         self.padding = functools.cache(batch_schedule(recipe).padding)
         self._shares = functools.cache(self._count_shares)
 
         collator = self._objective._collator
-        row = row or self._objective.batch(collator.example())
+        sample = sample or self._objective.batch(collator.example())
         self.separable = self._objective.separable
-        self.flops_per_row = self._objective.flops(row)
-        self.bytes_per_row = sum(x.nbytes for x in jax.tree.leaves(row))
-        self.predictions = row.targets.size
-        self.passes = _passes(self.model, collator, row)
-        self.ranked = row.tokens.ranks is not None
+        self.flops_per_row = self._objective.flops(sample)
+        self.bytes_per_row = sum(x.nbytes for x in jax.tree.leaves(sample))
+        self.predictions = sample.targets.size
+        self.passes = _passes(self.model, collator, sample)
+        self.ranked = sample.tokens.ranks is not None
         lengths = None if recipe.objective.kind in ("custom", "finetune") else collator.lengths
-        needs = attention_needs(recipe, row, lengths)
+        needs = attention_needs(recipe, sample, lengths)
         self.dense_mask = needs.segments or needs.ranks
         self.execution = execution.resolve(recipe.execution, self.model, needs, target)
         self.itemsize = 2 if self.execution.dtype == "bfloat16" else 4
 
     def shares(self, layout: Layout) -> Shares:
-        return self._shares(layout.data, layout.fsdp, layout.sequence, layout.tensor)
+        return self._shares(*layout.mesh.values())
 
     def _count_shares(self, *sizes: int) -> Shares:
         mesh: Any = AbstractMesh(sizes, MESH_AXES)
@@ -295,9 +218,12 @@ class Workload:
         for (path, weight), part in zip(weights, parts, strict=True):
             copies, factors = self._statistics.get(path, (0, 0))
             axes = sharding.joined(*weight.sharding.spec) or ()
-            own, copied = (math.prod(x.sharding.shard_shape(x.shape)) for x in (part, weight))
+            own = math.prod(part.sharding.shard_shape(part.shape))
+            copied = math.prod(weight.sharding.shard_shape(weight.shape))
             used = weight.size // (mesh.shape["tensor"] if "tensor" in axes else 1)
-            stored, statistics, gathered = stored + own, statistics + copies * own + factors, gathered + used
+            stored += own
+            statistics += copies * own + factors
+            gathered += used
             replica += copied
             unfrozen += copied if path in self._statistics else 0
             keys = tuple(getattr(step, "key", "") for step in path)
@@ -321,12 +247,13 @@ class Workload:
         }
 
 
-def _passes(model: ModelConfig, collator: Collator, row: Batch) -> list[Pass]:
+def _passes(model: ModelConfig, collator: Collator, sample: Batch) -> list[Pass]:
     if isinstance(collator, PermutationCollator):
         queries, keys = collator.lengths
         return [Pass(("backbone", "encoder"), model, model.last, queries, keys, parts=collator.config.parts)]
-    length, source = row.tokens.ids.shape[-1], row.source.ids.shape[-1] if row.source else 0
-    choices = row.tokens.ids.size // length  # in fine-tuning, an example may be several sequences
+    length = sample.tokens.ids.shape[-1]
+    source = sample.source.ids.shape[-1] if sample.source else 0
+    choices = sample.tokens.ids.size // length  # in fine-tuning, an example may be several sequences
     passes = [Pass(("backbone", list(model.stacks)[-1]), model, model.last, length, length, source, choices)]
     if model.encoder and source:
         passes.insert(0, Pass(("backbone", "encoder"), model, model.encoder, source, source, parts=choices))
