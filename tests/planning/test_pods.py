@@ -10,10 +10,10 @@ from llm.planning import plan
 from llm.planning.targets import absent_devices, parse_target
 from llm.training.layout import estimate
 from llm.training.layout.workload import Workload
+from testing import pods
 from testing.collectives import collectives
 from tests.helpers import thorough
 from tests.planning.steps import small
-from tools import pods
 
 FSDP = 1, 8, 1, 1
 on_both = pytest.mark.parametrize(
