@@ -100,6 +100,8 @@ CHIPS = {
     "b200": Chip(("NVIDIA B200",), 2250, 180, 8000, 900, 50, _B200),
     "gb200": Chip(("NVIDIA GB200",), 2500, 185, 8000, 900, 50, _GB200),
 }
+TPUS = {name: chip.design for name, chip in CHIPS.items() if isinstance(chip.design, Tpu)}
+GPUS = {name: chip.design for name, chip in CHIPS.items() if isinstance(chip.design, Gpu)}
 
 
 def chip_of(device_kind: str) -> Chip | None:

@@ -88,6 +88,7 @@ def _topology(one_slice: Sequence[Any], chip: Chip) -> tuple[int, ...]:
     return (*sides, per_chip) if per_chip > 1 else tuple(sides)
 
 
+# The cast is for mypy, which cannot follow fields that are computed.
 _LayoutFields: Any = cast(Any, collections.namedtuple("_LayoutFields", [*MESH_AXES, "microbatch", "remat"]))
 
 
