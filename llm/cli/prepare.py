@@ -1,9 +1,4 @@
-"""`llm data prepare`.
-
-`llm data curate`.
-
-`llm tokenizer`.
-"""
+"""The commands that read users' text: `llm data prepare`, `llm data curate` and `llm tokenizer train`."""
 
 import importlib.util
 import json
@@ -20,9 +15,9 @@ from llm.distributed.hosts import deferred_signals
 from llm.errors import Preempted, UserError, install_hint, local_path
 from llm.outputs import check_writable, is_taken
 
-_EXTRA = ("datatrove", "pycld2", "scipy", "threadpoolctl")
+_CURATE_MODULES = ("datatrove", "pycld2", "scipy", "threadpoolctl")
 
-tokenizer_app = typer.Typer(no_args_is_help=True, help="Make a tokenizer.")
+tokenizer_app = typer.Typer(no_args_is_help=True, help="Train a tokenizer.")
 
 
 def prepare(
@@ -30,13 +25,13 @@ def prepare(
     tokenizer: Annotated[
         str, typer.Option(help="A SentencePiece model, a tokenizer.json, a model's folder, hf:NAME or bytes.")
     ],
-    out: Annotated[str, typer.Option(metavar="CORPUS", help="The folder to make: local, gs:// or s3://.")],
+    out: Annotated[str, typer.Option(metavar="CORPUS", help="The output folder: local, gs:// or s3://.")],
     text_field: options.SourceField = None,
     target_field: options.TargetField = None,
     target: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FILE", help="Text whose line n is the target of an input's line n. Repeatable."
+            metavar="FILE", help="Parallel text: its line n is the target of an input's. Repeatable."
         ),
     ] = None,
     split: Annotated[
@@ -45,24 +40,23 @@ def prepare(
     ] = None,
     encoding: options.Encoding = "utf-8",
     validation: Annotated[
-        float, typer.Option(min=0, max=0.5, help="Share of the tokens to hold out.")
+        float, typer.Option(min=0, max=0.5, help="Fraction of the tokens to hold out for validation.")
     ] = 0.02,
     special_tokens: options.SpecialTokens = None,
     skip_bad: options.SkipBad = False,
     token_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="The ids in a flat .bin file, such as uint16.")
+        str | None, typer.Option(metavar="TYPE", help="The dtype of a flat .bin file, such as uint16.")
     ] = None,
     trust_tokenizer: Annotated[
         bool,
-        typer.Option("--trust-tokenizer", help="Take token files whose ids its own encoding would not give."),
+        typer.Option("--trust-tokenizer", help="Skip the check that this tokenizer made the token files."),
     ] = False,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Cores to use on each host. Default: all.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Make a corpus from text, pairs of texts or token files. The same command resumes."""
-    from llm import storage
+    """Tokenize text, pairs of texts or token files into a sharded corpus. The same command resumes."""
     from llm.prepare import inspection, job
     from llm.readers import tokens
     from llm.readers.base import Options
@@ -98,17 +92,19 @@ def prepare(
             cores=workers,
             progress=progress,
         )
-    if prepared is None:
+    if prepared is None:  # on every host but process 0
         return
-    corpus, left_out = prepared
-    totals, unit = inspection.totals(corpus), "pair" if corpus.paired else "document"
+    corpus, stats = prepared
+    console.say_left_out(stats, corpus.paired)
+    if warning := inspection.validation_warning(corpus, validation):
+        console.say(f"Warning: {warning}")
+    totals = inspection.totals(corpus)
     marked = corpus.manifest.special_token_records
-    console.say_left_out(left_out, corpus.paired)
-    if doubt := inspection.validation_doubt(corpus, validation):
-        console.say(f"Warning: {doubt}")
     if as_json:
-        counts = {"empty": left_out.empty, "skipped": left_out.skipped, "special_token_records": marked}
-        return console.print_json(totals | counts)
+        counts = {"empty": stats.empty, "skipped": stats.skipped, "special_token_records": marked}
+        console.print_json(totals | counts)
+        return
+    unit = "pair" if corpus.paired else "document"
     held_out = f"{totals['validation_documents']:,} {unit}s, {totals['validation_tokens']:,} tokens"
     if totals["evaluated_documents"] < totals["validation_documents"]:
         held_out += f"; of those, {totals['evaluated_documents']:,} distinct {unit}s are evaluated"
@@ -118,25 +114,31 @@ def prepare(
         print(f"{marked:,} record(s) spell a special token, which is {reading}.")
 
 
-def _corpus(text: str) -> Any:
+def _corpus_option(text: str) -> Any:
     return typer.Option(metavar="INPUT[#FIELD]", help=f"{text} Repeatable.")
 
 
 def curate(
     inputs: options.Inputs,
-    out: Annotated[str, typer.Option(metavar="DIR", help="For kept/, removed/ and the report.")],
-    recipe: Annotated[Literal["massivetext", "gpt3"], typer.Option(help="Whose rules.")] = "massivetext",
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="The output folder, for kept/, removed/ and the report.")
+    ],
+    recipe: Annotated[
+        Literal["massivetext", "gpt3"], typer.Option(help="The published pipeline to follow.")
+    ] = "massivetext",
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Such as quality.min_words=20 or repetition=off."),
     ] = None,
     language: Annotated[
         list[str] | None,
-        typer.Option(metavar="CODE", help="Those to keep, such as en,de or all. For massivetext: en."),
+        typer.Option(metavar="CODE", help="Languages to keep, such as en,de or all. For massivetext: en."),
     ] = None,
-    test_set: Annotated[list[str] | None, _corpus("Text to keep out; #a,b names several fields.")] = None,
-    good: Annotated[list[str] | None, _corpus("Text that the classifier learns to look for.")] = None,
-    against: Annotated[list[str] | None, _corpus("A corpus whose documents count as seen already.")] = None,
+    test_set: Annotated[
+        list[str] | None, _corpus_option("A test set to decontaminate against; #a,b names fields.")
+    ] = None,
+    good: Annotated[list[str] | None, _corpus_option("Positive examples for the quality classifier.")] = None,
+    against: Annotated[list[str] | None, _corpus_option("Another corpus to deduplicate against.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: 0.")] = None,
     text_field: options.TextField = None,
     split: options.Split = None,
@@ -144,7 +146,7 @@ def curate(
     skip_bad: options.SkipBad = False,
     executor: Annotated[Literal["local", "slurm", "ray"], typer.Option(help="Where tasks run.")] = "local",
     tasks: Annotated[
-        int | None, typer.Option(min=1, help="Shares of the work. Default: one for each worker.")
+        int | None, typer.Option(min=1, help="Tasks to split the work into. Default: one for each worker.")
     ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Tasks at a time. Default: the cores, or on a cluster no limit.")
@@ -153,27 +155,30 @@ def curate(
     as_json: options.Json = False,
 ) -> None:
     """Filter, deduplicate and decontaminate text, after MassiveText or GPT-3. Explicit content stays."""
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+    if missing := [name for name in _CURATE_MODULES if importlib.util.find_spec(name) is None]:
         raise UserError(f"Curation needs {missing[0]}. Run: {install_hint('curate')}")
     from llm.curation import config, report
-    from llm.curation import curate as curation_curate
-    from llm.curation.curate import Sources
+    from llm.curation.curate import CurationInputs, run_curation
     from llm.curation.executors import Executor
     from llm.launchers.job import parse_options
     from llm.readers.base import Options
 
-    changes = [f"language.keep={json.dumps(language)}"] if language else []
-    changes += [] if seed is None else [f"seed={seed}"]
-    chosen = config.load(recipe, changes + (overrides or []))
+    flag_overrides = []
+    if language:
+        flag_overrides.append(f"language.keep={json.dumps(language)}")
+    if seed is not None:
+        flag_overrides.append(f"seed={seed}")
+    settings = config.load(recipe, flag_overrides + (overrides or []))
     reading = Options(text_field, None, split, encoding)
-    sources = Sources(inputs, reading, good or (), against or (), test_set or (), skip_bad)
-    where = Executor(executor, tasks, workers, parse_options(option or ()))
+    given = CurationInputs(inputs, reading, good or (), against or (), test_set or (), skip_bad)
+    runner = Executor(executor, tasks, workers, parse_options(option or ()))
     with console.progress() as update:
-        result = curation_curate.curate(sources, chosen, out, where, lambda text: update(0, text))
+        result = run_curation(given, settings, out, runner, lambda text: update(0, text))
     if as_json:
         console.print_json(result)
     else:
-        console.print_table([("stage", "removed", "left", "share"), *(row for row, _ in report.rows(result))])
+        rows = [cells for cells, _ in report.funnel_rows(result)]
+        console.print_table([("stage", "removed", "left", "share"), *rows])
     for note in report.notes(result):
         console.say(note)
     warning = "" if result["kept"] else "Warning: "
@@ -186,12 +191,14 @@ def curate(
 @tokenizer_app.command("train")
 def train_tokenizer(
     inputs: options.Inputs,
-    vocab_size: Annotated[int, typer.Option(help="Number of ids, bytes and special tokens included.")],
+    vocab_size: Annotated[int, typer.Option(help="Vocabulary size, with the byte and special tokens.")],
     out: Annotated[str, typer.Option(metavar="FILE", help="The model file to write.")],
     algorithm: Annotated[
-        Literal["bpe", "unigram", "word"], typer.Option(help="How pieces are learned.")
+        Literal["bpe", "unigram", "word"], typer.Option(help="BPE, unigram LM, or whole words.")
     ] = "bpe",
-    sample_chars: Annotated[int, typer.Option(min=1, help="Train on a sample of this size.")] = 100_000_000,
+    sample_chars: Annotated[
+        int, typer.Option(min=1, help="Train on a sample of this many characters.")
+    ] = 100_000_000,
     text_field: options.SourceField = None,
     target_field: options.TargetField = None,
     split: options.Split = None,
@@ -199,34 +206,33 @@ def train_tokenizer(
     special_tokens: options.SpecialTokens = None,
     skip_bad: options.SkipBad = False,
 ) -> None:
-    """Train a SentencePiece model that gives back any text exactly, or a vocabulary of words."""
-    from llm.prepare.special_tokens import check_inputs, to_learn_from
+    """Train a lossless SentencePiece tokenizer (BPE or unigram), or a word vocabulary."""
+    from llm.prepare.special_tokens import check_inputs, tokenizer_training_texts
     from llm.readers.base import Options
     from llm.readers.inputs import Texts, open_inputs
     from llm.tokenizer import training
     from llm.tokenizer.base import Bytes
-    from llm.tokenizer.training import train_words
 
     path = local_path(out)
     _refuse_existing(path)
-    if (path.suffix.lower() == ".json") != (whole_words := algorithm == "word"):
-        raise UserError(
-            "A vocabulary of words is JSON; name it like words.json."
-            if whole_words
-            else "A SentencePiece model is not JSON; name it like tokenizer.model."
-        )
+    is_json = path.suffix.lower() == ".json"
+    if algorithm == "word" and not is_json:
+        raise UserError("A vocabulary of words is JSON; name it like words.json.")
+    if algorithm != "word" and is_json:
+        raise UserError("A SentencePiece model is not JSON; name it like tokenizer.model.")
     texts = Texts(open_inputs(inputs, Options(text_field, target_field, split, encoding)), skip_bad)
     storage.make_folder(path.parent)
     check_writable(path.parent, "--out")
-    if whole_words:
+    if algorithm == "word":
         ours = Bytes()  # all our tokenizers have the same special tokens
         check_inputs(texts.inputs, ours, special_tokens)
-        model = train_words(to_learn_from(texts, ours, special_tokens), vocab_size, sample_chars)
+        words = tokenizer_training_texts(texts, ours, special_tokens)
+        model = training.train_words(words, vocab_size, sample_chars)
     else:  # SentencePiece learns nothing from a special token's spelling, so there is nothing to choose
         model = training.train(texts, vocab_size, algorithm, sample_chars)
     _refuse_existing(path)  # training can take hours
     storage.write(path, model)
-    console.say_left_out(texts.tally, target_field is not None)
+    console.say_left_out(texts.stats, target_field is not None)
     console.say(f"Wrote {out}: {vocab_size:,} ids.")
 
 

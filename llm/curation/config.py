@@ -1,4 +1,4 @@
-"""The stages and their thresholds. A stage that is None is off, and so is a rule."""
+"""The curation config: the stages and their thresholds. A stage that is None is off, and so is a rule."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -13,6 +13,8 @@ Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 
 
 class Language(Config):
+    """Language identification, by CLD2."""
+
     names = ("keep",)
 
     keep: tuple[str, ...] = pydantic.Field(("en",), min_length=1)
@@ -25,6 +27,8 @@ class Language(Config):
 
 
 class Quality(Config):
+    """Gopher's quality heuristics."""
+
     min_words: Count = 50
     max_words: Count | None = 100_000
     min_word_length: Positive | None = 3
@@ -37,6 +41,8 @@ class Quality(Config):
 
 
 class Repetition(Config):
+    """Gopher's repetition filters: the greatest share of a document that may be repeated in each way."""
+
     paragraphs: Share | None = 0.3
     paragraph_characters: Share | None = 0.2
     lines: Share | None = 0.3
@@ -52,7 +58,9 @@ class Repetition(Config):
     repeated_10_grams: Share | None = 0.1
 
 
-class Classifier(Config):
+class QualityClassifier(Config):
+    """GPT-3's quality classifier."""
+
     pareto_shape: Positive = 9
     sample: Annotated[Count, pydantic.Field(ge=10)] = 20_000
 
@@ -71,26 +79,32 @@ class Matching(Config):
 
 
 class TestOverlap(Matching):
+    """MassiveText's test-set filter, which drops a document that holds most of an example."""
+
     threshold: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.8
 
 
 class ExactDuplicates(Config):
-    pass
+    """Exact deduplication, which has no settings."""
 
 
 class NearDuplicates(Config):
+    """Fuzzy deduplication with MinHash LSH. The threshold is a Jaccard similarity of n-grams."""
+
     ngram: Count = 13
     threshold: Annotated[float, pydantic.Field(ge=0.3, le=0.95)] = 0.8
 
 
 class Decontamination(Matching):
+    """GPT-3's decontamination, which cuts each match out of its document."""
+
     window: CountOrZero = 200
     min_piece: CountOrZero = 200
     max_pieces: CountOrZero = 10
     max_documents: Count | None = 10
 
 
-class Settings(Config):
+class CurationConfig(Config):
     """The stages are in the order in which they see a document."""
 
     alternatives = (("test_overlap", "decontamination"),)
@@ -100,23 +114,21 @@ class Settings(Config):
     language: Language | None = None
     quality: Quality | None = None
     repetition: Repetition | None = None
-    classifier: Classifier | None = None
+    classifier: QualityClassifier | None = None
     test_overlap: TestOverlap | None = None
     exact_duplicates: ExactDuplicates | None = None
     near_duplicates: NearDuplicates | None = None
     decontamination: Decontamination | None = None
 
 
-def load(recipe: str, overrides: Sequence[str] = ()) -> Settings:
+def load(recipe: str, overrides: Sequence[str] = ()) -> CurationConfig:
+    """A bundled curation recipe. In `overrides`, a stage or a rule may be set `on` or `off`."""
     switches = {"off": "null", "false": "null", "on": "{}", "true": "{}"}
-
-    def spell(override: str) -> str:
+    spelled = []
+    for override in overrides:
         key, _, value = override.partition("=")
-        return f"{key}={switches[value.lower()]}" if value.lower() in switches else override
-
-    return loader.load(
-        Settings, str(loader.BUNDLED / "curation" / f"{recipe}.yaml"), list(map(spell, overrides))
-    )
+        spelled.append(f"{key}={switches[value.lower()]}" if value.lower() in switches else override)
+    return loader.load(CurationConfig, str(loader.BUNDLED / "curation" / f"{recipe}.yaml"), spelled)
 
 
 _NGRAM_RULES = [name for name in Repetition.model_fields if "gram" in name]
@@ -125,12 +137,23 @@ STAGES: dict[str, tuple[str, ...]] = {
     "input": ("empty", "too_large"),
     "language": ("language",),
     "quality": (
-        *("too_few_words", "too_many_words", "short_words", "long_words", "hash_signs", "ellipses"),
-        *("bullet_lines", "ellipsis_lines", "alphabetic_words", "stop_words"),
+        "too_few_words",
+        "too_many_words",
+        "short_words",
+        "long_words",
+        "hash_signs",
+        "ellipses",
+        "bullet_lines",
+        "ellipsis_lines",
+        "alphabetic_words",
+        "stop_words",
     ),
     "repetition": (
-        *("repeated_paragraphs", "repeated_paragraph_characters", "repeated_lines"),
-        *("repeated_line_characters", *_NGRAM_RULES),
+        "repeated_paragraphs",
+        "repeated_paragraph_characters",
+        "repeated_lines",
+        "repeated_line_characters",
+        *_NGRAM_RULES,
     ),
     "classifier": ("classifier",),
     "test_overlap": ("test_overlap",),

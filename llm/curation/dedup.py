@@ -1,11 +1,8 @@
-"""Words as deduplication and test sets compare them: in lower case, without punctuation, and hashed.
+"""Deduplication (exact, and MinHash LSH) and decontamination, both on hashed n-grams of words.
 
-Duplicates, as documents that share a key: a hash of the text, or one of a band of its MinHash signature.
-
+Duplicates are documents that share a key: a hash of the text, or of a band of its MinHash signature.
 datatrove merges the sorted keys into pairs. Its signatures leave out short texts, and its clusters are held
 in memory and ignore the seed, so those two steps are here.
-
-Finding test sets in documents, to drop those as MassiveText does or to cut them as GPT-3 does.
 """
 
 import hashlib
@@ -23,30 +20,32 @@ from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupBuckets
 from datatrove.utils.hashing import HashConfig
 from fsspec.implementations.local import LocalFileSystem
 
-from llm.curation.config import Decontamination, Matching, Settings
+from llm.curation.config import CurationConfig, Decontamination, Matching
 from llm.data.rows import mix
 
 # In scripts that put no space between words, each character stands for one.
 _SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-_PUNCTUATION = regex.compile(r"[\p{P}\p{S}\p{Cf}]+")
-
-BANDS = 24
-_CHUNK = 1 << 18
 _UNSPACED = "[[" + "".join(rf"\p{{{script}}}" for script in _SCRIPTS) + r"]&&[\p{L}\p{M}]]"
 WORD = regex.compile(rf"[^\s{_UNSPACED}]+|\S", regex.V1)
+_PUNCTUATION = regex.compile(r"[\p{P}\p{S}\p{Cf}]+")
+
+_BANDS = 24
+BUCKETS = 1 + _BANDS  # the first has the hashes of whole texts
+_CHUNK = 1 << 18  # documents or pairs in memory at once
 
 
 def utf8(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def hashed(text: str) -> np.ndarray:
+def hash_words(text: str) -> np.ndarray:
+    """A hash of each word, in lower case and without punctuation."""
     found = WORD.findall(_PUNCTUATION.sub("", text.lower()))
     return mix(np.fromiter(map(zlib.crc32, map(utf8, found)), np.uint64, len(found)))
 
 
 def word_spans(text: str) -> np.ndarray:
-    """Where each of the `hashed` words starts and ends, with its punctuation."""
+    """Where each word of `hash_words` starts and ends, with its punctuation."""
     found = [word.span() for word in WORD.finditer(text) if not _PUNCTUATION.fullmatch(word[0])]
     return np.array(found, np.int64).reshape(-1, 2)
 
@@ -60,12 +59,9 @@ def ngrams(words: np.ndarray, n: int) -> np.ndarray:
     return mix(grams)
 
 
-BUCKETS = 1 + BANDS  # The first has the hashes of whole texts.
-
-
-def rows(threshold: float) -> int:
-    """Hashes in a band, such that half of the pairs at the threshold share a band."""
-    return round(math.log(1 - 0.5 ** (1 / BANDS)) / math.log(threshold))
+def _rows_per_band(threshold: float) -> int:
+    """LSH's r, such that half of the pairs at the threshold share a band."""
+    return round(math.log(1 - 0.5 ** (1 / _BANDS)) / math.log(threshold))
 
 
 def data_folder(path: Path) -> DataFolder:
@@ -73,26 +69,25 @@ def data_folder(path: Path) -> DataFolder:
     return DataFolder(str(path), fs=LocalFileSystem())
 
 
-class Keys:
-    """Those of the documents in one part."""
+class DuplicateKeys:
+    """The keys of the documents in one part: one in each bucket for each document."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: CurationConfig) -> None:
         self._exact, self._near = settings.exact_duplicates, settings.near_duplicates
-        shape = (BANDS, rows(self._near.threshold) if self._near else 0)
-        self._multipliers = (
-            np.random.default_rng(settings.seed).integers(1 << 64, size=shape, dtype=np.uint64) | 1
-        )
+        shape = (_BANDS, _rows_per_band(self._near.threshold) if self._near else 0)
+        rng = np.random.default_rng(settings.seed)
+        self._multipliers = rng.integers(1 << 64, size=shape, dtype=np.uint64) | 1  # odd, so each permutes
         self._keys, self._documents = bytearray(), bytearray()
 
-    def add(self, document: int, text: str, hashed: np.ndarray) -> None:
+    def add(self, document: int, text: str, words: np.ndarray) -> None:
         keys = np.zeros(BUCKETS, "<u8")  # 0 is no key
         if self._exact:
             keys[0] = int.from_bytes(hashlib.sha1(utf8(text)).digest()[:8])
-        if self._near and len(hashed):
-            grams = ngrams(hashed, self._near.ngram)
+        if self._near and len(words):
+            grams = ngrams(words, self._near.ngram)
             chunks = (grams[start : start + 256, None, None] for start in range(0, len(grams), 256))
-            least = np.min([(chunk * self._multipliers).min(0) for chunk in chunks], axis=0)
-            keys[1:] = mix(least).sum(1)
+            signature = np.min([(chunk * self._multipliers).min(0) for chunk in chunks], axis=0)
+            keys[1:] = mix(signature).sum(1)
         self._keys += (keys >> 3).tobytes()  # datatrove reads keys of up to 61 bits
         self._documents += document.to_bytes(4, "little")
 
@@ -113,7 +108,7 @@ def find_pairs(keys: Path, pairs: Path, bucket: int) -> None:
 
 
 def read_pairs(pairs: Path, bucket: int, starts: np.ndarray) -> Iterator[np.ndarray]:
-    """Arrays of two columns. A document's number is its part's start plus its place in the part."""
+    """Arrays of two columns. A document's number is its part's start plus its index in the part."""
     with (pairs / f"{bucket:05d}_00.dups").open("rb") as file:
         while chunk := file.read(16 * _CHUNK):
             found = np.frombuffer(chunk, "<u4").reshape(-1, 2, 2)
@@ -142,12 +137,12 @@ class Clusters:
         while len(pairs):
             pairs = self.roots(pairs)
             pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-            order, other = mix(pairs.astype(np.uint64) ^ self._salt), pairs < self._others
-            first = np.where(other[:, 0] == other[:, 1], order[:, 0] < order[:, 1], other[:, 0])
-            winners, losers = np.where(first, pairs.T, pairs.T[::-1])
-            self._parents[losers] = (
-                winners  # of several winners one takes effect, and the rest go round again
-            )
+            order = mix(pairs.astype(np.uint64) ^ self._salt)
+            is_other = pairs < self._others
+            first_wins = np.where(is_other[:, 0] == is_other[:, 1], order[:, 0] < order[:, 1], is_other[:, 0])
+            winners, losers = np.where(first_wins, pairs.T, pairs.T[::-1])
+            # Of a loser's several winners one takes effect, and the rest go round again.
+            self._parents[losers] = winners
 
 
 def passages(text: str) -> set[str]:
@@ -156,6 +151,8 @@ def passages(text: str) -> set[str]:
 
 
 class TestIndex(NamedTuple):
+    """The n-grams of the test sets' passages, for decontamination."""
+
     grams: np.ndarray
     """Sorted. One that several passages have is there once for each."""
     owners: np.ndarray
@@ -168,37 +165,40 @@ class TestIndex(NamedTuple):
     """A Bloom filter of the grams, with one hash. It spares most of a document the slower search."""
 
     @classmethod
-    def build(cls, hashed: Iterable[np.ndarray], rules: Matching) -> "TestIndex":
-        each, lengths = [], {rules.ngram}
-        for passage in hashed:
-            each.append(np.unique(ngrams(passage, rules.ngram)))
+    def build(cls, passages: Iterable[np.ndarray], rules: Matching) -> "TestIndex":
+        """From each passage's `hash_words`."""
+        by_passage = []
+        lengths = {rules.ngram}
+        for passage in passages:
+            by_passage.append(np.unique(ngrams(passage, rules.ngram)))
             if rules.shortest <= len(passage) < rules.ngram:
                 lengths.add(len(passage))
-        grams, sizes = np.concatenate(each), np.array([len(found) for found in each])
+        grams = np.concatenate(by_passage)
+        sizes = np.array([len(found) for found in by_passage])
         order = np.argsort(grams, kind="stable")
-        owners = np.repeat(np.arange(len(each)), sizes)[order]
+        owners = np.repeat(np.arange(len(by_passage)), sizes)[order]
         bloom = np.zeros(16 * len(grams), bool)
         bloom[grams % len(bloom)] = True
         return cls(grams[order], owners, sizes, np.array(sorted(lengths)), bloom)
 
-    def find(self, hashed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each match in a document's words: its first and last word, and its first place in the index."""
-        spans, places = [], []
-        for n in np.unique(np.minimum(self.lengths, len(hashed))):
-            grams = ngrams(hashed, n)
+    def find(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each match in a document's words: its first and last word, and its first index in `grams`."""
+        spans, indices = [], []
+        for n in np.unique(np.minimum(self.lengths, len(words))):
+            grams = ngrams(words, n)
             (starts,) = np.nonzero(self.bloom[grams % len(self.bloom)])
             nearest = np.minimum(self.grams.searchsorted(grams[starts]), len(self.grams) - 1)
             equal = self.grams[nearest] == grams[starts]
             spans.append(starts[equal, None] + [0, n - 1])
-            places.append(nearest[equal])
-        return np.concatenate(spans), np.concatenate(places)
+            indices.append(nearest[equal])
+        return np.concatenate(spans), np.concatenate(indices)
 
-    def overlap(self, hashed: np.ndarray) -> float:
+    def overlap(self, words: np.ndarray) -> float:
         """The largest share of one passage's n-grams that is in a document's words.
 
         It is never less than their Jaccard similarity, and does not fall when a page surrounds the passage.
         """
-        firsts = np.unique(self.find(hashed)[1])
+        firsts = np.unique(self.find(words)[1])
         if not len(firsts):
             return 0.0
         ends = self.grams.searchsorted(self.grams[firsts], "right")
@@ -207,9 +207,10 @@ class TestIndex(NamedTuple):
         return float((shared / self.sizes[owners]).max())
 
 
-def cut(text: str, matches: np.ndarray, rules: Decontamination) -> tuple[list[str], str | None]:
+def cut_out(text: str, matches: np.ndarray, rules: Decontamination) -> tuple[list[str], str | None]:
     """The pieces around matches, each a first and a last word; or none, and the rule that took them."""
-    spans, pieces, position = word_spans(text), [], 0
+    spans = word_spans(text)
+    pieces, position = [], 0
     for first, last in sorted(matches.tolist()):
         pieces.append(text[position : max(0, spans[first, 0] - rules.window)])
         position = max(position, spans[min(last, len(spans) - 1), 1] + rules.window)

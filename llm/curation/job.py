@@ -1,10 +1,8 @@
-"""What every task knows, and the files in which the phases leave their results for each other.
-
-The output folder: whose it is, and how it goes from unfinished to finished.
-"""
+"""A curation job's folders: `work/`, where phases leave results for each other, and the output around it."""
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import json
 import os
@@ -19,50 +17,64 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from fsspec.utils import glob_translate
 
-from llm import failures, lock, storage
+from llm import failures, outputs, storage
 from llm.config import schema
-from llm.curation.config import Settings
+from llm.curation.config import CurationConfig
 from llm.errors import Fault, UserError, check_format, expand_home
 from llm.readers.formats import split_prefix
-from llm.readers.parts import Part, Plan
+from llm.readers.parts import Part, Partition, markers_in_order
 
 FORMAT = 1
-_MARK, _LOCK = "curation.json", ".curation.lock"
+_MARKER = "curation.json"
 _RESULTS = ("removed", "kept", "report.html", "report.json")
 
 
-class Place(NamedTuple):
-    """Of a part. Places sort in input order."""
+class PartId(NamedTuple):
+    """They sort in input order."""
 
     corpus: str
     group: int
-    stretch: int
+    byte_range: int
 
     def __str__(self) -> str:
-        return f"{self.corpus}-{self.group:06d}-{self.stretch:06d}"
+        return f"{self.corpus}-{self.group:06d}-{self.byte_range:06d}"
+
+
+class PartResult(NamedTuple):
+    """The done marker of a part in one phase."""
+
+    id: PartId
+    following: int | None
+    values: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    settings: Settings
-    plans: dict[str, Plan]
-    """`input`, and perhaps `good` and `against`."""
+    """What every task gets."""
+
+    settings: CurationConfig
+    partitions: dict[str, Partition]
+    """Of the corpus `input`, and perhaps of `good` and `against`."""
     work: Path
     text_field: str | None
     skip_bad: bool
 
-    def number(self, place: Place) -> int:
+    def part_number(self, part: PartId) -> int:
         """A small one that no other part has."""
-        groups = max(len(plan.groups) for plan in self.plans.values())
-        return (place.stretch * groups + place.group) * 3 + ("input", "against", "good").index(place.corpus)
+        groups = max(len(partition.groups) for partition in self.partitions.values())
+        return (part.byte_range * groups + part.group) * 3 + ("input", "against", "good").index(part.corpus)
 
-    def generator(self, place: Place, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, place.group, place.stretch, purpose])
+    def rng(self, part: PartId, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, part.group, part.byte_range, purpose])
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        """The file appears when it is whole. One that stays empty does not."""
-        partial, path = self.work / f"{uuid.uuid4().hex}.partial", self.work / name
+        """An atomic write in `work/`. A file that stays empty does not appear.
+
+        Not `storage.replacing`: a kill would leave its partial file in kept/, or among datatrove's inputs.
+        """
+        path = self.work / name
+        partial = self.work / f"{uuid.uuid4().hex}.partial"
         try:
             with partial.open("wb") as file:
                 yield file
@@ -90,38 +102,38 @@ class Job:
         path = self.work / name
         return np.load(path, "r").view(np.ndarray) if name.endswith(".npy") else json.loads(path.read_bytes())
 
-    def parts(self, phase: str, corpus: str, rank: int, tasks: int) -> Iterator[tuple[Place, Part]]:
-        """A task's share of those that the phase has yet to `finish`. It ends early if another task fails."""
-        if corpus not in self.plans:
+    def parts_to_do(self, phase: str, corpus: str, rank: int, tasks: int) -> Iterator[tuple[PartId, Part]]:
+        """A task's share of the parts that have no done marker. It ends early if another task fails."""
+        if corpus not in self.partitions:
             return
         names = [path.stem.split("-") for path in (self.work / phase).glob(f"{corpus}-*.json")]
-        done = {(int(group), int(stretch)) for _, group, stretch in names}
-        for part in self.plans[corpus].parts(rank, tasks, done):
+        done = {(int(group), int(byte_range)) for _, group, byte_range in names}
+        for part in self.partitions[corpus].parts(rank, tasks, done):
             if (self.work / "failure.json").exists():
                 return
-            yield Place(corpus, part.group, part.stretch), part
+            yield PartId(corpus, part.group, part.byte_range), part
 
-    def finish(self, phase: str, place: Place, part: Part, **results: Any) -> None:
-        self.save(f"{phase}/{place}.json", {"following": part.following, **results})
+    def mark_done(self, phase: str, part_id: PartId, part: Part, **values: Any) -> None:
+        self.save(f"{phase}/{part_id}.json", {"following": part.following, **values})
 
-    def results(self, phase: str, corpus: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+    def results(self, phase: str, corpus: str) -> Iterator[PartResult]:
         """Of every part, in input order."""
-        for group in range(len(self.plans[corpus].groups) if corpus in self.plans else 0):
-            stretch = 0
-            while stretch is not None:
-                place = Place(corpus, group, stretch)
-                try:
-                    result = self.load(f"{phase}/{place}.json")
-                except FileNotFoundError:
-                    raise Fault(
-                        f"No task has left {self.work / phase}/{place}.json. All must see the same inputs "
-                        "and the same output folder."
-                    ) from None
-                yield place, result
-                stretch = result["following"]
+        groups = len(self.partitions[corpus].groups) if corpus in self.partitions else 0
+        return markers_in_order(range(groups), functools.partial(self._result, phase, corpus))
+
+    def _result(self, phase: str, corpus: str, group: int, byte_range: int) -> PartResult:
+        part_id = PartId(corpus, group, byte_range)
+        try:
+            values = self.load(f"{phase}/{part_id}.json")
+        except FileNotFoundError:
+            raise Fault(
+                f"No task has left {self.work / phase}/{part_id}.json. All must see the same inputs "
+                "and the same output folder."
+            ) from None
+        return PartResult(part_id, values["following"], values)
 
 
-def check_apart(out: Path, names: Sequence[str]) -> None:
+def check_outside_inputs(out: Path, names: Sequence[str]) -> None:
     """Or the next command that reads these inputs would read each document twice."""
     for name in names:
         name = expand_home(split_prefix(name)[0].removeprefix("file://"))
@@ -136,30 +148,25 @@ def check_apart(out: Path, names: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def claim(out: Path, identity: dict[str, Any]) -> Iterator[None]:
-    """Holds a folder that is new, or was begun with this identity."""
-    mark, work = out / _MARK, out / "work"
-    if not mark.is_file() and out.exists():
-        ours = (_LOCK, f".{_MARK}.")
-        if not out.is_dir() or any(not path.name.startswith(ours) for path in out.iterdir()):
-            raise UserError(f"{out} exists, and `llm data curate` did not make it. Choose another --out.")
-    out.mkdir(parents=True, exist_ok=True)
-    held = lock.acquire(out / _LOCK, f"Another process is writing to {out}. Wait for it, or change --out.")
-    try:
-        if mark.exists() and (changed := _differences(mark, identity)):
-            if not (work / "mistake").exists():
-                raise UserError(
-                    f"{out} was made with other {'; '.join(changed)}. Choose another --out, or delete it."
-                )
+def claim_output(out: Path, identity: dict[str, Any]) -> Iterator[None]:
+    """Holds an output folder that is new, or was begun with the same settings and inputs: `identity`."""
+    marker, work = out / _MARKER, out / "work"
+    with outputs.claim_folder(out, _MARKER, "an output of `llm data curate`", leftovers=[".curation.lock*"]):
+        changed = _differences(marker, identity) if marker.exists() else []
+        if changed and not (work / "mistake").exists():
+            raise UserError(
+                f"{out} was made with other {'; '.join(changed)}. Choose another --out, or delete it."
+            )
+        if changed:
             for path in set(work.iterdir()) - {work / "mistake"}:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-        storage.write(mark, json.dumps({"format": FORMAT, **identity}, indent=1).encode())
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+        storage.write(marker, json.dumps({"format": FORMAT, **identity}, indent=1).encode())
         work.mkdir(exist_ok=True)
-        for name in ("mistake", "failure.json"):
-            (work / name).unlink(missing_ok=True)
+        storage.remove([work / "mistake", work / "failure.json"])
         yield
-    finally:
-        held.release()
 
 
 def allow_changes(out: Path) -> None:
@@ -167,25 +174,27 @@ def allow_changes(out: Path) -> None:
     (out / "work/mistake").touch()
 
 
-def _differences(mark: Path, identity: dict[str, Any]) -> list[str]:
+def _differences(marker: Path, identity: dict[str, Any]) -> list[str]:
+    new = identity["settings"]
     try:
-        before = json.loads(mark.read_bytes())
-        version, old = before["format"], schema.flatten(before["settings"])
+        before = json.loads(marker.read_bytes())
+        version, old = before["format"], before["settings"]
+        keys = list(schema.changed_keys(old, new))
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"`llm data curate` did not write {mark}. Choose another --out.") from None
-    check_format(version, FORMAT, str(mark))
-    new = schema.flatten(identity["settings"])
-    keys = [key for key in new | old if old.get(key, ...) != new.get(key, ...)]
+        raise UserError(f"`llm data curate` did not write {marker}. Choose another --out.") from None
+    check_format(version, FORMAT, str(marker))
+    # A stage without settings, such as exact_duplicates, has no key to differ in when it is switched.
+    keys = keys or [stage for stage in new if old.get(stage) != new[stage]]
     changed = [f"settings ({', '.join(keys[:4])})"] if keys else []
     return changed + [name for name in identity if name != "settings" and before.get(name) != identity[name]]
 
 
-def is_written(out: Path) -> bool:
+def has_report(out: Path) -> bool:
     return (out / "work/report.json").exists() or (out / "report.json").exists()
 
 
 def publish(out: Path) -> dict[str, Any]:
-    """Moves the results into place, the report last, and gives that. It can be repeated after a kill."""
+    """Moves the results into place, the report last, and returns that. It can be repeated after a kill."""
     for name in _RESULTS:
         if (out / "work" / name).exists():
             (out / "work" / name).replace(out / name)

@@ -1,4 +1,8 @@
-"""The work of a task in each phase. The phases between `judge` and `write` never see the text."""
+"""The phases of curation, each as the work of one task among `tasks`.
+
+A phase leaves its results in a folder of `work/`, whose name is a stored format. Only sampling, filtering and
+writing read the text.
+"""
 
 import array
 import collections
@@ -15,190 +19,226 @@ import numpy as np
 import pydantic_core
 
 from llm.curation import dedup, filters
-from llm.curation import filters as curation_filters
 from llm.curation.config import STAGES
-from llm.curation.dedup import BUCKETS, Clusters, Keys, TestIndex, find_pairs, read_pairs
-from llm.curation.filters import WINDOW, Filters, train_classifier
-from llm.curation.job import Job, Place
+from llm.curation.dedup import BUCKETS, Clusters, DuplicateKeys, TestIndex
+from llm.curation.job import Job, PartId
 from llm.errors import UserError
 from llm.readers.base import Document, ReadStats, Record
-from llm.readers.fields import find_key
+from llm.readers.fields import without_text
 
-# A part's verdicts are an array of places in this list, one for each record.
-VERDICTS = ["kept", "skipped", *(rule for rules in STAGES.values() for rule in rules)]
-_KEPT = 0
-SAMPLES, _SAMPLE_CHARACTERS = 3, 400
+SAMPLE = "sample"
+TRAIN = "train"
+FILTER = "judge"
+PAIR = "pair"
+CLUSTER = "settle"
+WRITE = "write"
 
-
-def _load(record: Record, tally: ReadStats) -> Document | None:
-    """None if it is skipped. Unlike `ReadStats.load` it gives empty documents, which belong in removed/."""
-    skipped = tally.skipped
-    return tally.load(record) or (None if tally.skipped > skipped else record.load())
-
-
-def _test_index(job: Job) -> TestIndex:
-    return TestIndex(*(job.load(f"tests/{name}.npy") for name in TestIndex._fields))
+# A part's verdicts are an array of indices into this list, one for each record.
+_VERDICTS = ["kept", "skipped", *(rule for rules in STAGES.values() for rule in rules)]
+_KEPT = _VERDICTS.index("kept")
+REPORT_SAMPLES = 3
+_REPORT_SAMPLE_CHARACTERS = 400
 
 
-def sample(job: Job, rank: int, tasks: int) -> None:
-    """Gives each document a random ticket, and saves a window of the text of those with the lowest."""
+def sample_documents(job: Job, rank: int, tasks: int) -> None:
+    """Reservoir sampling for the classifier: saves a window of the documents with the lowest random keys."""
     assert job.settings.classifier
     wanted = job.settings.classifier.sample
-    for purpose, corpus in enumerate(("input", "good")):
+    for purpose, corpus in enumerate(("input", "good"), 1):
         # More than a part's share, in case its documents are shorter than the others'.
-        most = min(wanted, -(-4 * wanted // job.plans[corpus].expected_parts))
-        for place, part in job.parts("sample", corpus, rank, tasks):
-            generator, tally = job.generator(place, 1 + purpose), ReadStats(job.skip_bad)
+        most = min(wanted, -(-4 * wanted // job.partitions[corpus].expected_parts))
+        for part_id, part in job.parts_to_do(SAMPLE, corpus, rank, tasks):
+            rng = job.rng(part_id, purpose)
+            stats = ReadStats(job.skip_bad)
             chosen: list[tuple[float, int, str]] = []
             for record in part:
-                ticket, where = generator.random(2)
-                if (document := tally.load(record)) and (text := document.text.strip()):
-                    start = int(where * max(0, len(text) - WINDOW))
-                    window = text[start : start + WINDOW]
-                    heapq.heappush(chosen, (-ticket, filters.fold(document.text), window))
+                key, position = rng.random(2)
+                document = stats.load(record)
+                if document and (text := document.text.strip()):
+                    start = int(position * max(0, len(text) - filters.WINDOW))
+                    window = text[start : start + filters.WINDOW]
+                    heapq.heappush(chosen, (-key, filters.fold(document.text), window))
                     if len(chosen) > most:
                         heapq.heappop(chosen)
-            job.finish("sample", place, part, chosen=chosen, tally=dataclasses.asdict(tally))
+            job.mark_done(SAMPLE, part_id, part, chosen=chosen, tally=dataclasses.asdict(stats))
 
 
-def train(job: Job, rank: int, tasks: int) -> None:
-    assert job.settings.classifier
-    samples = []
-    for corpus, flag in (("good", "--good"), ("input", "The input")):
-        chosen = (tuple(each) for _, result in job.results("sample", corpus) for each in result["chosen"])
-        samples.append([each[1:] for each in heapq.nlargest(job.settings.classifier.sample, chosen)])
-        if len(samples[-1]) < 10 or len({fold for fold, _ in samples[-1]}) < 2:
-            raise UserError(
-                f"{flag} has too few distinct documents for the classifier ({len(samples[-1])} sampled). "
-                "For text files, see --split. To do without it, add --set classifier=off."
-            )
-    models, accuracy = train_classifier(*samples)
+def train_classifier(job: Job, rank: int, tasks: int) -> None:
+    good = _training_examples(job, "good", "--good")
+    raw = _training_examples(job, "input", "The input")
+    models, accuracy = filters.train_classifier(good, raw)
     job.save("classifier.npy", models)
-    job.save(
-        "classifier.json", {"good": len(samples[0]), "raw": len(samples[1]), "held_out_accuracy": accuracy}
-    )
+    job.save("classifier.json", {"good": len(good), "raw": len(raw), "held_out_accuracy": accuracy})
 
 
-def judge(job: Job, rank: int, tasks: int) -> None:
-    """Applies the rules that need no other document, and notes what the others need of those that pass."""
+def _training_examples(job: Job, corpus: str, name: str) -> list[tuple[int, str]]:
+    assert job.settings.classifier
+    chosen = (each for result in job.results(SAMPLE, corpus) for each in result.values["chosen"])
+    examples = [(fold, text) for _, fold, text in heapq.nlargest(job.settings.classifier.sample, chosen)]
+    if len(examples) < 10 or len({fold for fold, _ in examples}) < 2:
+        raise UserError(
+            f"{name} has too few distinct documents for the classifier ({len(examples)} sampled). "
+            "For text files, see --split. To do without it, add --set classifier=off."
+        )
+    return examples
+
+
+def filter_documents(job: Job, rank: int, tasks: int) -> None:
+    """Applies the rules that need no other document. Of those that pass, it saves the hashes and matches."""
     settings = job.settings
-    filters = Filters(settings)
+    heuristics = filters.HeuristicFilters(settings)
     models = job.load("classifier.npy") if settings.classifier else np.empty(0)
-    index = _test_index(job) if settings.test_overlap or settings.decontamination else None
+    test_index = _load_test_index(job) if settings.test_overlap or settings.decontamination else None
+
+    def broken_rule(text: str, corpus: str, rng: np.random.Generator) -> str | None:
+        if corpus == "against":
+            return "too_large" if len(text) > settings.max_characters else None
+        rule = heuristics.broken_rule(text)
+        if rule or not settings.classifier:
+            return rule
+        score = filters.score(models, text)
+        return None if filters.keeps(score, settings.classifier.pareto_shape, rng) else "classifier"
+
     for corpus in ("input", "against"):
-        for place, part in job.parts("judge", corpus, rank, tasks):
-            generator, tally, keys = job.generator(place, 0), ReadStats(job.skip_bad), Keys(settings)
-            verdicts, matches = bytearray(), array.array("q")
+        for part_id, part in job.parts_to_do(FILTER, corpus, rank, tasks):
+            rng = job.rng(part_id, 0)
+            stats = ReadStats(job.skip_bad)
+            keys = DuplicateKeys(settings)
+            verdicts = bytearray()
+            matches = array.array("q")  # pairs of a record's number and a test n-gram's index
             for number, record in enumerate(part):
-                rule: str | None = None
-                text = document.text if (document := _load(record, tally)) else ""
-                if not document:
-                    rule = "skipped"
-                elif corpus == "against":
-                    rule = "too_large" if len(text) > settings.max_characters else None
-                elif not (rule := filters.broken_rule(text)) and (keep := settings.classifier):
-                    kept = curation_filters.keeps(
-                        curation_filters.score(models, text), keep.pareto_shape, generator
-                    )
-                    rule = None if kept else "classifier"
-                hashed = dedup.hashed("" if rule else text)
-                if index and len(hashed) and corpus == "input":
-                    if overlap := settings.test_overlap:
-                        rule = "test_overlap" if index.overlap(hashed) > overlap.threshold else None
-                    else:
-                        for gram in np.unique(index.find(hashed)[1]):
+                document = _load(record, stats)
+                text = document.text if document else ""
+                rule = broken_rule(text, corpus, rng) if document else "skipped"
+                words = dedup.hash_words("" if rule else text)
+                if test_index and len(words) and corpus == "input":
+                    if not settings.test_overlap:
+                        for gram in np.unique(test_index.find(words)[1]):
                             matches.extend((number, gram))
+                    elif test_index.overlap(words) > settings.test_overlap.threshold:
+                        rule = "test_overlap"
                 if not rule:
-                    keys.add(number, text, hashed)
-                verdicts.append(VERDICTS.index(rule or "kept"))
-            for name, data in keys.files(job.number(place)):
+                    keys.add(number, text, words)
+                verdicts.append(_VERDICTS.index(rule or "kept"))
+
+            for name, data in keys.files(job.part_number(part_id)):
                 with job.create(f"keys/{name}") as file:
                     file.write(data)
-            job.save(f"judge/{place}.npy", np.frombuffer(verdicts, np.uint8))
-            job.save(f"matches/{place}.npy", np.array(matches, np.int64).reshape(-1, 2))
-            large = verdicts.count(VERDICTS.index("too_large"))
-            job.finish(
-                "judge", place, part, records=len(verdicts), too_large=large, tally=dataclasses.asdict(tally)
-            )
+            job.save(f"{FILTER}/{part_id}.npy", np.frombuffer(verdicts, np.uint8))
+            job.save(f"matches/{part_id}.npy", np.array(matches, np.int64).reshape(-1, 2))
+            counts = {"records": len(verdicts), "too_large": verdicts.count(_VERDICTS.index("too_large"))}
+            job.mark_done(FILTER, part_id, part, **counts, tally=dataclasses.asdict(stats))
 
 
-def pair(job: Job, rank: int, tasks: int) -> None:
+def pair_duplicates(job: Job, rank: int, tasks: int) -> None:
+    """Finds the pairs of documents that share a key, a bucket at a time."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS has no hard limit, and refuses that as the soft one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The merge opens a file for each part.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the merge opens a file for each part
     for bucket in range(rank, BUCKETS, tasks):
-        if not (job.work / f"pair/{bucket}.json").exists():
-            find_pairs(job.work / "keys", job.work / "pairs", bucket)
-            job.save(f"pair/{bucket}.json", True)
+        if not (job.work / f"{PAIR}/{bucket}.json").exists():
+            dedup.find_pairs(job.work / "keys", job.work / "pairs", bucket)
+            job.save(f"{PAIR}/{bucket}.json", True)
 
 
-def settle(job: Job, rank: int, tasks: int) -> None:
+def cluster_duplicates(job: Job, rank: int, tasks: int) -> None:
     """Keeps one document of each cluster, and counts the survivors that have each test n-gram."""
-    numbers: dict[Place, range] = {}
+    # Documents are numbered across the parts, those of --against first.
+    numbers: dict[PartId, range] = {}
     total = 0
     for corpus in ("against", "input"):
-        others = total
-        for place, result in job.results("judge", corpus):
-            numbers[place] = range(total, total := total + result["records"])
-    starts = np.zeros(max(map(job.number, numbers)) + 1, np.int64)
-    starts[list(map(job.number, numbers))] = [each.start for each in numbers.values()]
+        for result in job.results(FILTER, corpus):
+            numbers[result.id] = range(total, total + result.values["records"])
+            total += result.values["records"]
+    ours = {part_id: span for part_id, span in numbers.items() if part_id.corpus == "input"}
+    others = total - sum(map(len, ours.values()))
+    starts = np.zeros(max(map(job.part_number, numbers)) + 1, np.int64)
+    for part_id, span in numbers.items():
+        starts[job.part_number(part_id)] = span.start
     clusters = Clusters(job.work / "clusters", total, job.settings.seed, others)
-    ours = {place: each for place, each in numbers.items() if place.corpus == "input"}
 
-    for source, rule, buckets in (
-        ("judge", "exact_duplicate", [0]),
-        ("settle", "near_duplicate", range(1, BUCKETS)),
-    ):
+    def remove_duplicates(rule: str, buckets: range, verdicts_from: str) -> None:
         for bucket in buckets:
-            for pairs in read_pairs(job.work / "pairs", bucket, starts):
+            for pairs in dedup.read_pairs(job.work / "pairs", bucket, starts):
                 clusters.join(pairs)
-        for place, each in ours.items():
-            verdicts, documents = (
-                np.array(job.load(f"{source}/{place}.npy")),
-                np.arange(each.start, each.stop),
-            )
+        for part_id, span in ours.items():
+            verdicts = np.array(job.load(f"{verdicts_from}/{part_id}.npy"))
+            documents = np.arange(span.start, span.stop)
             roots = clusters.roots(documents)
-            verdicts[(roots != documents) & (verdicts == _KEPT)] = VERDICTS.index(rule)
-            verdicts[roots < others] = VERDICTS.index("in_other_corpus")
-            job.save(f"settle/{place}.npy", verdicts)
+            verdicts[(roots != documents) & (verdicts == _KEPT)] = _VERDICTS.index(rule)
+            verdicts[roots < others] = _VERDICTS.index("in_other_corpus")
+            job.save(f"{CLUSTER}/{part_id}.npy", verdicts)
+
+    remove_duplicates("exact_duplicate", range(1), FILTER)
+    remove_duplicates("near_duplicate", range(1, BUCKETS), CLUSTER)
 
     if rules := job.settings.decontamination:
-        counts = np.zeros(len(_test_index(job).grams), np.int64)
-        for place in ours:
-            documents, grams = job.load(f"matches/{place}.npy").T
-            np.add.at(counts, grams[job.load(f"settle/{place}.npy")[documents] == _KEPT], 1)
+        counts = np.zeros(len(_load_test_index(job).grams), np.int64)
+        for part_id in ours:
+            documents, grams = job.load(f"matches/{part_id}.npy").T
+            survives = job.load(f"{CLUSTER}/{part_id}.npy")[documents] == _KEPT
+            np.add.at(counts, grams[survives], 1)
         job.save("common.npy", counts > (rules.max_documents or np.inf))
 
 
-def _without(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """The record but for its text, where what is cut would otherwise live on."""
-    if (key := find_key(fields, name)) is not None:
-        return {other: value for other, value in fields.items() if other != key}
-    first, _, rest = name.partition(".")
-    if (key := find_key(fields, first)) is not None and isinstance(fields[key], Mapping):
-        return {**fields, key: _without(fields[key], rest)}
-    return dict(fields) if len(fields) > 1 else {}  # a lone field is the text, whatever its name
+def write_documents(job: Job, rank: int, tasks: int) -> None:
+    """Reads the input again, cuts out the test sets, and sends each document to kept/ or removed/."""
+    rules = job.settings.decontamination
+    if rules:
+        test_index = _load_test_index(job)
+        is_common = job.load("common.npy")
+    for part_id, part in job.parts_to_do(WRITE, "input", rank, tasks):
+        verdicts = job.load(f"{CLUSTER}/{part_id}.npy")
+        matched = set(job.load(f"matches/{part_id}.npy")[:, 0].tolist())
+        stats = ReadStats(job.skip_bad)
+        counts: collections.Counter[str] = collections.Counter()
+        samples: dict[str, list[str]] = collections.defaultdict(list)
+        name = f"{part_id.group:06d}-{part_id.byte_range:06d}.jsonl.gz"
+        with _gzip_output(job, f"kept/{name}") as kept, _gzip_output(job, f"removed/{name}") as removed:
+            for number, record in enumerate(part):
+                document = _load(record, stats)
+                verdict = _VERDICTS[verdicts[number]] if number < len(verdicts) else None
+                if verdict is None or (document is None) != (verdict == "skipped"):
+                    raise UserError("An input changed while it was being curated. Run the command again.")
+                if document is None:
+                    continue
+                text = document.text
+                fields = without_text(document.fields, job.text_field or "text")  # or what is cut would stay
+                if rules and verdict == "kept" and number in matched:
+                    spans, grams = test_index.find(dedup.hash_words(text))
+                    spans = spans[~is_common[grams]]
+                    if len(spans):
+                        pieces, rule = dedup.cut_out(text, spans, rules)
+                        verdict = rule or "cut"
+                if verdict == "kept":
+                    kept.write(_json_line(fields, text=text))
+                elif verdict == "cut":
+                    kept.writelines(
+                        _json_line(fields, text=each, piece=n) for n, each in enumerate(pieces, 1)
+                    )
+                    counts.update(pieces=len(pieces), characters=len(text) - sum(map(len, pieces)))
+                else:
+                    removed.write(_json_line(fields, rule=verdict, text=text))
+                counts[verdict] += 1
+                if len(samples[verdict]) < REPORT_SAMPLES:
+                    samples[verdict].append(text[:_REPORT_SAMPLE_CHARACTERS])
+        job.mark_done(WRITE, part_id, part, counts=counts, samples=samples)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str)
+def _load(record: Record, stats: ReadStats) -> Document | None:
+    """None if it is skipped. Unlike `ReadStats.load` it gives empty documents, which belong in removed/."""
+    skipped = stats.skipped
+    document = stats.load(record)
+    return record.load() if document is None and stats.skipped == skipped else document
 
 
-def _line(fields: Mapping[str, Any], **ours: Any) -> bytes:
-    """A field of the user's that has the name of one of ours gets an underscore."""
-    record = dict(ours)
-    for name, value in fields.items():
-        key = name
-        while key in record or (key != name and key in fields):
-            key = f"_{key}"
-        record[key] = value
-    return json.dumps(record, ensure_ascii=False, default=_plain).encode("utf-8", "backslashreplace") + b"\n"
+def _load_test_index(job: Job) -> TestIndex:
+    return TestIndex(*(job.load(f"tests/{name}.npy") for name in TestIndex._fields))
 
 
 @contextlib.contextmanager
-def _output(job: Job, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def _gzip_output(job: Job, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """The same bytes whenever it is written. If nothing is written, there is no file."""
     with job.create(name) as file:
         with gzip.GzipFile("", "wb", 4, file, mtime=0) as packed:
             yield packed
@@ -207,39 +247,19 @@ def _output(job: Job, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
             file.truncate(0)
 
 
-def write(job: Job, rank: int, tasks: int) -> None:
-    """Reads the input again, and sends each document to kept/ or removed/."""
-    rules = job.settings.decontamination
-    if rules:
-        index, common = _test_index(job), job.load("common.npy")
-    for place, part in job.parts("write", "input", rank, tasks):
-        verdicts, tally = job.load(f"settle/{place}.npy"), ReadStats(job.skip_bad)
-        matched = set(job.load(f"matches/{place}.npy")[:, 0].tolist())
-        counts: collections.Counter[str] = collections.Counter()
-        samples: dict[str, list[str]] = collections.defaultdict(list)
-        name = f"{place.group:06d}-{place.stretch:06d}.jsonl.gz"
-        with _output(job, f"kept/{name}") as kept, _output(job, f"removed/{name}") as removed:
-            for number, record in enumerate(part):
-                document = _load(record, tally)
-                if number >= len(verdicts) or (document is None) != (VERDICTS[verdicts[number]] == "skipped"):
-                    raise UserError("An input changed while it was being curated. Run the command again.")
-                if document is None:
-                    continue
-                text, fields = document.text, _without(document.fields, job.text_field or "text")
-                verdict = VERDICTS[verdicts[number]]
-                if rules and verdict == "kept" and number in matched:
-                    found, places = index.find(dedup.hashed(text))
-                    if len(found := found[~common[places]]):
-                        pieces, rule = dedup.cut(text, found, rules)
-                        verdict = rule or "cut"
-                if verdict == "kept":
-                    kept.write(_line(fields, text=text))
-                elif verdict == "cut":
-                    kept.writelines(_line(fields, text=piece, piece=n) for n, piece in enumerate(pieces, 1))
-                    counts.update(pieces=len(pieces), characters=len(text) - sum(map(len, pieces)))
-                else:
-                    removed.write(_line(fields, rule=verdict, text=text))
-                counts[verdict] += 1
-                if len(samples[verdict]) < SAMPLES:
-                    samples[verdict].append(text[:_SAMPLE_CHARACTERS])
-        job.finish("write", place, part, counts=counts, samples=samples)
+def _json_line(fields: Mapping[str, Any], **ours: Any) -> bytes:
+    """A field of the user's that has the name of one of ours gets an underscore."""
+    record = dict(ours)
+    for name, value in fields.items():
+        key = name
+        while key in record or (key != name and key in fields):
+            key = f"_{key}"
+        record[key] = value
+    line = json.dumps(record, ensure_ascii=False, default=_jsonable)
+    return line.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str)

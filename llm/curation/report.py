@@ -1,4 +1,4 @@
-"""The funnel: what each rule removed, with samples."""
+"""The curation report: the funnel of what each rule removed, with samples, as JSON and as HTML."""
 
 import collections
 import html
@@ -8,7 +8,7 @@ from typing import Any
 
 from llm.curation.config import STAGES
 from llm.curation.job import Job
-from llm.curation.phases import SAMPLES
+from llm.curation.phases import FILTER, REPORT_SAMPLES, SAMPLE, WRITE
 from llm.errors import Mismatch, UserError
 from llm.readers.base import ReadStats
 
@@ -26,30 +26,43 @@ blockquote { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 12em; o
 
 
 def save(job: Job, not_run: dict[str, str]) -> None:
-    """Checks that as many documents were written as were read."""
-    tally, documents = ReadStats(), 0
-    for _, result in job.results("judge", "input"):
-        documents += result["records"]
-        tally.add(ReadStats(**result["tally"]))
-    documents -= (skipped := tally.skipped)
+    report = _build(job, not_run)
+    for name in ("kept", "removed"):
+        (job.work / name).mkdir(exist_ok=True)
+    texts = {"report.html": _html(report), "report.json": json.dumps(report, indent=1, ensure_ascii=False)}
+    for name, text in texts.items():
+        with job.create(name) as file:
+            file.write(f"{text}\n".encode("utf-8", "backslashreplace"))
+
+
+def _build(job: Job, not_run: dict[str, str]) -> dict[str, Any]:
+    """Adds up the parts' results, and checks that as many documents were written as were read."""
+    stats, records = ReadStats(), 0
+    for result in job.results(FILTER, "input"):
+        records += result.values["records"]
+        stats.merge(ReadStats(**result.values["tally"]))
+    skipped = stats.skipped
+    documents = records - skipped
     if not documents:
-        raise UserError(f"The input has no document. {tally.first_skipped or 'Check its name.'}")
+        raise UserError(f"The input has no document. {stats.first_skipped or 'Check its name.'}")
     counts: collections.Counter[str] = collections.Counter()
     samples: dict[str, list[str]] = {}
-    for _, result in job.results("write", "input"):
-        counts.update(result["counts"])
-        for rule, texts in result["samples"].items():
-            samples[rule] = (samples.get(rule, []) + texts)[:SAMPLES]
+    for result in job.results(WRITE, "input"):
+        counts.update(result.values["counts"])
+        for rule, texts in result.values["samples"].items():
+            samples[rule] = (samples.get(rule, []) + texts)[:REPORT_SAMPLES]
 
-    always = {"input": True, "against": "against" in job.plans}
+    is_on = dict(job.settings) | {"input": True, "against": "against" in job.partitions}
     removed: dict[str, int] = {}
     funnel, left = [], documents
     for stage, rules in STAGES.items():
-        if always[stage] if stage in always else getattr(job.settings, stage):
-            removed |= (own := {rule: counts[rule] for rule in rules})
-            left -= sum(own.values())
-            funnel.append({"stage": stage, "removed": sum(own.values()), "left": left})
-    if left != (kept := counts["kept"] + counts["cut"]):
+        if is_on[stage]:
+            removed |= {rule: counts[rule] for rule in rules}
+            count = sum(counts[rule] for rule in rules)
+            left -= count
+            funnel.append({"stage": stage, "removed": count, "left": left})
+    kept = counts["kept"] + counts["cut"]
+    if left != kept:
         raise Mismatch(
             f"{documents} documents were read, and {kept + sum(removed.values())} written. "
             f"If an input changed meanwhile, delete {job.work.parent} and run the command again."
@@ -58,43 +71,33 @@ def save(job: Job, not_run: dict[str, str]) -> None:
     report: dict[str, Any] = {"documents": documents, "kept": kept, "removed": removed, "skipped": skipped}
     report |= {"kept_records": counts["kept"] + counts["pieces"], "funnel": funnel, "not_run": not_run}
     if job.settings.decontamination:
-        report["cut"] = {
-            "documents": counts["cut"],
-            "pieces": counts["pieces"],
-            "characters": counts["characters"],
-        }
+        report["cut"] = {"documents": counts["cut"]} | {key: counts[key] for key in ("pieces", "characters")}
     if job.settings.classifier:
         report["classifier"] = job.load("classifier.json")
-    against = [result for _, result in job.results("judge", "against")]
+    against = [result.values for result in job.results(FILTER, "against")]
     if against:
-        report["against"] = {key: sum(result[key] for result in against) for key in ("records", "too_large")}
-    others = against + [result for _, result in job.results("sample", "good")]
+        report["against"] = {key: sum(each[key] for each in against) for key in ("records", "too_large")}
+    others = against + [result.values for result in job.results(SAMPLE, "good")]
     if (job.work / "tests.json").exists():
-        others.append(job.load("tests.json"))
-        report["test_sets"] = others[-1]["sets"]
-    for result in others:
-        tally.add(ReadStats(**result["tally"]))
-    report |= {"skipped_elsewhere": tally.skipped - skipped, "first_skipped": tally.first_skipped}
-    report |= {"settings": job.settings.model_dump(mode="json"), "samples": samples}
-
-    for name in ("kept", "removed"):
-        (job.work / name).mkdir(exist_ok=True)
-    for name, text in (
-        ("report.html", _page(report)),
-        ("report.json", json.dumps(report, indent=1, ensure_ascii=False)),
-    ):
-        with job.create(name) as file:
-            file.write(f"{text}\n".encode("utf-8", "backslashreplace"))
+        tests = job.load("tests.json")
+        others.append(tests)
+        report["test_sets"] = tests["sets"]
+    for each in others:
+        stats.merge(ReadStats(**each["tally"]))
+    report |= {"skipped_elsewhere": stats.skipped - skipped, "first_skipped": stats.first_skipped}
+    return report | {"settings": job.settings.model_dump(mode="json"), "samples": samples}
 
 
-def rows(report: dict[str, Any]) -> Iterator[tuple[tuple[str, str, str, str], float]]:
+def funnel_rows(report: dict[str, Any]) -> Iterator[tuple[tuple[str, str, str, str], float]]:
     """The cells of each line of the funnel, and the share that is left there."""
     yield ("documents", "", f"{report['documents']:,}", "100.0%"), 1.0
     for step in report["funnel"]:
-        rules, share = STAGES[step["stage"]], step["left"] / report["documents"]
+        rules = STAGES[step["stage"]]
+        share = step["left"] / report["documents"]
         yield (step["stage"], f"{step['removed']:,}", f"{step['left']:,}", f"{share:.1%}"), share
-        for rule in rules if len(rules) > 1 else ():
-            if count := report["removed"][rule]:
+        for rule in rules:
+            count = report["removed"][rule]
+            if count and len(rules) > 1:
                 yield (f"  {rule}", f"{count:,}", "", ""), 0.0
 
 
@@ -109,9 +112,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
             f"and its held-out accuracy is {found['held_out_accuracy']:.1%}."
         )
     if found := report.get("cut"):
-        yield "Test sets were cut out of {documents:,} kept document(s), leaving {pieces:,} piece(s).".format(
-            **found
-        )
+        documents, pieces = found["documents"], found["pieces"]
+        yield f"Test sets were cut out of {documents:,} kept document(s), leaving {pieces:,} piece(s)."
     for name, found in report.get("test_sets", {}).items():
         if found["short"]:
             stage = "test_overlap" if settings["test_overlap"] else "decontamination"
@@ -121,16 +123,18 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
                 f"{shortest} words, and cannot be found inside a document. To look for them too, at the "
                 f"risk of removing common phrases, lower {stage}.min_words with --set."
             )
-    if large := report["removed"]["too_large"] + report.get("against", {}).get("too_large", 0):
+    large = report["removed"]["too_large"] + report.get("against", {}).get("too_large", 0)
+    if large:
         yield (
             f"{large:,} document(s) have over {settings['max_characters']:,} characters, "
             "and were not examined. For text files, see --split; or --set max_characters=N."
         )
-    if skipped := report["skipped"] + report["skipped_elsewhere"]:
+    skipped = report["skipped"] + report["skipped_elsewhere"]
+    if skipped:
         yield f"Skipped {skipped:,} record(s) that cannot be read. The first: {report['first_skipped']}"
 
 
-def _page(report: dict[str, Any]) -> str:
+def _html(report: dict[str, Any]) -> str:
     lines = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
@@ -138,7 +142,7 @@ def _page(report: dict[str, Any]) -> str:
         f"<h1>Kept {report['kept']:,} of {report['documents']:,} documents</h1>",
         "<table><tr><th>stage<th>removed<th>left<th>share<th>",
     ]
-    for cells, share in rows(report):
+    for cells, share in funnel_rows(report):
         lines.append(f'<tr><td>{"<td>".join(cells)}<td><div style="width: {share:.1%}"></div>')
     lines += ["</table>", *(f"<p>{html.escape(note)}" for note in notes(report))]
     for rule in (*report["removed"], "cut", "kept"):

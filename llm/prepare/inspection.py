@@ -1,8 +1,8 @@
-"""Looking over a whole corpus: for damage, and for the lengths of its documents."""
+"""Inspecting a prepared corpus: `llm data verify` and `llm data stats`."""
 
 import collections
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,23 +20,25 @@ def faults(corpus: Corpus, progress: Callable[[int], None] = lambda shards: None
     """Reads every byte, and goes on past damage, so that all the files to replace are named at once."""
     found = []
 
-    def check(look: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def collecting() -> Iterator[None]:
         try:
-            look()
+            yield
         except UserError as error:
             found.append(str(error))
 
-    check(functools.partial(_check_tokenizer, corpus))
+    with collecting():
+        if corpus.tokenizer().fingerprint != corpus.manifest.fingerprint:
+            raise damaged(
+                corpus.path / corpus.manifest.tokenizer, "is not the tokenizer that made the corpus"
+            )
     for number, shard in enumerate(corpus.manifest.shards):
-        check(functools.partial(corpus.files.audit, number))
-        check(lambda index=shard.index: corpus.files.open(index).close())  # type: ignore[misc]
+        with collecting():
+            corpus.files.audit(number)
+        with collecting():
+            corpus.files.open(shard.index).close()
         progress(number + 1)
     return found
-
-
-def _check_tokenizer(corpus: Corpus) -> None:
-    if corpus.tokenizer().fingerprint != corpus.manifest.fingerprint:
-        raise damaged(corpus.path / corpus.manifest.tokenizer, "is not the tokenizer that made the corpus")
 
 
 def statistics(corpus: Corpus) -> dict[str, Any]:
@@ -46,7 +48,8 @@ def statistics(corpus: Corpus) -> dict[str, Any]:
     for file in corpus.indexes():
         start = 0
         while len(ends := read_index(file, _ENTRIES)[::2]):
-            lengths, start = np.diff(ends, prepend=start) - 1, ends[-1]
+            lengths = np.diff(ends, prepend=start) - 1
+            start = ends[-1]
             for side, counter in enumerate(counts):
                 values, times = np.unique(lengths[side :: len(sides)], return_counts=True)
                 counter.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
@@ -55,7 +58,7 @@ def statistics(corpus: Corpus) -> dict[str, Any]:
         "bytes_per_token": corpus.bytes / corpus.tokens,
         "shards": len(corpus.manifest.shards),
         "vocab_size": corpus.manifest.vocab_size,
-        **{side: _summary(counter) for side, counter in zip(sides, counts, strict=True)},
+        **{side: _length_summary(counter) for side, counter in zip(sides, counts, strict=True)},
     }
 
 
@@ -72,9 +75,10 @@ def totals(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def validation_doubt(corpus: Corpus, fraction: float) -> str | None:
+def validation_warning(corpus: Corpus, fraction: float) -> str | None:
     """Why the held-out share is far from the `fraction` that was asked for, if it is."""
-    held_out, share = corpus.tokens - corpus.train_tokens, fraction * corpus.tokens
+    held_out = corpus.tokens - corpus.train_tokens
+    share = fraction * corpus.tokens
     capped = held_out >= MAX_VALIDATION_TOKENS or len(corpus.evaluated) >= MAX_VALIDATION_DOCUMENTS
     if held_out <= 2 * share and (capped or 4 * held_out >= share):
         return None
@@ -85,7 +89,7 @@ def validation_doubt(corpus: Corpus, fraction: float) -> str | None:
     return f"{corpus.documents:,} document(s) are too few, too long or too often the same {outcome} {advice}"
 
 
-def _summary(counter: collections.Counter[int]) -> dict[str, float]:
+def _length_summary(counter: collections.Counter[int]) -> dict[str, float]:
     values, times = np.array(sorted(counter.items())).T
     ranks = np.cumsum(times)
     return {

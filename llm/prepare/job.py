@@ -1,8 +1,9 @@
-"""Making a stored corpus from inputs: on all cores of all hosts, a shard at a time, and resumably."""
+"""Preparing a corpus: tokenizing the inputs on all cores of all hosts, a shard at a time, and resumably."""
 
 import contextlib
 import dataclasses
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -18,68 +19,21 @@ from llm.distributed import hosts
 from llm.errors import UserError
 from llm.prepare import shards, workers
 from llm.prepare import special_tokens as special
-from llm.prepare.output import OutputFolder, claim
-from llm.prepare.shards import DoneMarker, in_order, read_marker
+from llm.prepare.output import DoneMarker, OutputFolder, claim_output, complete_groups
 from llm.prepare.validation import hold_out
 from llm.readers.base import Input, ReadStats
-from llm.readers.parts import Part, Plan
+from llm.readers.parts import Part, Partition
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.prompts import MarkerCount
 
 log = logging.getLogger(__name__)
 
-
-VALIDATION = 0.02
-_SHARED = "Give an --out that all hosts share, and that nothing else changes."
+_SHARE_IT = "Give an --out that all hosts share, and that nothing else changes."
 
 
 class Prepared(NamedTuple):
     corpus: Corpus
-    left_out: ReadStats
-
-
-@dataclasses.dataclass(frozen=True)
-class _Work:
-    plan: Plan
-    keys: list[str]
-    done: set[tuple[int, int | None]]
-    tokenizer: Tokenizer
-    destination: OutputFolder
-    paired: bool
-    special_tokens: SpecialTokenMode
-    skip_bad: bool
-    workers: int
-    """On all hosts."""
-    threads: int
-
-    def __call__(self, worker: int, wrote: Callable[[int], None]) -> None:
-        """Each shard is synced or uploaded in a thread, while the next is made."""
-        with ThreadPoolExecutor(1) as pool:
-            storing = pool.submit(lambda: None)
-            for part in self.plan.parts(worker, self.workers, self.done):
-                with contextlib.ExitStack() as staging:
-                    self._write(part, staging.enter_context(self.destination.staging()), wrote)
-                    storing.result()
-                    storing = pool.submit(staging.pop_all().close)
-            storing.result()
-
-    def _write(self, part: Part, folder: Path, wrote: Callable[[int], None]) -> None:
-        stem = shards.stem(self.plan, part.group, part.stretch)
-        tally, markers, parse = ReadStats(self.skip_bad), MarkerCount(), self.special_tokens == "parse"
-        documents = special.documents(part, tally, markers, self.tokenizer, self.special_tokens)
-        written = shards.write_shard(
-            folder, stem, documents, self.tokenizer, self.paired, parse, self.threads, wrote
-        )
-        receipt = DoneMarker(
-            key=self.keys[part.group],
-            group=part.group,
-            stretch=part.stretch,
-            following=part.following,
-            written=written,
-            tally=tally,
-            markers=markers,
-        )
-        (folder / f"{stem}{RECEIPT}").write_text(receipt.model_dump_json(), encoding="utf-8")
+    stats: ReadStats
 
 
 def prepare(
@@ -88,119 +42,186 @@ def prepare(
     out: Path,
     *,
     paired: bool = False,
-    validation: float = VALIDATION,
+    validation: float = 0.02,
     special_tokens: SpecialTokenMode = None,
     skip_bad: bool = False,
     cores: int | None = None,
     part_bytes: int | None = None,
     progress: Callable[[int], None] = lambda tokens: None,
 ) -> Prepared | None:
-    """Writes a corpus to `out`, which may be remote. All hosts call it, and the lead gets the result.
+    """Writes a corpus to `out`, which may be remote. All hosts call it, and process 0 gets the result.
 
     The files depend neither on the hosts and `cores`, nor on how often the work was interrupted.
     `progress` gets this host's tokens so far, and may raise to stop.
     """
-    inside = f"{out if storage.is_remote(out) else os.path.abspath(out)}/"
-    inputs = [each for each in inputs if not each.name.startswith(inside)]
-    plan = Plan(inputs, part_bytes)
-    keys = shards.keys(plan, tokenizer.fingerprint, special_tokens == "parse")
-    _check_agreement(keys)
+    inside_out = f"{out if storage.is_remote(out) else os.path.abspath(out)}/"
+    inputs = [each for each in inputs if not each.name.startswith(inside_out)]
+    partition = Partition(inputs, part_bytes)
+    keys = _group_keys(partition, tokenizer, special_tokens == "parse")
+    _check_hosts_agree(keys)
     special.check_inputs(inputs, tokenizer, special_tokens)
-    available = hosts.cores()
+
+    available = hosts.cores()  # on every host, since it gathers
     cores = cores or available
-    counts = hosts.gather(1 if plan.piped else min(cores, -(-plan.expected_parts // hosts.count())))
-    first, own = sum(counts[: hosts.index()]), counts[hosts.index()]
+    parts_per_host = -(-partition.expected_parts // hosts.count())
+    own_workers = 1 if partition.has_pipe else min(cores, parts_per_host)
+    worker_counts = hosts.gather(own_workers)
+    first_worker = sum(worker_counts[: hosts.index()])
 
     with failures.explained(str(out)), contextlib.ExitStack() as stack:
-        start = None
+        claimed = None
         if hosts.is_process_0():
-            destination = stack.enter_context(claim(out))
-            start = destination.writer, _resume(destination, plan, keys, skip_bad)
-        writer, done = hosts.broadcast(start)
-        destination = OutputFolder(out, writer)
-        hosts.once_visible(destination.is_ours, f"{out} is not the same folder on all hosts. {_SHARED}")
-        done = {(group, stretch) for group, stretch in done}
-        work = _Work(
-            plan,
-            keys,
-            done,
-            tokenizer,
-            destination,
-            paired,
-            special_tokens,
-            skip_bad,
-            sum(counts),
-            cores // own,
+            folder = stack.enter_context(claim_output(out))
+            claimed = folder.writer, _resume(folder, keys, skip_bad)
+        writer, done = hosts.broadcast(claimed)
+        folder = OutputFolder(out, writer)
+        hosts.once_visible(folder.is_ours, f"{out} is not the same folder on all hosts. {_SHARE_IT}")
+
+        job = _PrepareJob(
+            partition=partition,
+            keys=keys,
+            done={(group, byte_range) for group, byte_range in done},
+            folder=folder,
+            tokenizer=tokenizer,
+            paired=paired,
+            special_tokens=special_tokens,
+            skip_bad=skip_bad,
+            workers=sum(worker_counts),
+            threads=cores // own_workers,
         )
-        workers.run(work, range(first, first + own), progress)
+        workers.run(job.write_shards, range(first_worker, first_worker + own_workers), progress)
         hosts.gather()
+        stats = job.finish(validation) if hosts.is_process_0() else None
+    hosts.gather()  # JAX would give process 0 only minutes, once the others had left
+    return Prepared(Corpus(out), stats) if stats else None
 
-        result = None
-        if hosts.is_process_0():
-            parts = hosts.once_visible(
-                lambda: in_order(read_marker(out, keys, skip_bad)[0], range(len(keys))),
-                f"{out} lacks shards that were written to it. {_SHARED}",
+
+@dataclasses.dataclass(frozen=True)
+class _PrepareJob:
+    """What every worker gets."""
+
+    partition: Partition
+    keys: list[str]
+    done: set[tuple[int, int | None]]
+    folder: OutputFolder
+    tokenizer: Tokenizer
+    paired: bool
+    special_tokens: SpecialTokenMode
+    skip_bad: bool
+    workers: int
+    """On all hosts."""
+    threads: int
+    """Of each worker."""
+
+    def write_shards(self, worker: int, on_tokens: Callable[[int], None]) -> None:
+        """A shard for each of the worker's parts. Each is synced or uploaded while the next is made."""
+        with ThreadPoolExecutor(1) as pool:
+            storing = pool.submit(lambda: None)
+            for part in self.partition.parts(worker, self.workers, self.done):
+                with contextlib.ExitStack() as staging:
+                    self._write_shard(part, staging.enter_context(self.folder.staging()), on_tokens)
+                    storing.result()
+                    storing = pool.submit(staging.pop_all().close)
+            storing.result()
+
+    def _write_shard(self, part: Part, staging: Path, on_tokens: Callable[[int], None]) -> None:
+        stem = _shard_stem(part.group, part.byte_range, len(self.keys))
+        stats, special_count = ReadStats(self.skip_bad), MarkerCount()
+        written = shards.write_shard(
+            staging,
+            stem,
+            special.counted_documents(part, stats, special_count, self.tokenizer, self.special_tokens),
+            self.tokenizer,
+            paired=self.paired,
+            parse=self.special_tokens == "parse",
+            threads=self.threads,
+            on_tokens=on_tokens,
+        )
+        marker = DoneMarker(
+            key=self.keys[part.group],
+            group=part.group,
+            stretch=part.byte_range,
+            following=part.following,
+            written=written,
+            tally=stats,
+            markers=special_count,
+        )
+        (staging / f"{stem}{RECEIPT}").write_text(marker.model_dump_json(), encoding="utf-8")
+
+    def finish(self, validation: float) -> ReadStats:
+        """On process 0, once all parts are done: chooses the validation split, and writes the manifest."""
+        folder, tokenizer = self.folder, self.tokenizer
+        markers = hosts.once_visible(
+            lambda: complete_groups(folder.read_markers(self.keys, self.skip_bad)[0], range(len(self.keys))),
+            f"{folder.path} lacks shards that were written to it. {_SHARE_IT}",
+        )
+        stats, special_count = ReadStats(), MarkerCount()
+        for marker in markers:
+            stats.merge(marker.tally)
+            special.add(special_count, marker.markers)
+        stored = [marker.written.shard for marker in markers if marker.written]
+        candidates = [marker.written.candidates for marker in markers if marker.written]
+        if not stored and stats.skipped:
+            raise UserError(f"No record could be read. The first fault: {stats.first_skipped}")
+        if not stored and self.paired:
+            raise UserError("The input holds no pair with text on both sides. Check the files and fields.")
+        if not stored:
+            raise UserError("The input holds no text. Check the files, and --text-field.")
+
+        with folder.staging() as staging:
+            held_out = hold_out(folder.path, stored, candidates, validation)
+            (staging / HELD_OUT).write_bytes(held_out.entries.tobytes())  # `tofile` would lose the errno
+            tokenizer.save(staging)
+            manifest = Manifest(
+                format=FORMAT if any(shard.inner_ends for shard in stored) else 1,
+                dtype=id_dtype(tokenizer.vocab_size).str,
+                tokenizer=tokenizer.stored_name,
+                fingerprint=tokenizer.fingerprint,
+                vocab_size=tokenizer.vocab_size,
+                eos=tokenizer.eos,
+                paired=self.paired,
+                special_tokens=self.special_tokens or "text",
+                special_token_records=special_count.marked,
+                shards=stored,
+                validation=shards.describe_file(staging / HELD_OUT),
+                evaluated=held_out.evaluated,
+                validation_threshold=held_out.threshold,
             )
-            result = _finish(work, parts, validation)
-    hosts.gather()  # JAX would give the lead only minutes, once the others had left
-    return Prepared(Corpus(out), result) if result else None
+            (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+        return stats
 
 
-def _check_agreement(keys: list[str]) -> None:
+def _shard_stem(group: int, byte_range: int, groups: int) -> str:
+    """How many parts a compressed file has is known only once it is read, so numbers may have gaps."""
+    return f"{byte_range * groups + group:05d}"
+
+
+def _group_keys(partition: Partition, tokenizer: Tokenizer, parse: bool) -> list[str]:
+    """For each group of inputs, a hash of all that its shards depend on."""
+    shared = [tokenizer.fingerprint, parse, partition.part_bytes, len(partition.groups)]
+    groups = ([(each.name, each.stamp) for each in group.inputs] for group in partition.groups)
+    return [hashlib.sha256(json.dumps([shared, inputs]).encode()).hexdigest()[:32] for inputs in groups]
+
+
+def _check_hosts_agree(keys: list[str]) -> None:
     digests = hosts.gather(hashlib.sha256("".join(keys).encode()).hexdigest())
-    if others := [number for number, digest in enumerate(digests) if digest != digests[0]]:
+    others = [number for number, digest in enumerate(digests) if digest != digests[0]]
+    if others:
         raise UserError(
             f"Hosts 0 and {others[0]} see different input files or tokenizers. "
             "Put both in a bucket, or on a file system that all hosts mount at the same path."
         )
 
 
-def _resume(
-    destination: OutputFolder, plan: Plan, keys: list[str], skip_bad: bool
-) -> list[tuple[int, int | None]]:
+def _resume(folder: OutputFolder, keys: list[str], skip_bad: bool) -> list[tuple[int, int | None]]:
     """Clears all but the parts that still hold, and returns those, and the groups that they complete."""
-    kept, stale = read_marker(destination.out, keys, skip_bad)
-    names = {name for receipt in kept.values() for name in receipt.files}
-    destination.clear(keep=names | {shards.stem(plan, *place) + RECEIPT for place in kept})
-    if kept:
-        log.info(f"Resuming: {len(kept):,} shard(s) are done.")
+    markers, stale = folder.read_markers(keys, skip_bad)
+    keep = {name for marker in markers.values() for name in marker.file_sizes}
+    keep |= {_shard_stem(group, byte_range, len(keys)) + RECEIPT for group, byte_range in markers}
+    folder.clear(keep)
+    if markers:
+        log.info(f"Resuming: {len(markers):,} shard(s) are done.")
     if stale:
         log.info(f"Making {stale:,} shard(s) again, since their input, options or files have changed.")
-    return [*kept, *((group, None) for group in range(len(keys)) if in_order(kept, [group]))]
-
-
-def _finish(work: _Work, parts: list[DoneMarker], validation: float) -> ReadStats:
-    destination, tokenizer, paired = work.destination, work.tokenizer, work.paired
-    left_out, markers, mode = ReadStats(), MarkerCount(), work.special_tokens or "text"
-    for part in parts:
-        left_out.add(part.tally)
-        special.add(markers, part.markers)
-    stored = [part.written.shard for part in parts if part.written]
-    candidates = [part.written.candidates for part in parts if part.written]
-    if not stored and left_out.skipped:
-        raise UserError(f"No record could be read. The first fault: {left_out.first_skipped}")
-    if not stored and paired:
-        raise UserError("The input holds no pair with text on both sides. Check the files and fields.")
-    if not stored:
-        raise UserError("The input holds no text. Check the files, and --text-field.")
-    with destination.staging() as folder:
-        held_out = hold_out(destination.out, stored, candidates, validation)
-        (folder / HELD_OUT).write_bytes(held_out.entries.tobytes())  # `tofile` would lose the errno
-        tokenizer.save(folder)
-        manifest = Manifest(
-            format=FORMAT if any(shard.inner_ends for shard in stored) else 1,
-            dtype=id_dtype(tokenizer.vocab_size).str,
-            tokenizer=tokenizer.stored_name,
-            fingerprint=tokenizer.fingerprint,
-            vocab_size=tokenizer.vocab_size,
-            eos=tokenizer.eos,
-            paired=paired,
-            special_tokens=mode,
-            special_token_records=markers.marked,
-            shards=stored,
-            validation=shards.describe_shard(folder / HELD_OUT),
-            evaluated=held_out.evaluated,
-            validation_threshold=held_out.threshold,
-        )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
-    return left_out
+    finished_groups = [(group, None) for group in range(len(keys)) if complete_groups(markers, [group])]
+    return [*markers, *finished_groups]

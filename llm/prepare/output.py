@@ -1,4 +1,7 @@
-"""The folder that a corpus is written to: marked unfinished meanwhile, and cleared only if so marked."""
+"""The output folder of a corpus that is being prepared: claiming it, storing shards, and their done markers.
+
+The folder is marked unfinished meanwhile, and nothing is ever cleared from one that is not so marked.
+"""
 
 import contextlib
 import dataclasses
@@ -8,72 +11,146 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from llm import failures, storage
-from llm.data.corpus_format import CANDIDATES, MANIFEST, RECEIPT, SUFFIX, TOKENIZER_FILES, UNFINISHED
+import pydantic
+
+from llm import failures, lock, outputs, storage
+from llm.data.corpus_format import (
+    CANDIDATES,
+    MANIFEST,
+    RECEIPT,
+    SUFFIX,
+    TOKENIZER_FILES,
+    UNFINISHED,
+    CandidateFile,
+    Shard,
+    checksums_name,
+    checksums_size,
+)
 from llm.distributed import hosts
 from llm.errors import UserError
-from llm.lock import NAMES, holding
+from llm.readers.base import ReadStats
+from llm.readers.parts import markers_in_order
+from llm.tokenizer.prompts import MarkerCount
 
 log = logging.getLogger(__name__)
 
-
 REQUESTS_AT_ONCE = 16
-_LOCK, _STAGING = ".lock", ".staging-"
-# Of a start that could not clean up.
-_LEFTOVERS = (*NAMES, f"{_STAGING}*", f".{UNFINISHED}.*.partial")
+_STAGING = ".staging-"
 _FOR_RESUMING = (f"*{RECEIPT}", f"*{CANDIDATES}")
 _OUR_FILES = (MANIFEST, *_FOR_RESUMING, "*.tokens", "*.index", f"*{SUFFIX}", *TOKENIZER_FILES)
+
+
+class WrittenShard(NamedTuple):
+    shard: Shard
+    candidates: CandidateFile
+
+
+class DoneMarker(pydantic.BaseModel):
+    """Written once a part's files are in place. The names of its fields are a stored format."""
+
+    key: str
+    """A hash of all that the part's files depend on."""
+    group: int
+    stretch: int
+    """The part's byte range."""
+    following: int | None
+    written: WrittenShard | None
+    """None if the part has no document."""
+    tally: ReadStats
+    markers: MarkerCount
+    """The records that spell a special token."""
+
+    @property
+    def file_sizes(self) -> dict[str, int]:
+        if self.written is None:
+            return {}
+        shard, candidates = self.written
+        return {
+            shard.ids.name: shard.ids.size,
+            shard.index.name: shard.index.size,
+            checksums_name(shard.ids): checksums_size(shard.ids),
+            candidates.name: candidates.size,
+        }
+
+
+DoneMarkers = dict[tuple[int, int], DoneMarker]
+"""By group and byte range."""
+
+
+def complete_groups(markers: DoneMarkers, groups: Iterable[int]) -> list[DoneMarker] | None:
+    """The markers of all the groups' parts, in input order. None if one is missing."""
+    try:
+        return list(markers_in_order(groups, lambda group, byte_range: markers[group, byte_range]))
+    except KeyError:
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
 class OutputFolder:
     """Any process of the job may write through it."""
 
-    out: Path
+    path: Path
     writer: str
-    """The mark names the last job. One that has lost its lock, or has none as on S3, then stops."""
+    """The job's id. `UNFINISHED` holds the last job's, so one that has lost its lock, or has none, stops."""
 
     def is_ours(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return storage.read(self.out / UNFINISHED, 0, len(self.writer)) == self.writer.encode()
+            return storage.read(self.path / UNFINISHED, 0, len(self.writer)) == self.writer.encode()
         return False
 
-    def check(self) -> None:
+    def check_ours(self) -> None:
         if not self.is_ours():
             raise UserError(
-                f"Another process has taken over {self.out}. Let it finish, or choose another --out."
+                f"Another process has taken over {self.path}. Let it finish, or choose another --out."
             )
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """A local folder, whose files then go to the corpus: each whole, and a receipt after the rest."""
-        remote = storage.is_remote(self.out)
-        prefix, parent = ("llm-", Path(tempfile.gettempdir())) if remote else (_STAGING, self.out)
+        """A local folder, whose files then go to the corpus: each whole, and a done marker after the rest."""
+        remote = storage.is_remote(self.path)
+        prefix, parent = ("llm-", Path(tempfile.gettempdir())) if remote else (_STAGING, self.path)
+        store = storage.upload if remote else _move
         with failures.explained(str(parent)):
             folder = Path(storage.retrying(lambda: tempfile.mkdtemp("", prefix, parent), parent))
             try:
                 yield folder
-                self.check()
-                names = sorted(storage.sizes(folder), key=lambda name: (name.endswith(RECEIPT), name))
-                for name in names:
-                    (storage.upload if remote else _move)(folder / name, self.out / name)
+                self.check_ours()
+                for name in sorted(storage.sizes(folder), key=lambda name: (name.endswith(RECEIPT), name)):
+                    store(folder / name, self.path / name)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def read_markers(self, keys: Sequence[str], skip_bad: bool) -> tuple[DoneMarkers, int]:
+        """The done markers that hold for this command, given each group's key, and the number of others."""
+        sizes = storage.sizes(self.path)
+
+        def read_if_valid(name: str) -> DoneMarker | None:
+            try:
+                marker = DoneMarker.model_validate_json(storage.read(self.path / name, 0, sizes[name]))
+                same_command = marker.key == keys[marker.group] and (skip_bad or not marker.tally.skipped)
+            except (pydantic.ValidationError, IndexError, FileNotFoundError):
+                return None
+            return marker if same_command and marker.file_sizes.items() <= sizes.items() else None
+
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            markers = list(pool.map(read_if_valid, fnmatch.filter(sizes, f"*{RECEIPT}")))
+        return {(each.group, each.stretch): each for each in markers if each}, markers.count(None)
+
     def clear(self, keep: Collection[str] = (), patterns: Collection[str] = _OUR_FILES) -> None:
         """Removes what a preparation has written, and nothing else."""
-        found = storage.sizes(self.out)
+        names = storage.sizes(self.path)
         for pattern in patterns:
-            paths = [[self.out / name] for name in fnmatch.filter(found, pattern) if name not in keep]
+            paths = [[self.path / name] for name in fnmatch.filter(names, pattern) if name not in keep]
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
                 list(pool.map(storage.remove, paths))
-        if not storage.is_remote(self.out):
-            for name in fnmatch.filter(found, f"{_STAGING}*"):
-                shutil.rmtree(self.out / name, ignore_errors=True)
+        if not storage.is_remote(self.path):
+            for name in fnmatch.filter(names, f"{_STAGING}*"):
+                shutil.rmtree(self.path / name, ignore_errors=True)
 
 
 def _move(source: Path, path: Path) -> None:
@@ -84,48 +161,49 @@ def _move(source: Path, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(out: Path) -> Iterator[OutputFolder]:
+def claim_output(out: Path) -> Iterator[OutputFolder]:
     """A failure leaves the folder unfinished if it has a finished shard, and else leaves nothing."""
-    destination, mark = OutputFolder(out, uuid.uuid4().hex), out / UNFINISHED
-    remote = storage.is_remote(out)
-    _refuse_existing(out)
-    with contextlib.ExitStack() as stack:
-        if not str(out).startswith("s3://"):  # which has no leases
-            busy = f"Another process is writing {out}. Wait for it, or choose another --out."
-            stack.enter_context(holding(out, busy))
-            if not remote:
-                stack.callback(_remove_lock, out)
-            _refuse_existing(out)  # the lock's last holder may have just finished
-        storage.write(mark, destination.writer.encode())
+    folder = OutputFolder(out, uuid.uuid4().hex)
+    unfinished = out / UNFINISHED
+    with _locked(out):
+        storage.write(unfinished, folder.writer.encode())
         try:
-            yield destination
-            destination.check()
+            yield folder
+            folder.check_ours()
         except BaseException:
-            # If this fails too, the mark stays, and the first error is reported.
+            # If this fails too, the folder stays unfinished, and the first error is reported.
             with contextlib.suppress(UserError, OSError):
-                alone = hosts.count() == 1 and destination.is_ours()
+                alone = hosts.count() == 1 and folder.is_ours()
                 if alone and not fnmatch.filter(storage.sizes(out), "[0-9]*.tokens"):
-                    destination.clear()
-                    storage.remove([mark])
+                    folder.clear()
+                    storage.remove([unfinished])
             raise
-        if not remote:  # or a power cut could keep the mark's removal, and lose a file's name
+        if not storage.is_remote(out):  # or a power cut could keep the removal, and lose a file's name
             storage.retrying(lambda: storage.sync_folder(out), out)
-        storage.remove([mark])
+        storage.remove([unfinished])
         try:
-            destination.clear(patterns=_FOR_RESUMING)
+            folder.clear(patterns=_FOR_RESUMING)
         except (UserError, OSError) as error:  # the same command would now be refused
             left = " and ".join(_FOR_RESUMING)
             log.warning(f"The corpus is whole. Its {left} files are left, and can be deleted: {error}")
 
 
-def _remove_lock(out: Path) -> None:
-    with contextlib.suppress(OSError):
-        (out / _LOCK).unlink()
+@contextlib.contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    """As `outputs.claim_folder`, but S3 has no locks, and a corpus never keeps the lock's file."""
 
+    def check() -> None:
+        outputs.check_folder(out, UNFINISHED, "an unfinished corpus", [f"{_STAGING}*"])
 
-def _refuse_existing(out: Path) -> None:
-    remote = storage.is_remote(out)
-    found = [name for name in storage.sizes(out) if not any(fnmatch.fnmatch(name, p) for p in _LEFTOVERS)]
-    with storage.explained(out):
-        if UNFINISHED not in found and (found or (out.is_file() if remote else storage.is_file(out))):
-            raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
+    check()
+    if str(out).startswith("s3://"):
+        yield
+        return
+    with lock.holding(out, outputs.busy_message(out)):
+        try:
+            check()  # the lock's last holder may have just finished
+            yield
+        finally:
+            if not storage.is_remote(out):
+                with contextlib.suppress(OSError):
+                    (out / ".lock").unlink()

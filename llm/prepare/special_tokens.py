@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from llm.config.data import SpecialTokenMode
-from llm.readers.base import Document, File, Input, ReadStats
+from llm.readers.base import Document, FileInput, Input, ReadStats, is_pipe
 from llm.readers.parts import Part
 from llm.readers.text import Text
 from llm.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ _MIN_RECORDS = 100  # to judge a file by a later part of it
 _MIN_SEPARATORS = 10  # fewer may be HTML's </s>, or a page about tokenizers
 
 
-class _FileCount:
+class _InputCount:
     """The special tokens in the records of one input."""
 
     def __init__(self, source: Input, tokenizer: Tokenizer) -> None:
@@ -39,11 +39,11 @@ class _FileCount:
         before = self.records.marked
         self.records.add(self._tokenizer, *texts)
         if isinstance(self._source, Text):
-            within = document.text if self._source.whole else document.text.split("\n")
+            within = document.text if self._source.is_one_document else document.text.split("\n")
             self._separators += within.count(_end_of_text(self._tokenizer))
         return self.records.marked > before
 
-    def judged(self) -> MarkerCount:
+    def evidence(self) -> MarkerCount:
         """In plain text that is divided by end-of-text tokens, the records are what lies between them."""
         if self._separators < _MIN_SEPARATORS:
             return self.records
@@ -67,25 +67,27 @@ def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: SpecialTok
     """
     if mode is not None:
         return
-    files = [each for each in inputs if isinstance(each, File) and not each.pipe]
-    pooled, names = MarkerCount(), []
-    for whole in (False, True):  # apart, so that many of one kind cannot crowd out the other
-        alike = [each for each in files if each.whole == whole]
+    files = [each for each in inputs if isinstance(each, FileInput) and not each.pipe]
+    pooled = MarkerCount()
+    names = []
+    for is_one_document in (False, True):  # apart, so that many of one kind cannot crowd out the other
+        alike = [each for each in files if each.is_one_document == is_one_document]
         sample = alike[:: len(alike) // _SAMPLED_FILES + 1]
         for file in sample:
-            count, complete = _count_start(file, tokenizer, _SAMPLED_CHARS // len(sample))
+            count, complete = _count_head(file, tokenizer, _SAMPLED_CHARS // len(sample))
             if count.records.records == 1:
-                add(pooled, count.judged())
-                names += [file.name] if count.records.marked else []
+                add(pooled, count.evidence())
+                if count.records.marked:
+                    names.append(file.name)
             else:
-                count.judged().refuse(file.name if complete else f"{file.name}, at its start", mode)
+                count.evidence().refuse(file.name if complete else f"{file.name}, at its start", mode)
     if names:
         pooled.refuse(names[0] if len(files) == 1 else f"{names[0]} and the files like it", mode)
 
 
-def _count_start(file: File, tokenizer: Tokenizer, chars: int) -> tuple[_FileCount, bool]:
+def _count_head(file: FileInput, tokenizer: Tokenizer, chars: int) -> tuple[_InputCount, bool]:
     """Also returns whether that was the whole file."""
-    count = _FileCount(file, tokenizer)
+    count = _InputCount(file, tokenizer)
     for number, document in enumerate(map(ReadStats(skip_bad=True).load, file.records())):
         if chars <= 0 and number >= _SAMPLED_RECORDS:
             return count, False
@@ -96,25 +98,25 @@ def _count_start(file: File, tokenizer: Tokenizer, chars: int) -> tuple[_FileCou
     return count, True
 
 
-def documents(
-    part: Part, tally: ReadStats, total: MarkerCount, tokenizer: Tokenizer, mode: SpecialTokenMode
+def counted_documents(
+    part: Part, stats: ReadStats, total: MarkerCount, tokenizer: Tokenizer, mode: SpecialTokenMode
 ) -> Iterator[Document]:
     """A part's documents, which it counts in `total`. It refuses a file that `check_inputs` has missed."""
     for source, records in itertools.groupby(part, lambda _: part.input):
-        count = _FileCount(source, tokenizer)
-        for document in filter(None, map(tally.load, records)):
+        count = _InputCount(source, tokenizer)
+        for document in filter(None, map(stats.load, records)):
             if count.add(document) and mode == "parse" and isinstance(source, Text):
-                yield from _divided(document, tokenizer)
+                yield from _split_at_end_of_text(document, tokenizer)
             else:
                 yield document
         add(total, count.records)
-        complete = part.stretch == 0 and part.following is None
-        pooled = count.records.records == 1 and not (isinstance(source, File) and source.pipe)
-        if not pooled and (complete or count.judged().records >= _MIN_RECORDS):
-            count.judged().refuse(source.name if complete else f"A part of {source.name}", mode)
+        complete = part.byte_range == 0 and part.following is None
+        pooled = count.records.records == 1 and not is_pipe(source)
+        if not pooled and (complete or count.evidence().records >= _MIN_RECORDS):
+            count.evidence().refuse(source.name if complete else f"A part of {source.name}", mode)
 
 
-def _divided(document: Document, tokenizer: Tokenizer) -> Iterator[Document]:
+def _split_at_end_of_text(document: Document, tokenizer: Tokenizer) -> Iterator[Document]:
     """Plain text has no other way to end a document. A conversation has tokens for its roles too."""
     end = _end_of_text(tokenizer)
     if any(match[0] != end for match in tokenizer.special_pattern.finditer(document.text)):
@@ -123,8 +125,10 @@ def _divided(document: Document, tokenizer: Tokenizer) -> Iterator[Document]:
         yield from (Document(text) for text in document.text.split(end) if text.strip())
 
 
-def to_learn_from(texts: Iterable[str], tokenizer: Tokenizer, mode: SpecialTokenMode) -> Iterator[str]:
-    """The text to train a tokenizer on, which will have `tokenizer`'s special tokens."""
+def tokenizer_training_texts(
+    texts: Iterable[str], tokenizer: Tokenizer, mode: SpecialTokenMode
+) -> Iterator[str]:
+    """The text to train a word vocabulary on, which will have `tokenizer`'s special tokens."""
     count = MarkerCount()
     for text in texts:
         count.add(tokenizer, text)
@@ -134,15 +138,17 @@ def to_learn_from(texts: Iterable[str], tokenizer: Tokenizer, mode: SpecialToken
 
 def spell(ids: list[int], tokenizer: Tokenizer, names: Mapping[int, str]) -> str:
     """The text of parsed ids, with the `names` of their special tokens, which decoding leaves out."""
-    runs = itertools.groupby(ids, names.__contains__)
-    return "".join(
-        "".join(names[i] for i in run) if named else tokenizer.decode([*run]) for named, run in runs
-    )
+    texts = []
+    for is_special, group in itertools.groupby(ids, lambda id_: id_ in names):
+        run = list(group)
+        texts.append("".join(names[id_] for id_ in run) if is_special else tokenizer.decode(run))
+    return "".join(texts)
 
 
 def parse(text: str, tokenizer: Tokenizer) -> np.ndarray:
     """A document's ids, without the start and end-of-text tokens that training puts around it."""
-    ids, opening = tokenizer.parse(text), tokenizer.opening
+    ids = tokenizer.parse(text)
+    opening = tokenizer.opening
     if ids[: len(opening)].tolist() == opening:
         ids = ids[len(opening) :]
     return ids[:-1] if len(ids) and ids[-1] == tokenizer.eos else ids

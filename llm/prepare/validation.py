@@ -47,7 +47,7 @@ def hash_and_size(text: str) -> tuple[int, int]:
     return digest.intdigest(), size
 
 
-class Lowest:
+class LowestHashes:
     """Keeps the candidates with the lowest hashes, up to `fraction` of a corpus's `tokens` and the caps.
 
     More candidates can only lower the threshold. So those above it are dropped as they come, and a shard,
@@ -86,13 +86,13 @@ class Lowest:
         starts = np.flatnonzero(hashes[1:] != hashes[:-1]) + 1
         ends = np.append(starts, len(candidates))[1:]
 
-        def sums(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """For each text but the lowest: up to it, and with it."""
+        def totals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """For each text but the lowest, the running total before it and after it."""
             running = np.cumsum(values)
             return running[starts - 1], running[ends - 1]
 
         def within_share(values: np.ndarray) -> np.ndarray:
-            before, after = sums(values)
+            before, after = totals(values)
             share = self._fraction * self._tokens
             return (before < share) & (after <= 2 * share)
 
@@ -100,10 +100,12 @@ class Lowest:
         wanted = within_share(lengths)
         wanted |= within_share(lengths * _is_first(candidates)) & (hashes[starts] < self._fraction * 2.0**64)
         evaluated = _is_evaluated(candidates)
-        under_caps = sums(lengths * evaluated)[0] < MAX_VALIDATION_TOKENS
-        under_caps &= sums(evaluated)[0] < MAX_VALIDATION_DOCUMENTS
+        tokens_before, _ = totals(lengths * evaluated)
+        documents_before, _ = totals(evaluated)
+        under_caps = (tokens_before < MAX_VALIDATION_TOKENS) & (documents_before < MAX_VALIDATION_DOCUMENTS)
         under_caps &= ends <= MAX_HELD_OUT
-        leaves_training_text = sums(lengths)[1] < self._tokens
+        _, held_out_after = totals(lengths)
+        leaves_training_text = held_out_after < self._tokens
         refused = starts[~(wanted & under_caps & leaves_training_text)]
         return int(refused[0]) if len(refused) else None
 
@@ -125,9 +127,11 @@ class ShardCandidates:
     """Collects a shard's candidates while it is written. A pair has two `sides`."""
 
     def __init__(self, sides: int) -> None:
-        self._sides, self._lowest = sides, Lowest()
+        self._sides = sides
+        self._lowest = LowestHashes()
         # The last whole example's end, and then a source whose target is still to come.
-        self._hashes, self._index_N2 = np.zeros(1, np.uint64), np.zeros((1, 2), np.int64)
+        self._hashes = np.zeros(1, np.uint64)
+        self._index_N2 = np.zeros((1, 2), np.int64)
 
     def add(self, hashes: Sequence[int], index_N2: np.ndarray) -> None:
         """Takes the next documents' hashes and their entries in the shard's index."""
@@ -162,14 +166,15 @@ def hold_out(out: Path, shards: Sequence[Shard], files: Sequence[CandidateFile],
     if not fraction:
         return nothing
     *first_tokens, tokens = itertools.accumulate((shard.tokens for shard in shards), initial=0)
-    lowest = Lowest(fraction, tokens, min(file.limit for file in files))
-    for first_token, candidates in zip(first_tokens, _candidates(out, files, lowest), strict=True):
+    lowest = LowestHashes(fraction, tokens, min(file.limit for file in files))
+    for first_token, candidates in zip(first_tokens, _read_candidates(out, files, lowest), strict=True):
         candidates["start"] += first_token
         candidates["end"] += first_token
         is_most_of_the_corpus = 2 * (candidates["end"] - candidates["start"]) > tokens
         lowest.add(candidates[~is_most_of_the_corpus])
     held = lowest.kept()
-    lengths, evaluated = held["end"] - held["start"], _is_evaluated(held)
+    lengths = held["end"] - held["start"]
+    evaluated = _is_evaluated(held)
     if lengths.sum() in (0, tokens):  # one text, which is needed for training
         return nothing
     # One source can have any number of targets.
@@ -183,7 +188,7 @@ def hold_out(out: Path, shards: Sequence[Shard], files: Sequence[CandidateFile],
     return HeldOut(index, int(evaluated.sum()), f"{int(held['hash'][-1]):016x}")
 
 
-def _candidates(out: Path, files: Sequence[CandidateFile], lowest: Lowest) -> Iterator[np.ndarray]:
+def _read_candidates(out: Path, files: Sequence[CandidateFile], lowest: LowestHashes) -> Iterator[np.ndarray]:
     """Each file is sorted, and is read only as far as `lowest` may still keep."""
 
     def read(file: CandidateFile) -> np.ndarray:

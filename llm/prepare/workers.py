@@ -1,4 +1,4 @@
-"""Running a job in several processes, which report a count as they go and never outlive this one."""
+"""A process pool whose workers report progress as they go, and never outlive their parent."""
 
 import contextlib
 import multiprocessing
@@ -14,22 +14,23 @@ from typing import cast
 from llm import failures
 from llm.errors import Fault
 
-Job = Callable[[int, Callable[[int], None]], None]
-"""Gets a worker's number, and a function that adds to the count."""
+Worker = Callable[[int, Callable[[int], None]], None]
+"""Gets its number, and a function that adds to the progress count."""
 
 _REPORT_SECONDS = 0.1
 
 
-def run(job: Job, numbers: Sequence[int], report: Callable[[int], None]) -> None:
+def run(worker: Worker, numbers: Sequence[int], report: Callable[[int], None]) -> None:
     """`report` gets the count so far, and may raise to stop the work. A single worker is this process."""
     count = 0
 
     def add(more: int) -> None:
         nonlocal count
-        report(count := count + more)
+        count += more
+        report(count)
 
     if len(numbers) == 1:
-        return job(numbers[0], add)
+        return worker(numbers[0], add)
 
     # Not a ProcessPoolExecutor: it can miss the death of the last process that it spawned, and wait for ever.
     context = multiprocessing.get_context("spawn")  # storage clients and JAX do not survive a fork
@@ -38,23 +39,26 @@ def run(job: Job, numbers: Sequence[int], report: Callable[[int], None]) -> None
         for number in numbers:
             ours, theirs = context.Pipe()
             with theirs:
-                (process := context.Process(target=_work, args=(number, theirs))).start()
+                process = context.Process(target=_worker_main, args=(number, theirs))
+                process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
             pipes.append(stack.enter_context(ours))
-        pickled = pickle.dumps(job)
-        for pipe in pipes:  # as an argument, a large job would make them start one at a time
+        pickled = pickle.dumps(worker)
+        for pipe in pipes:  # as an argument, a large `worker` would make them start one at a time
             with contextlib.suppress(ConnectionError):
                 pipe.send_bytes(pickled)
         while pipes:
             add(0)
             for pipe in cast(list[Connection], wait(pipes, _REPORT_SECONDS)):
-                if (more := _receive(pipe)) is None:
+                more = _receive(pipe)
+                if more is None:
                     pipes.remove(pipe)
                 add(more or 0)
 
 
 def _receive(pipe: Connection) -> int | None:
+    """A count to add, or None from a worker that has finished. A worker's error is raised here."""
     try:
         message = pipe.recv()
     except (EOFError, ConnectionError):
@@ -67,18 +71,19 @@ def _receive(pipe: Connection) -> int | None:
     return message
 
 
-def _work(number: int, pipe: Connection) -> None:
+def _worker_main(number: int, pipe: Connection) -> None:
     for each in (signal.SIGINT, signal.SIGTERM):  # the parent decides
         signal.signal(each, signal.SIG_IGN)
 
-    def follow() -> None:
+    def exit_with_parent() -> None:
         cast(BaseProcess, multiprocessing.parent_process()).join()
         os._exit(0)
 
-    threading.Thread(target=follow, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     outcome = None
     try:
-        pipe.recv()(number, pipe.send)
+        worker = pipe.recv()
+        worker(number, pipe.send)
     except Exception as error:
         outcome = failures.for_another_process(error, f"worker {number}")
     with contextlib.suppress(ConnectionError):

@@ -1,1 +1,1 @@
-"""Users' files, in any format, as documents."""
+"""Readers of users' files: text, JSON, CSV, Parquet, Arrow, WET, TFDS and token files. Start at `inputs`."""

@@ -1,7 +1,4 @@
-"""What every reader of users' files gives: inputs, their records, and the documents in those.
-
-What the inputs that are one file have in common.
-"""
+"""The readers' interface: an input gives records, and a record loads as a document."""
 
 import dataclasses
 import types
@@ -20,7 +17,7 @@ MAX_DOCUMENT = 1 << 28  # characters in a document, or in a line
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to read. None stands for an option that the user did not give."""
+    """How to read documents. None stands for an option that the user did not give."""
 
     text_field: str | None = None
     target_field: str | None = None
@@ -35,10 +32,16 @@ class Options:
         except (LookupError, UnicodeError):
             raise UserError(f"Unknown --encoding {self.encoding}; try utf-8, utf-16 or cp1252.") from None
 
+    @property
+    def stamp(self) -> str:
+        """Done markers and `curation.json` hold a hash of this text, so it is a stored format."""
+        values = ", ".join(f"{name}={value!r}" for name, value in dataclasses.asdict(self).items())
+        return f"Options({values})"
+
 
 @dataclasses.dataclass(frozen=True)
-class Whole(Options):
-    """Asks for each record's `fields` and `where`, with no text picked out."""
+class RecordOptions(Options):
+    """Asks for whole records: each document has its `fields` and `where`, and no text is picked out."""
 
     all_fields: bool = True
     header: bool | None = None
@@ -56,9 +59,9 @@ class Document(NamedTuple):
     fields: Mapping[str, Any] = types.MappingProxyType({})
     """The record, if it has fields. It is whole if the options ask for `all_fields`."""
     ids: np.ndarray | None = None
-    """Of a file that holds tokens. They have no end-of-text id, and `text` is their decoding."""
+    """Of a token file. They have no end-of-text id, and `text` is their decoding."""
     where: str = ""
-    """The file and the line, if the options are `Whole`."""
+    """The file and the line, with `RecordOptions`."""
 
     @property
     def empty(self) -> bool:
@@ -67,15 +70,13 @@ class Document(NamedTuple):
         return not (self.text if self.ids is None else len(self.ids))
 
 
-class BadRecord(UserError):
-    """A fault that ends with its record, so that the next one can be read. It names the file and the line."""
-
-
 class Record(NamedTuple):
+    """A record that has been found but not parsed, so that a worker can skip it cheaply."""
+
     offset: int
     """Where it starts, roughly in bytes of text. It never falls, and is the same for any `start`."""
     load: Callable[[], Document]
-    """Does the costly part of the parsing, and may raise `BadRecord`. Valid until the next is drawn."""
+    """Parses it, and may raise `BadRecord`. Valid until the next record is drawn."""
 
 
 class Input(Protocol):
@@ -90,7 +91,7 @@ class Input(Protocol):
 
     @property
     def stamp(self) -> str:
-        """Changes if the contents or the way to read them do, and is the same on every host."""
+        """A fingerprint of the contents and the way to read them, which is the same on every host."""
 
     @property
     def seeks(self) -> bool:
@@ -101,8 +102,63 @@ class Input(Protocol):
 
 
 @dataclasses.dataclass
+class FileInput:
+    """The base class of the formats that need only a file and the options."""
+
+    source: Source
+    options: Options
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def size(self) -> int:
+        return self.source.size * (3 if self.source.compression else 1)
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.source.path.rpartition('/')[2]} {self.source.stamp} {self.options.stamp}"
+
+    @property
+    def seeks(self) -> bool:
+        return False
+
+    @property
+    def is_one_document(self) -> bool:
+        return False
+
+    @property
+    def pipe(self) -> bool:
+        return self.source.pipe
+
+    def records(self, start: int = 0) -> Iterator[Record]:
+        raise NotImplementedError
+
+
+def is_pipe(input_: Input) -> bool:
+    """A pipe can be read once, and only by this process."""
+    return isinstance(input_, FileInput) and input_.pipe
+
+
+class BadRecord(UserError):
+    """An error that ends with its record, so that the next can be read. It names the file and the line."""
+
+
+def too_long(where: str, fix: str = "Split it.") -> UserError:
+    return UserError(f"{where}: the document or line passes {MAX_DOCUMENT:,} characters. {fix}")
+
+
+def not_text(where: str, encoding: str) -> str:
+    return (
+        f"{where}: not {encoding} text. "
+        "If it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16."
+    )
+
+
+@dataclasses.dataclass
 class ReadStats:
-    """Loads records, and counts those that are left out."""
+    """Loads records, and counts those that are left out. Done markers store its fields."""
 
     skip_bad: bool = False
     empty: int = 0
@@ -123,45 +179,7 @@ class ReadStats:
             return None
         return document
 
-    def add(self, other: "ReadStats") -> None:
+    def merge(self, other: "ReadStats") -> None:
         self.empty += other.empty
         self.skipped += other.skipped
         self.first_skipped = self.first_skipped or other.first_skipped
-
-
-def too_long(where: str, fix: str = "Split it.") -> UserError:
-    return UserError(f"{where}: the document or line passes {MAX_DOCUMENT:,} characters. {fix}")
-
-
-@dataclasses.dataclass
-class File:
-    source: Source
-    options: Options
-
-    @property
-    def name(self) -> str:
-        return self.source.name
-
-    @property
-    def size(self) -> int:
-        return self.source.size * (3 if self.source.compression else 1)
-
-    @property
-    def stamp(self) -> str:
-        return f"{self.source.path.rpartition('/')[2]} {self.source.stamp} {self.options}"
-
-    @property
-    def seeks(self) -> bool:
-        return False
-
-    @property
-    def whole(self) -> bool:
-        """Whether it is one record."""
-        return False
-
-    @property
-    def pipe(self) -> bool:
-        return self.source.pipe
-
-    def records(self, start: int = 0) -> Iterator[Record]:
-        raise NotImplementedError

@@ -1,4 +1,4 @@
-"""File type detection: by the name's ending, and by the first bytes where that says nothing."""
+"""File type detection: by the name's suffix, and by the first bytes where that says nothing."""
 
 import contextlib
 import dataclasses
@@ -13,30 +13,30 @@ from llm.errors import UserError
 from llm.readers.sources import COMPRESSIONS, Source, form_of
 
 
-def _endings(names: str) -> frozenset[str]:
+def _suffixes(names: str) -> frozenset[str]:
     return frozenset(f".{name}" for name in names.split())
 
 
-RECORDS = _endings("jsonl ndjson json csv tsv parquet arrow feather wet")
-TOKENS = _endings("bin idx")
-MARKDOWN = _endings("md markdown mdx rst")
+RECORDS = _suffixes("jsonl ndjson json csv tsv parquet arrow feather wet")
+TOKENS = _suffixes("bin idx")
+MARKDOWN = _suffixes("md markdown mdx rst")
 # Without .cs, .pl, .pt and the like, which are also the languages of parallel text.
-CODE = _endings("py ipynb sh bash bat perl rb jl lua c h cc cpp hpp cu rs go java kt scala swift php")
-CODE |= _endings("js jsx ts tsx css sql yaml yml toml cfg ini")
-BINARY = _endings("binary png jpg jpeg gif webp ico svg tif tiff mp3 wav flac mp4 ttf woff woff2")
-BINARY |= _endings("pyc class pkl pickle pth safetensors")
+CODE = _suffixes("py ipynb sh bash bat perl rb jl lua c h cc cpp hpp cu rs go java kt scala swift php")
+CODE |= _suffixes("js jsx ts tsx css sql yaml yml toml cfg ini")
+BINARY = _suffixes("binary png jpg jpeg gif webp ico svg tif tiff mp3 wav flac mp4 ttf woff woff2")
+BINARY |= _suffixes("pyc class pkl pickle pth safetensors")
 """Files that hold no text. `.binary` stands for those that their bytes show to be such."""
 
-_TFDS = _endings("tfrecord tfrecords array_record")
+_TFDS_SUFFIXES = _suffixes("tfrecord tfrecords array_record")
 _UNREADABLE = {
-    **dict.fromkeys(_endings("tar tgz zip 7z rar lz4 snappy"), "Unpack it."),
-    **dict.fromkeys(_endings("warc wat"), "Give the crawl's WET files, which hold the pages' text."),
-    **dict.fromkeys(_endings("xlsx xls ods"), "Save the sheet as CSV."),
-    **dict.fromkeys(_endings("pdf doc docx odt rtf epub"), "Save its text as plain text."),
-    **dict.fromkeys(_endings("avro orc mds sqlite"), "Save its records as JSON Lines or Parquet."),
-    **dict.fromkeys(_endings("npy npz"), "If it holds token ids, save them as a flat .bin file."),
-    **dict.fromkeys(_TFDS, "Give the TFDS dataset's folder."),
-    **dict.fromkeys(_endings("part partial crdownload incomplete"), "Finish the download."),
+    **dict.fromkeys(_suffixes("tar tgz zip 7z rar lz4 snappy"), "Unpack it."),
+    **dict.fromkeys(_suffixes("warc wat"), "Give the crawl's WET files, which hold the pages' text."),
+    **dict.fromkeys(_suffixes("xlsx xls ods"), "Save the sheet as CSV."),
+    **dict.fromkeys(_suffixes("pdf doc docx odt rtf epub"), "Save its text as plain text."),
+    **dict.fromkeys(_suffixes("avro orc mds sqlite"), "Save its records as JSON Lines or Parquet."),
+    **dict.fromkeys(_suffixes("npy npz"), "If it holds token ids, save them as a flat .bin file."),
+    **dict.fromkeys(_TFDS_SUFFIXES, "Give the TFDS dataset's folder."),
+    **dict.fromkeys(_suffixes("part partial crdownload incomplete"), "Finish the download."),
     ".lfs": "It only points to a file in Git LFS: run `git lfs pull`.",
 }
 _KNOWN = RECORDS | TOKENS | BINARY | _UNREADABLE.keys()
@@ -61,14 +61,14 @@ _SIGNATURES = {
 }
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % each for each in _SIGNATURES), re.DOTALL)
 # What downloads and sharding add to a name: x.jsonl?sig=..., x.csv.1, x.tfrecord-00000-of-00008.
-_ADDED = re.compile(r"\?[^/]*=[^/]*$|([-._]\d+(-of-\d+)?)+$")
+_NAME_TAIL = re.compile(r"\?[^/]*=[^/]*$|([-._]\d+(-of-\d+)?)+$")
 _TFDS_PARQUET = re.compile(r"\.parquet-\d+-of-\d+$")
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _COMMENTS = re.compile(r"((#|//|```).*\n)*")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1a]")
 _HEAD = 1 << 13
-_EVIDENCE = 256  # bytes that it takes to overrule the ending .txt
-_SAMPLED = 20  # of the files that are named as text, the largest so many are looked at
+_MIN_BINARY_BYTES = 256  # bytes that it takes to overrule the suffix .txt
+_SNIFFED_TEXTS = 20  # of the files that are named as text, the largest so many are looked at
 _THREADS = 16
 
 
@@ -80,60 +80,62 @@ def split_prefix(name: str) -> tuple[str, str | None]:
     return name, None
 
 
-def identified(sources: Sequence[Source], encoding: str, given: str | None = None) -> list[Source]:
-    """The same files, each with the `suffix` and the `compression` that it is to be read by."""
+def identify(sources: Sequence[Source], encoding: str, given: str | None = None) -> list[Source]:
+    """The same files, each with the `suffix` and `compression` to read it by. A prefix sets `given`."""
     texts = [source for source in sources if source.suffix == ".txt"]
-    sampled = set(sorted(texts, key=lambda source: -source.size)[:_SAMPLED])
+    sampled = set(sorted(texts, key=lambda source: -source.size)[:_SNIFFED_TEXTS])
 
-    def identify(source: Source) -> Source:
-        suffix, compression = form_of(_ADDED.sub("", source.bare_path))
-        if source.suffix not in _KNOWN and suffix in RECORDS | TOKENS | _TFDS:
+    def identify_one(source: Source) -> Source:
+        suffix, compression = form_of(_NAME_TAIL.sub("", source.bare_path))
+        if source.suffix not in _KNOWN and suffix in RECORDS | TOKENS | _TFDS_SUFFIXES:
             source = source.read_as(suffix, compression)
-        unknown = source.suffix not in _KNOWN
-        if unknown and source.pipe and not given:
-            return dataclasses.replace(source, guard=functools.partial(_check_pipe, source.name, encoding))
-        if unknown and not source.pipe and (source.suffix not in _TEXT or source in sampled):
-            source = _by_content(source, encoding)
+        if source.suffix not in _KNOWN:
+            if source.pipe and not given:
+                check_head = functools.partial(_check_pipe, source.name, encoding)
+                return dataclasses.replace(source, check_head=check_head)
+            if not source.pipe and (source.suffix not in _TEXT or source in sampled):
+                source = _by_content(source, encoding)
         return source.read_as(given) if given and source.suffix != ".idx" else source
 
     if len(sources) == 1 or sources[0].local:
-        return [identify(source) for source in sources]
+        return [identify_one(source) for source in sources]
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(identify, sources))
+        return list(pool.map(identify_one, sources))
 
 
-def check(source: Source, given: str | None) -> None:
+def check_readable(source: Source, given: str | None) -> None:
     """Refuses a file that no reader takes."""
     if fix := _UNREADABLE.get(source.suffix):
         raise UserError(f"{source.name}: cannot read {source.suffix} files. {fix}")
     folder = posixpath.dirname(source.path)
-    if _TFDS_PARQUET.search(source.path) and source.beside(f"{folder}/features.json"):
+    if _TFDS_PARQUET.search(source.path) and source.sibling(f"{folder}/features.json"):
         raise UserError(f"{source.name} holds serialized examples. {_UNREADABLE['.tfrecord']}")
     if source.suffix in BINARY:
         raise UserError(
             f"{source.name} is binary, not text. If it is text, give its encoding, as in --encoding utf-16, "
             "or name it as text:PATH. If it holds token ids, name it as tokens:PATH."
         )
-    if (source.named_form[0], source.suffix) == (".txt", ".json") and not given:
+    if source.named_form[0] == ".txt" and source.suffix == ".json" and not given:
         raise UserError(
             f"{source.name} is named as text, but holds JSON. Say which to read: jsonl:PATH or text:PATH."
         )
 
 
 def _by_content(source: Source, encoding: str) -> Source:
-    found = _sniff(head := source.head(_HEAD), encoding)
+    head = source.head(_HEAD)
+    found = _sniff(head, encoding)
     if found in COMPRESSIONS and not source.compression:
         return _by_content(source.read_as(source.suffix, COMPRESSIONS[found]), encoding)
-    if found is None or (found == ".binary" and source.suffix == ".txt" and len(head) < _EVIDENCE):
+    if found is None or (found == ".binary" and source.suffix == ".txt" and len(head) < _MIN_BINARY_BYTES):
         return source
     return source.read_as(".binary" if found in COMPRESSIONS else found)
 
 
 def _sniff(head: bytes, encoding: str) -> str | None:
-    """The usual ending of a file that starts so. None for plain text."""
+    """The usual suffix of a file that starts so. None for plain text."""
     if match := _SIGNATURE.match(head):
         return list(_SIGNATURES.values())[(match.lastindex or 1) - 1]
-    if _is_tfrecord(head):
+    if head[4:8] == bytes(4) and head[12:13] == b"\n":  # a length of 8 bytes, a checksum, an example's tag
         return ".tfrecord"
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) and encoding == "utf-8":
         return None  # the reader asks for the encoding
@@ -143,18 +145,13 @@ def _sniff(head: bytes, encoding: str) -> str | None:
     return ".json" if _is_json(text) else None
 
 
-def _is_tfrecord(head: bytes) -> bool:
-    """A length of eight bytes, a checksum, and an example's first tag."""
-    return head[4:8] == bytes(4) and head[12:13] == b"\n"
-
-
 def _is_json(text: str) -> bool:
     """Whether it starts, after any comments, with an object or an array of them that ends its line."""
-    text = _COMMENTS.sub("", text, 1)
+    text = _COMMENTS.sub("", text, 1).lstrip()
     if not _JSON.match(text):
         return False
     with contextlib.suppress(ValueError, RecursionError):
-        end = json.JSONDecoder().raw_decode(text := text.lstrip())[1]
+        _, end = json.JSONDecoder().raw_decode(text)
         return not text[end:].partition("\n")[0].strip()
     return True  # it is longer than `text`, or has a fault that the reader will name
 

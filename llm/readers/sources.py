@@ -1,9 +1,4 @@
-"""Globs and listings of an fsspec file system that do not take a failed request for a missing file.
-
-Its own `exists`, `isfile`, `isdir`, `find` and `glob` do, so an error could leave files out of a corpus.
-
-The files that a path, a folder, a glob or a URL stands for, and their bytes.
-"""
+"""Source files, local or on any fsspec file system: finding them, and reading their decompressed bytes."""
 
 import bz2
 import contextlib
@@ -29,92 +24,29 @@ from fsspec.utils import glob_translate
 
 from llm import failures, storage
 from llm.errors import Damaged, Fault, UserError
-from llm.storage import open_retrying
 
-Entries = dict[str, dict[str, Any]]
-"""fsspec's `info` of each path."""
-
-_WEB = {"http", "https"}
-_FLAT = {"gs", "hf"}  # they list a whole tree at once, and raise their errors
+READ_AHEAD = 1 << 25
+"""Bytes to fetch at once from a file that is read through. The hub allows 3,000 requests in five minutes."""
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_UNPACK: dict[str, Callable[..., Any]] = {
+_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     "gzip": gzip.open,
     # The largest window there is, as `zstd --long=31` asks for. The library's default limit is 2**27.
     "zstd": functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),
     "bz2": bz2.open,
     "xz": lzma.open,
 }
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
-REQUEST = 1 << 25
-"""Bytes to fetch at once from a file that is read through. The hub allows 3,000 requests in five minutes."""
-_SERVICES = {"s3": "s3", "gs": "gs", "gcs": "gs"}
+_DECOMPRESSION_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError)
+
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "created")
+_FLAT = {"gs", "hf"}  # they list a whole tree at once, and raise their errors
+
+_Listing = dict[str, dict[str, Any]]
+"""fsspec's `info` of each path."""
 
 
-def is_web(filesystem: Any) -> bool:
-    return bool(_protocols(filesystem) & _WEB)
-
-
-def kind(filesystem: Any, path: str) -> str | None:
-    """`file` or `directory`, or None if it is missing or forbidden. A lasting outage raises `Fault`."""
-    try:
-        return failures.retrying(lambda: filesystem.info(path)["type"], filesystem.unstrip_protocol(path))
-    except Exception as error:  # remote clients' errors share no base class
-        if failures.classify(error) is failures.Kind.TRANSIENT:
-            raise
-        return None
-
-
-def glob(filesystem: Any, pattern: str) -> Entries:
-    """Nothing, if `pattern` has no wildcard. Call it within `failures.retrying`."""
-    wildcard = re.search(r"[*\[]" if is_web(filesystem) else r"[*\[?]", pattern)
-    if not wildcard:
-        return {}
-    if _protocols(filesystem) & _FLAT:
-        return filesystem.glob(pattern, detail=True)
-    root = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
-    if "**" in pattern:
-        found = below(filesystem, root)
-    else:  # a level at a time, so that only the folders that match are listed
-        found = {root: {"type": "directory"}}
-        parts = pattern[len(root) :].split("/")
-        for depth in range(1, len(parts) + 1):
-            folders = [path for path, about in found.items() if about["type"] == "directory"]
-            listed = {
-                path: about for folder in folders for path, about in below(filesystem, folder, 1).items()
-            }
-            found = _matching(listed, root + "/".join(parts[:depth]))
-    return _matching(found, pattern)
-
-
-def below(filesystem: Any, folder: str, depth: int | None = None) -> Entries:
-    """The files down to `depth`, and perhaps the folders. Call it within `failures.retrying`."""
-    if depth is None and _protocols(filesystem) & (_FLAT | {"s3"}):
-        return filesystem.find(folder, detail=True)
-    levels = filesystem.walk(folder, depth, detail=True, on_error=_raise_unless_absent)
-    return {about["name"]: about for _, folders, files in levels for about in (folders | files).values()}
-
-
-def _matching(entries: Entries, pattern: str) -> Entries:
-    matches = re.compile(glob_translate(pattern)).match
-    return {path: about for path, about in entries.items() if matches(path.rstrip("/"))}
-
-
-def _raise_unless_absent(error: OSError) -> None:
-    """A file system's own lost+found, and a hidden folder, may be closed to us: they hold no input."""
-    name = os.path.basename(error.filename or "")
-    aside = failures.is_refusal(error) and (name == "lost+found" or name.startswith("."))
-    if not aside and not failures.is_missing(error):
-        raise error
-
-
-def _protocols(filesystem: Any) -> set[str]:
-    return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
-
-
-class Missing(UserError):
-    """No file has the name."""
+class NoSuchFile(UserError):
+    """No file matches a path or a glob."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +63,7 @@ class Source:
     linked: bool = dataclasses.field(default=False, compare=False)
     pipe: bool = dataclasses.field(default=False, compare=False)
     """It can be read once, and only by this process."""
-    guard: Callable[[bytes], None] | None = dataclasses.field(default=None, compare=False)
+    check_head: Callable[[bytes], None] | None = dataclasses.field(default=None, compare=False)
     """Is shown a pipe's first bytes, and may refuse them."""
     form: tuple[str, str | None] | None = dataclasses.field(default=None, compare=False)
     """The suffix and the compression, where they are not those of the name."""
@@ -151,6 +83,7 @@ class Source:
 
     @property
     def stamp(self) -> str:
+        """Changes when the file does."""
         return f"{self.version} {self.form}" if self.form else self.version
 
     @property
@@ -178,23 +111,20 @@ class Source:
     def seeks(self) -> bool:
         return self.size > 0 and not self.compression
 
-    def open_stored(self, ahead: int = 1 << 22) -> IO[bytes]:
-        """The bytes as they lie. Use it within `explained`. A request fetches `ahead` more than is read."""
+    def open_raw(self, ahead: int = 1 << 22) -> IO[bytes]:
+        """The stored bytes. Use it within `explained`. A request fetches `ahead` more than is read."""
         if self.pipe:
             with contextlib.ExitStack() as stack:
                 file = stack.enter_context(open(self.path, "rb"))
-                if self.guard and not self.compression:
-                    self.guard(file.peek())
+                if self.check_head and not self.compression:
+                    self.check_head(file.peek())
                 stack.pop_all()
                 return file
-        return open_retrying(functools.partial(self._open_once, ahead), self.name)
+        return storage.open_retrying(functools.partial(self._open_once, ahead), self.name)
 
     def _open_once(self, ahead: int, again: bool) -> IO[bytes]:
-        if (
-            again
-            and self.version
-            and self.version not in [s.version for s in _list(self.filesystem, self.path)]
-        ):
+        recheck = again and self.version
+        if recheck and self.version not in [each.version for each in _list(self.filesystem, self.path)]:
             raise UserError(f"{self.name} changed while it was read. Run the command again once it is whole.")
         if self.local:
             return open(self.path, "rb", buffering=0)
@@ -204,11 +134,11 @@ class Source:
     @contextlib.contextmanager
     def open(self, ahead: int = 1 << 22) -> Iterator[IO[bytes]]:
         """The decompressed bytes. A failure to read them is a `UserError` or a `Fault`."""
-        with self.explained(), self.open_stored(ahead) as file:
+        with self.explained(), self.open_raw(ahead) as file:
             if self.compression is None:
                 yield file
             else:
-                with _UNPACK[self.compression](file) as unpacked:
+                with _DECOMPRESSORS[self.compression](file) as unpacked:
                     yield unpacked
 
     def explained(self) -> contextlib.AbstractContextManager[None]:
@@ -230,9 +160,9 @@ class Source:
             return file.read(size)
         return b""
 
-    def beside(self, path: str) -> "Source | None":
+    def sibling(self, path: str) -> "Source | None":
         """Another file of the same storage, if it is there."""
-        if kind(self.filesystem, path) != "file":
+        if path_type(self.filesystem, path) != "file":
             return None
         return expand(Source(self.filesystem, path).location)[1][0]
 
@@ -247,11 +177,6 @@ def damaged(where: str, cause: object) -> Damaged:
     return Damaged(f"{where}: unreadable, damaged or cut short: {cause}")
 
 
-def is_damage(error: Exception) -> bool:
-    """Whether a decompressor raised it, and not the storage under it."""
-    return isinstance(error, (*DAMAGE[1:], gzip.BadGzipFile)) or "data stream" in str(error)
-
-
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -261,25 +186,22 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # remote clients' errors share no base class
         if failures.classify(error) is failures.Kind.TRANSIENT:
             raise failures.fault(error, name) from error
-        if name.startswith(("gs://", "s3://")) and not is_damage(error):
+        is_damage = isinstance(error, _DECOMPRESSION_ERRORS) or "data stream" in str(error)  # as bz2 says
+        if name.startswith(("gs://", "s3://")) and not is_damage:
             with contextlib.suppress(FileNotFoundError), storage.explained(cast(Path, name)):
                 raise
         if failures.is_refusal(error):
-            fix = (
-                "the credentials, and that a signed URL has not expired"
-                if "://" in name
-                else "its permissions"
-            )
+            fix = "its permissions"
+            if "://" in name:
+                fix = "the credentials, and that a signed URL has not expired"
             raise UserError(f"Access to {name} was refused ({failures.cause(error)}). Check {fix}.") from None
-        if "://" in name or isinstance(error, DAMAGE):
+        if "://" in name or isinstance(error, (OSError, *_DECOMPRESSION_ERRORS)):
             raise damaged(name, failures.redacted(str(error))) from None
         raise
 
 
 def _url(filesystem: Any, path: str) -> str:
-    url = filesystem.unstrip_protocol(path)
-    scheme, _, rest = url.partition("://")
-    return f"{_SERVICES.get(scheme, scheme)}://{rest}"
+    return re.sub(r"^gcs://", "gs://", filesystem.unstrip_protocol(path))
 
 
 def expand(name: str) -> tuple[str, list[Source]]:
@@ -300,11 +222,11 @@ def expand(name: str) -> tuple[str, list[Source]]:
             return root, found
     if in_bucket:
         storage.resolve(name)  # it tells a missing bucket and a refusal from a missing file
-    raise Missing(f"No file matches {shown}. Check the path.")
+    raise NoSuchFile(f"No file matches {shown}. Check the path.")
 
 
 def _list(filesystem: Any, root: str) -> list[Source]:
-    files = _local if isinstance(filesystem, LocalFileSystem) else _remote
+    files = _list_local if isinstance(filesystem, LocalFileSystem) else _list_remote
     try:
         return sorted(files(filesystem, root), key=lambda source: source.path)
     except FileNotFoundError as error:
@@ -313,12 +235,12 @@ def _list(filesystem: Any, root: str) -> list[Source]:
         return []
 
 
-def _visible(path: str, pattern: str) -> bool:
+def _is_visible(path: str, pattern: str) -> bool:
     """As in a shell, a wildcard does not match a hidden name."""
     return path.count("/.") <= pattern.count("/.")
 
 
-def _local(filesystem: Any, root: str) -> Iterator[Source]:
+def _list_local(filesystem: Any, root: str) -> Iterator[Source]:
     def walk(path: str, linked: bool, above: frozenset[Hashable]) -> Iterator[Source]:
         try:
             status = os.stat(path)
@@ -339,31 +261,97 @@ def _local(filesystem: Any, root: str) -> Iterator[Source]:
         else:
             yield Source(filesystem, path, 0, uuid.uuid4().hex, identity[:2], linked, pipe=True)
 
-    for match in [root] if storage.status(Path(root)) else glob(filesystem, root):
-        if _visible(match, root):
+    for match in [root] if storage.status(Path(root)) else _glob(filesystem, root):
+        if _is_visible(match, root):
             yield from walk(match, match != root and os.path.islink(match), frozenset())
 
 
-def _remote(filesystem: Any, root: str) -> Iterator[Source]:
+def _list_remote(filesystem: Any, root: str) -> Iterator[Source]:
     filesystem.invalidate_cache()
     try:
         matches = {root: filesystem.info(root)}
     except FileNotFoundError as error:
         if failures.classify(error) is failures.Kind.TRANSIENT:
             raise
-        if not (matches := glob(filesystem, root)):
+        matches = _glob(filesystem, root)
+        if not matches:
             raise
-    files: dict[str, dict[str, Any]] = {}
-    for path, about in matches.items():
-        if about["type"] != "directory":
-            files[path] = about
+    files: _Listing = {}
+    for path, info in matches.items():
+        if info["type"] != "directory":
+            files[path] = info
         elif path.rstrip("/").rpartition("/")[0] not in matches:
-            files |= below(filesystem, path)
-    for path, about in files.items():
+            files |= _walk(filesystem, path)
+    for path, info in files.items():
         # A web console marks a folder with an empty object whose name ends in a slash.
-        if _visible(path, root) and not path.endswith("/") and about["type"] != "directory":
-            size = int(about.get("size") or 0)
-            version = next((about[key] for key in _VERSIONS if about.get(key)), "")
+        if _is_visible(path, root) and not path.endswith("/") and info["type"] != "directory":
+            size = int(info.get("size") or 0)
+            version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
             # The hub's name for the contents is the same in every revision.
-            identity = about.get("blob_id") or _url(filesystem, path)
+            identity = info.get("blob_id") or _url(filesystem, path)
             yield Source(filesystem, path, size, f"{size} {version}", identity)
+
+
+# fsspec's own `exists`, `isfile`, `isdir`, `find` and `glob` take a failed request for a missing file, so an
+# error could leave files out of a corpus. What follows does not.
+
+
+def path_type(filesystem: Any, path: str) -> str | None:
+    """`file` or `directory`, or None if it is missing or forbidden. A lasting outage raises `Fault`."""
+    try:
+        return failures.retrying(lambda: filesystem.info(path)["type"], filesystem.unstrip_protocol(path))
+    except Exception as error:  # remote clients' errors share no base class
+        if failures.classify(error) is failures.Kind.TRANSIENT:
+            raise
+        return None
+
+
+def _glob(filesystem: Any, pattern: str) -> _Listing:
+    """Nothing, if `pattern` has no wildcard. Call it within `failures.retrying`."""
+    wildcard = re.search(r"[*\[]" if is_web(filesystem) else r"[*\[?]", pattern)
+    if not wildcard:
+        return {}
+    if _protocols(filesystem) & _FLAT:
+        return filesystem.glob(pattern, detail=True)
+    root = pattern[: pattern.rfind("/", 0, wildcard.start()) + 1]
+    if "**" in pattern:
+        return _matching(_walk(filesystem, root), pattern)
+    # A level at a time, so that only the folders that match are listed.
+    found: _Listing = {root: {"type": "directory"}}
+    levels = pattern[len(root) :].split("/")
+    for depth in range(1, len(levels) + 1):
+        children: _Listing = {}
+        for path, info in found.items():
+            if info["type"] == "directory":
+                children |= _walk(filesystem, path, 1)
+        found = _matching(children, root + "/".join(levels[:depth]))
+    return found
+
+
+def _walk(filesystem: Any, folder: str, depth: int | None = None) -> _Listing:
+    """The files down to `depth`, and perhaps the folders. Call it within `failures.retrying`."""
+    if depth is None and _protocols(filesystem) & (_FLAT | {"s3"}):
+        return filesystem.find(folder, detail=True)
+    levels = filesystem.walk(folder, depth, detail=True, on_error=_raise_unless_absent)
+    return {info["name"]: info for _, folders, files in levels for info in (folders | files).values()}
+
+
+def _matching(listing: _Listing, pattern: str) -> _Listing:
+    matches = re.compile(glob_translate(pattern)).match
+    return {path: info for path, info in listing.items() if matches(path.rstrip("/"))}
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """A file system's own lost+found, and a hidden folder, may be closed to us: they hold no input."""
+    name = os.path.basename(error.filename or "")
+    harmless = failures.is_refusal(error) and (name == "lost+found" or name.startswith("."))
+    if not harmless and not failures.is_missing(error):
+        raise error
+
+
+def is_web(filesystem: Any) -> bool:
+    return bool(_protocols(filesystem) & {"http", "https"})
+
+
+def _protocols(filesystem: Any) -> set[str]:
+    return {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)

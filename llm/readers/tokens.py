@@ -1,9 +1,4 @@
-"""The .idx file that says where the documents of a Megatron .bin are.
-
-A file of token ids as documents: cut at the separators, checked and decoded.
-
-Files that hold token ids: Megatron's pairs, llm.c's files, and flat ones such as nanoGPT's.
-"""
+"""Pretokenized files: Megatron's .bin and .idx pairs, llm.c's shards, and flat files such as nanoGPT's."""
 
 import bisect
 import collections
@@ -20,43 +15,43 @@ import numpy as np
 
 from llm.errors import UserError
 from llm.readers.base import Document, Input, Record
-from llm.readers.sources import REQUEST, Source
+from llm.readers.sources import READ_AHEAD, Source
 from llm.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-
-_MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQ")
-# Megatron-LM, GPT-NeoX and fairseq agree on these; 9 and 10 are fairseq's alone. 6 and 7 are floats.
-_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_INDEX_BLOCK = 1 << 16  # entries read at once
-
-MAX_TOKENS = 1 << 27
-HEAD = 1 << 16  # tokens looked at on opening
+MAX_TOKENS = 1 << 27  # in a document
+_HEAD = 1 << 16  # tokens looked at on opening
 _BLOCK = 1 << 18  # tokens read at once
 _PIECE = 1 << 16  # tokens decoded at once; libraries need tens of bytes for each
-_CONTEXT = 32
+_CONTEXT = 32  # tokens on either side of a cut between pieces
 
-TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_HEADER = struct.Struct("<9sQBQ")
+# Megatron-LM, GPT-NeoX and fairseq agree on these; 9 and 10 are fairseq's alone. 6 and 7 are floats.
+_INDEX_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_INDEX_BLOCK = 1 << 16  # entries read at once
+_MEGATRON_NAME = re.compile(r"_(document|sentence)\.bin$", re.IGNORECASE)
 
 # By magic number and version: the ids' type, whose tokenizer llm.c uses, and that one's separator.
 _LLMC = {(20240520, 1): ("<u2", "GPT-2", 50256), (20240801, 7): ("<u4", "Llama 3", 128000)}
 _LLMC_HEADER = 1024
+
+_TOKEN_TYPES = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 _OTHER_FILES = {
     b"PK\3\4": "a zip archive, such as a PyTorch model",
     b"\x80\x02\x8a\x0a": "a PyTorch model",
     b"\x93NUMPY": "a NumPy .npy file",
 }
-_MEGATRON_NAME = re.compile(r"_(document|sentence)\.bin$", re.IGNORECASE)
-_SAMPLE = 1 << 16  # bytes that decide the type
-_EVIDENCE = 16  # ids that must fit a wide type to rule out the narrower ones
-_PROBE = 4096  # tokens encoded again
-_WORD = 16  # tokens that a first word is taken to have at most
-_CHANGED = 0.01  # the share of those that may differ
+_SAMPLE = 1 << 16  # bytes that decide a flat file's type
+_MIN_EVIDENCE = 16  # ids that must fit a wide type to rule out the narrower ones
+
+_ROUND_TRIP = 4096  # tokens that are decoded and encoded again, to check the tokenizer
+_MAX_CHANGED = 0.01  # the share of those that may differ
+_MAX_WORD = 16  # tokens that a first word is taken to have at most
 
 
-class _Array(NamedTuple):
+class _IndexArray(NamedTuple):
     """One of the index's arrays, which may be too long to hold."""
 
     source: Source
@@ -65,84 +60,84 @@ class _Array(NamedTuple):
     length: int
 
     def read(self, first: int, count: int) -> list[int]:
-        at, count = self.start + first * self.width, min(count, self.length - first)
-        return np.frombuffer(self.source.read(at, at + count * self.width), f"<i{self.width}").tolist()
+        start = self.start + first * self.width
+        end = start + min(count, self.length - first) * self.width
+        return np.frombuffer(self.source.read(start, end), f"<i{self.width}").tolist()
 
-    def at(self, place: int) -> int:
-        return self.read(place, 1)[0]
+    def at(self, index: int) -> int:
+        return self.read(index, 1)[0]
 
     def values(self, first: int) -> Iterator[int]:
-        for place in range(first, self.length, _INDEX_BLOCK):
-            yield from self.read(place, _INDEX_BLOCK)
+        for index in range(first, self.length, _INDEX_BLOCK):
+            yield from self.read(index, _INDEX_BLOCK)
 
 
 @dataclasses.dataclass(frozen=True)
-class Index:
+class MegatronIndex:
+    """The .idx file of Megatron's `IndexedDataset`, which says where the documents of a .bin are."""
+
     source: Source
-    type: np.dtype
+    dtype: np.dtype
     tokens: int
-    lengths: _Array
+    lengths: _IndexArray
     """Each sequence's tokens."""
-    pointers: _Array
+    pointers: _IndexArray
     """Each sequence's first byte."""
-    firsts: _Array
+    document_starts: _IndexArray
     """Each document's first sequence, and then the end. Sequences past the last entry stand alone."""
 
     @classmethod
-    def open(cls, source: Source, tokens: Source) -> "Index":
-        head = source.read(0, _HEADER.size + 8)
+    def open(cls, source: Source, tokens: Source) -> "MegatronIndex":
+        head = source.read(0, _INDEX_HEADER.size + 8)
         if head.startswith(b"TNTIDX"):
             raise UserError(
                 f"{source.name} was made with --dataset-impl lazy or cached, which cannot be read. "
                 "Make it again with --dataset-impl mmap, or give the text."
             )
-        if not _MAGIC.startswith(head[: len(_MAGIC)]):
+        if not _INDEX_MAGIC.startswith(head[: len(_INDEX_MAGIC)]):
             raise UserError(f"{source.name} is not a Megatron index. Leave it out, or move it away.")
-        _, version, code, count, documents = struct.unpack(f"{_HEADER.format}Q", head.ljust(34, b"\0"))
-        start = _HEADER.size + 8
-        if source.size == _HEADER.size + 12 * count:  # fairseq's, which knows nothing of documents
-            start, documents = _HEADER.size, 0
-        if source.size != (expected := start + 12 * count + 8 * documents):
+        _, version, code, count, documents = struct.unpack(f"{_INDEX_HEADER.format}Q", head.ljust(34, b"\0"))
+        start = _INDEX_HEADER.size + 8
+        if source.size == _INDEX_HEADER.size + 12 * count:  # fairseq's, which knows nothing of documents
+            start, documents = _INDEX_HEADER.size, 0
+        expected = start + 12 * count + 8 * documents
+        if source.size != expected:
             raise UserError(
                 f"{source.name} has {source.size:,} bytes where its header calls for {expected:,}. "
                 "It is cut short, or holds more than text. Copy it again, or give the text."
             )
-        if version != 1 or code not in _TYPES:
+        if version != 1 or code not in _INDEX_DTYPES:
             raise UserError(
                 f"{source.name} has version {version} and type code {code}. "
                 "Only version 1 with integer ids can be read; give the text instead."
             )
-        index = cls(
-            source,
-            np.dtype(_TYPES[code]),
-            tokens.size // np.dtype(_TYPES[code]).itemsize,
-            _Array(source, start, 4, count),
-            _Array(source, start + 4 * count, 8, count),
-            _Array(source, start + 12 * count, 8, documents),
-        )
-        last = count - 1
-        end = index.pointers.at(last) + index.lengths.at(last) * index.type.itemsize if count else 0
+        dtype = np.dtype(_INDEX_DTYPES[code])
+        lengths = _IndexArray(source, start, 4, count)
+        pointers = _IndexArray(source, start + 4 * count, 8, count)
+        document_starts = _IndexArray(source, start + 12 * count, 8, documents)
+        index = cls(source, dtype, tokens.size // dtype.itemsize, lengths, pointers, document_starts)
+        end = pointers.at(count - 1) + lengths.at(count - 1) * dtype.itemsize if count else 0
         if end != tokens.size:
             raise UserError(
                 f"{tokens.name} has {tokens.size:,} bytes, and {source.name} describes {end:,}. "
                 "One is cut short, or they are not a pair. Copy both again."
             )
-        if (count and index.pointers.at(0)) or (documents and index.firsts.at(0)):
+        if (count and pointers.at(0)) or (documents and document_starts.at(0)):
             raise index._damaged(0)
         return index
 
     def spans(self, token: int) -> Iterator[tuple[int, int]]:
         """Where documents start and end, in tokens, from the last that starts before `token`."""
-        count, width = self.lengths.length, self.type.itemsize
+        count, width = self.lengths.length, self.dtype.itemsize
         before = max(0, bisect.bisect_left(range(count), token * width, key=self.pointers.at) - 1)
-        listed = range(self.firsts.length)
-        document = bisect.bisect_right(listed, before, key=self.firsts.at) - 1 if before else 0
-        first = self.firsts.at(document) if before and document + 1 in listed[1:] else before
+        listed = range(self.document_starts.length)
+        document = bisect.bisect_right(listed, before, key=self.document_starts.at) - 1 if before else 0
+        first = self.document_starts.at(document) if before and document + 1 in listed[1:] else before
         if not 0 <= first <= before:
             raise self._damaged(before)
         sequences = zip(self.lengths.values(first), self.pointers.values(first), strict=True)
         end = self.pointers.at(first) // width if count else 0
-        ends = self.firsts.values(document + 1)
+        ends = self.document_starts.values(document + 1)
         # Old merging tools left the list of documents short, which trainers that read sequences never saw.
         while (last := next(ends, None if first == count else first + 1)) is not None:
             if not first <= last <= count:
@@ -161,14 +156,17 @@ class Index:
 
 @dataclasses.dataclass(frozen=True)
 class TokenFile:
-    """An offset is the byte at which a document's ids start, not counting the header."""
+    """Token ids as documents: cut at the separators, checked and decoded.
+
+    An offset is the byte at which a document's ids start, not counting the header.
+    """
 
     source: Source
     tokenizer: Tokenizer
     separators: tuple[int, ...]
-    type: np.dtype
+    dtype: np.dtype
     header: int = 0
-    index: Index | None = None
+    index: MegatronIndex | None = None
     seeks = True
 
     @property
@@ -182,17 +180,17 @@ class TokenFile:
     @property
     def stamp(self) -> str:
         index = self.index.source.stamp if self.index else ""
-        return f"{self.source.stamp} {index} {self.type.name} {self.separators} {self.tokenizer.fingerprint}"
+        return f"{self.source.stamp} {index} {self.dtype.name} {self.separators} {self.tokenizer.fingerprint}"
 
     def head(self) -> np.ndarray:
         """The first ids, checked."""
-        return self._checked(self.source.read(self.header, self.header + HEAD * self.type.itemsize), 0)
+        return self._checked(self.source.read(self.header, self.header + _HEAD * self.dtype.itemsize), 0)
 
     def records(self, start: int = 0) -> Iterator[Record]:
-        width = self.type.itemsize
+        width = self.dtype.itemsize
         token = -(-start // width)
         spans = self.index.spans(token) if self.index else [(0, self.size // width)]
-        with self.source.open(REQUEST) as file:
+        with self.source.open(READ_AHEAD) as file:
             for first, end in spans:
                 for at, ids in self._documents(file, first, end, token):
                     yield Record(at * width, functools.partial(self._load, ids))
@@ -222,26 +220,30 @@ class TokenFile:
                 # End-of-text and then start-of-text is one boundary; the same id twice is an empty document.
                 if start >= token and (start < block + cut or ids[cut] == previous):
                     yield start, np.concatenate([*held, ids[rest:cut]]) if held else ids[rest:cut]
-                start, held, previous, rest = block + cut + 1, [], ids[cut], cut + 1
+                start, rest = block + cut + 1, cut + 1
+                previous = ids[cut]
+                held = []
             if start >= token:
                 held.append(ids[rest:])
         if token <= start < end:
-            ids, held = np.concatenate(held), []
+            ids = np.concatenate(held)
+            held.clear()  # or a long document would be in memory twice
             yield start, ids
 
     def _read(self, file: IO[bytes], first: int, end: int) -> np.ndarray:
-        file.seek(self.header + first * self.type.itemsize)
-        data = file.read(size := (end - first) * self.type.itemsize)
+        file.seek(self.header + first * self.dtype.itemsize)
+        size = (end - first) * self.dtype.itemsize
+        data = file.read(size)
         if len(data) < size:
             raise UserError(f"{self.name} ends before token {end:,}. Copy it again.")
         return self._checked(data, first)
 
     def _checked(self, data: bytes, first: int) -> np.ndarray:
-        ids, limit = np.frombuffer(data, self.type), self.tokenizer.vocab_size
+        ids, limit = np.frombuffer(data, self.dtype), self.tokenizer.vocab_size
         # Not a record to skip: the ids that fit another tokenizer are no more right than this one.
         if len(ids) and (ids.max() >= limit or ids.min() < 0):
             at = int(((ids >= limit) | (ids < 0)).argmax())
-            flat = "" if self.index or self.header else f", and its --token-type if not {self.type.name}"
+            flat = "" if self.index or self.header else f", and its --token-type if not {self.dtype.name}"
             raise UserError(
                 f"{self.name}: token {first + at:,} has the id {ids[at]}, and the tokenizer's ids are "
                 f"0 to {limit - 1}. Give the --tokenizer that made the file{flat}."
@@ -251,17 +253,18 @@ class TokenFile:
     def _load(self, ids: np.ndarray) -> Document:
         texts, start = [], 0
         while start < len(ids):
-            end = self._cut(ids, start + _PIECE)
+            end = self._safe_cut(ids, start + _PIECE)
             texts.append(self.tokenizer.decode(ids[start:end].tolist()))
             start = end
         return Document("".join(texts), ids=ids)
 
-    def _cut(self, ids: np.ndarray, near: int) -> int:
-        """A place where a cut is seen not to change the text, as one inside a character would."""
+    def _safe_cut(self, ids: np.ndarray, near: int) -> int:
+        """An index where a cut is seen not to change the text, as one inside a character would."""
         decode = self.tokenizer.decode
         for at in range(near, min(len(ids), near + 8 * _CONTEXT)):
             left, right = ids[at - _CONTEXT : at].tolist(), ids[at : at + _CONTEXT].tolist()
-            if not (text := decode(left)).endswith("\ufffd") and text + decode(right) == decode(left + right):
+            text = decode(left)
+            if not text.endswith("\ufffd") and text + decode(right) == decode(left + right):
                 return at
         return near + 8 * _CONTEXT
 
@@ -273,16 +276,13 @@ def open_files(
 
     With `trust`, ids that the tokenizer would not give for their text are accepted.
     """
-    if token_type is not None and token_type.lower() not in TYPES:
-        raise UserError(f"--token-type {token_type} is not one of {', '.join(TYPES)}.")
+    if token_type is not None and token_type.lower() not in _TOKEN_TYPES:
+        raise UserError(f"--token-type {token_type} is not one of {', '.join(_TOKEN_TYPES)}.")
     given = np.dtype(token_type.lower()).newbyteorder("<") if token_type else None
     # Corpora have no start-of-text ids. llm.c's Llama 3 files have nothing else between documents.
     special = tokenizer.special_tokens
-    starts = {
-        special.get("<|begin_of_text|>", tokenizer.eos),
-        *(set(tokenizer.opening) & {*special.values()}),
-    }
-    separators = tuple(sorted({tokenizer.eos, *starts}))
+    start_ids = set(tokenizer.opening) & set(special.values())
+    separators = tuple(sorted({tokenizer.eos, special.get("<|begin_of_text|>", tokenizer.eos), *start_ids}))
 
     files: dict[str, TokenFile] = {}
     for source in sources:
@@ -290,32 +290,34 @@ def open_files(
             raise UserError(f"{source.name} is compressed, and token files cannot be. Unpack it first.")
         if source.pipe:
             raise UserError(f"{source.name} is a pipe, and token files cannot be. Save it first.")
-        tokens = source if source.suffix != ".idx" else _beside(source, ".bin")
+        tokens = source if source.suffix != ".idx" else _other_of_pair(source, ".bin")
         if tokens is None:
             raise UserError(f"{source.name} has no .bin of the same name beside it, which holds the tokens.")
         if tokens.name in files:
             continue
-        if found := source if source.suffix == ".idx" else _beside(source, ".idx"):
-            index = Index.open(found, tokens)
-            files[tokens.name] = TokenFile(tokens, tokenizer, separators, index.type, index=index)
+        index_file = source if source.suffix == ".idx" else _other_of_pair(source, ".idx")
+        if index_file:
+            index = MegatronIndex.open(index_file, tokens)
+            files[tokens.name] = TokenFile(tokens, tokenizer, separators, index.dtype, index=index)
         else:
             head = tokens.read(0, _SAMPLE)
-            files[tokens.name] = _llmc(tokens, head, tokenizer, separators) or TokenFile(
-                tokens, tokenizer, separators, _flat_type(tokens, head, tokenizer, given)
+            files[tokens.name] = _open_llmc(tokens, head, tokenizer, separators) or TokenFile(
+                tokens, tokenizer, separators, _infer_dtype(tokens, head, tokenizer, given)
             )
     if not trust:
         _check_tokenizer(list(files.values()))
     return list(files.values())
 
 
-def _beside(source: Source, suffix: str) -> Source | None:
-    """The other file of a Megatron pair."""
+def _other_of_pair(source: Source, suffix: str) -> Source | None:
     bare = source.bare_path
     stem, query = bare[: -len(suffix)], source.path[len(bare) :]
-    return source.beside(stem + suffix + query) or source.beside(stem + suffix.upper() + query)
+    return source.sibling(stem + suffix + query) or source.sibling(stem + suffix.upper() + query)
 
 
-def _llmc(source: Source, head: bytes, tokenizer: Tokenizer, separators: tuple[int, ...]) -> TokenFile | None:
+def _open_llmc(
+    source: Source, head: bytes, tokenizer: Tokenizer, separators: tuple[int, ...]
+) -> TokenFile | None:
     magic, version, count = struct.unpack_from("<3i", head.ljust(12, b"\0"))
     if (magic, version) not in _LLMC:
         if magic // 10_000 == 2024 and not any(head[_LLMC_HEADER // 2 : _LLMC_HEADER]):
@@ -326,10 +328,10 @@ def _llmc(source: Source, head: bytes, tokenizer: Tokenizer, separators: tuple[i
         return None
     code, model, separator = _LLMC[magic, version]
     file = TokenFile(source, tokenizer, separators, np.dtype(code), _LLMC_HEADER)
-    if file.size != count * file.type.itemsize:
+    if file.size != count * file.dtype.itemsize:
         raise UserError(
             f"{source.name} has {source.size:,} bytes, where its header's {count:,} tokens call for "
-            f"{_LLMC_HEADER + count * file.type.itemsize:,}. Copy it again."
+            f"{_LLMC_HEADER + count * file.dtype.itemsize:,}. Copy it again."
         )
     # Forks of llm.c keep its header for other tokenizers, so the header alone proves nothing.
     ids = file.head()
@@ -341,8 +343,11 @@ def _llmc(source: Source, head: bytes, tokenizer: Tokenizer, separators: tuple[i
     return file
 
 
-def _flat_type(source: Source, head: bytes, tokenizer: Tokenizer, given: np.dtype | None) -> np.dtype:
-    """Ids fit a wider type than their own only if every other one is next to zero, and text is not so."""
+def _infer_dtype(source: Source, head: bytes, tokenizer: Tokenizer, given: np.dtype | None) -> np.dtype:
+    """A flat file's type: the widest in which all its first ids are in the vocabulary.
+
+    Ids fit a wider type than their own only if every other one is next to zero, and text is not so.
+    """
     for magic, what in _OTHER_FILES.items():
         if head.startswith(magic):
             raise UserError(f"{source.name} is {what}, not a file of tokens. Leave it out.")
@@ -355,7 +360,7 @@ def _flat_type(source: Source, head: bytes, tokenizer: Tokenizer, given: np.dtyp
     for width in (8, 4, 2):
         ids = np.frombuffer(head, f"<u{width}", len(head) // width)
         if limit <= 1 << 8 * width and ids.max(initial=0) < limit:
-            fitting.append((ids.dtype, np.count_nonzero(ids) >= _EVIDENCE))
+            fitting.append((ids.dtype, np.count_nonzero(ids) >= _MIN_EVIDENCE))
     widest, sure = fitting[0] if fitting else (None, False)
     if given and widest and sure and widest.itemsize > given.itemsize:
         raise UserError(
@@ -384,21 +389,22 @@ def _flat_type(source: Source, head: bytes, tokenizer: Tokenizer, given: np.dtyp
 
 
 def _check_tokenizer(files: Sequence[TokenFile]) -> None:
-    """A wrong tokenizer can have the right range."""
+    """By a round trip through text, since a wrong tokenizer can have the right range of ids."""
     unbroken = []
     for file in files:
         ids = file.head()
-        if (share := _changed_share(file, ids[:_PROBE])) > _CHANGED:
+        share = _changed_share(file, ids[:_ROUND_TRIP])
+        if share > _MAX_CHANGED:
             raise UserError(
                 f"{file.name}: {share:.0%} of its first ids change when their text is encoded again, so "
                 "another tokenizer made it. Give that one as --tokenizer. If this one made it, with BPE "
                 "dropout or from pieces of words, add --trust-tokenizer."
             )
-        if not file.index and len(ids) == HEAD and not np.isin(file.separators, ids).any():
+        if not file.index and len(ids) == _HEAD and not np.isin(file.separators, ids).any():
             unbroken.append(file)
     if unbroken:  # no sign of a wrong tokenizer: nanoGPT's Shakespeare is one text
         log.warning(
-            f"{unbroken[0].name}: its first {HEAD:,} tokens have no end-of-text id "
+            f"{unbroken[0].name}: its first {_HEAD:,} tokens have no end-of-text id "
             f"({unbroken[0].tokenizer.eos}), and are one document."
         )
 
@@ -410,13 +416,14 @@ def _changed_share(file: TokenFile, ids: np.ndarray) -> float:
     ends = itertools.accumulate(file.index.lengths.read(0, len(ids)) if file.index else [])
     seen = changed = 0
     for run in np.split(ids, sorted({*special, *(special + 1), *ends})):
-        if inner := run[_first_word(run[:_WORD].tolist(), tokenizer) : -1].tolist():
+        inner = run[_first_word_length(run[:_MAX_WORD].tolist(), tokenizer) : -1].tolist()
+        if inner:
             again = tokenizer.encode(tokenizer.decode(run.tolist())).tolist()
             seen += len(inner)
             changed += (collections.Counter(inner) - collections.Counter(again)).total()
-    return changed / max(seen, _PROBE // 4)
+    return changed / max(seen, _ROUND_TRIP // 4)
 
 
-def _first_word(ids: list[int], tokenizer: Tokenizer) -> int:
-    """Its length. A run may start inside a word, as after <unk>, and that part alone has other pieces."""
+def _first_word_length(ids: list[int], tokenizer: Tokenizer) -> int:
+    """A run may start inside a word, as after <unk>, and that part alone has other pieces."""
     return next((n for n in range(1, len(ids)) if " " in tokenizer.decode(ids[: n + 1]).lstrip()), len(ids))

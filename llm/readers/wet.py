@@ -6,9 +6,9 @@ from typing import IO
 
 from llm.errors import Damaged, UserError
 from llm.readers import fields
-from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, File, Options, Record, too_long
-from llm.readers.sources import REQUEST, damaged
-from llm.readers.text import BLOCK, BOM, at_line, not_text, with_lf
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, FileInput, Options, Record, not_text, too_long
+from llm.readers.sources import READ_AHEAD, damaged
+from llm.readers.text import BLOCK, BOM, with_lf, with_line_number
 
 _FIELDS = {
     "url": "warc-target-uri",
@@ -18,17 +18,17 @@ _FIELDS = {
 }
 
 
-class Wet(File):
+class WetInput(FileInput):
     def records(self, start: int = 0) -> Iterator[Record]:
-        options = fields.settle(dict.fromkeys(["text", *_FIELDS], ""), self.options, self.name)
+        options = fields.resolve_options(dict.fromkeys(["text", *_FIELDS], ""), self.options, self.name)
         offset, number = 0, 1
         try:
-            with self.source.open(REQUEST) as file:
+            with self.source.open(READ_AHEAD) as file:
                 while line := file.readline(BLOCK):
                     if not line.strip():
                         number += 1
                         continue
-                    headers, header_lines, body = self._read(file, line.removeprefix(BOM), number)
+                    headers, header_lines, body = self._read_record(file, line.removeprefix(BOM), number)
                     number += header_lines
                     if headers.get("warc-type") == "conversion":
                         yield Record(offset, partial(self._load, headers, body, number, options))
@@ -40,10 +40,13 @@ class Wet(File):
                     offset += len(body)
                     number += body.count(b"\n") + 1
         except Damaged as error:
-            raise at_line(error, self.source, number) from None
+            raise with_line_number(error, self.source, number) from None
 
-    def _read(self, file: IO[bytes], first: bytes, number: int) -> tuple[dict[str, str], int, bytes]:
-        """warcio parses the header. Its `ArchiveIterator` would take a file that is cut short for whole."""
+    def _read_record(self, file: IO[bytes], first: bytes, number: int) -> tuple[dict[str, str], int, bytes]:
+        """The headers, the number of lines that they take, and the body.
+
+        warcio parses the headers. Its `ArchiveIterator` would take a file that is cut short for whole.
+        """
         from warcio.limitreader import LimitReader
         from warcio.statusandheaders import StatusAndHeadersParser
 
@@ -69,4 +72,4 @@ class Wet(File):
             number += body.count(b"\n", 0, error.start)
             raise BadRecord(not_text(f"{self.name}:{number}", options.encoding)) from None
         record = {"text": text} | {name: headers.get(key) for name, key in _FIELDS.items()}
-        return fields.extract(record, options, f"{self.name}:{number}")
+        return fields.to_document(record, options, f"{self.name}:{number}")

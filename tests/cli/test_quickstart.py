@@ -6,7 +6,7 @@ import os
 import pytest
 
 from llm import UserError
-from llm.quickstart import MARK, TOKENIZER, claim
+from llm.quickstart import MARKER, TOKENIZER, claim
 
 
 @pytest.fixture
@@ -49,8 +49,8 @@ def test_the_same_text_is_taken_only_with_the_same_options(again, tmp_path):
 
 
 def test_a_folder_without_digests_goes_by_the_files_times(again, tmp_path):
-    mark = tmp_path / "out" / MARK
-    mark.write_text(json.dumps({k: x for k, x in json.loads(mark.read_text()).items() if k != "files"}))
+    marker = tmp_path / "out" / MARKER
+    marker.write_text(json.dumps({k: x for k, x in json.loads(marker.read_text()).items() if k != "files"}))
     os.utime(tmp_path / "texts/a.txt", (4e9, 4e9))
     with pytest.raises(UserError, match=r"a\.txt is newer"):
         again()
@@ -67,3 +67,8 @@ def test_only_the_files_that_are_read_count_and_a_pipe_is_refused(again, tmp_pat
     os.mkfifo(tmp_path / "texts/c.txt")
     with pytest.raises(UserError, match=r"c\.txt is a pipe"):
         again()
+
+
+def test_a_folder_with_other_contents_is_refused(again, tmp_path):
+    with pytest.raises(UserError, match="is not a quick start"):
+        claim(tmp_path / "texts", None, None, "utf-8")

@@ -6,7 +6,7 @@ import string
 from pathlib import Path
 
 from llm.curation import config
-from llm.curation import curate as curation_curate
+from llm.curation.curate import CurationInputs, run_curation
 from llm.curation.executors import Executor
 
 NO_FILTERS = ["language=off", "quality=off", "repetition=off"]
@@ -49,12 +49,13 @@ def real_records(name):
         return [json.loads(line) for line in file]
 
 
-def curate(source, out, *overrides, recipe="massivetext", executor=None, part_bytes=None, **others):
-    sources = curation_curate.Sources([str(source)], **{name: [str(path)] for name, path in others.items()})
-    chosen = config.load(recipe, overrides)
-    return curation_curate.curate(
-        sources, chosen, str(out), executor or Executor(workers=1), part_bytes=part_bytes
-    )
+def curate(
+    source, out, *overrides, recipe="massivetext", executor=None, part_bytes=None, skip_bad=False, **others
+):
+    named = {name: [str(path)] for name, path in others.items()}
+    given = CurationInputs([str(source)], skip_bad=skip_bad, **named)
+    settings = config.load(recipe, overrides)
+    return run_curation(given, settings, str(out), executor or Executor(workers=1), part_bytes=part_bytes)
 
 
 def jaccard(a, b):

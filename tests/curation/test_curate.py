@@ -17,6 +17,7 @@ from llm.curation.executors import Executor
 from llm.errors import Fault, Mismatch, UserError, install_hint
 from tests.curation.helpers import NO_FILTERS, contents, curate, distinct, near_copy, read, text, write
 from tests.curation.test_rules import CHINESE, GERMAN
+from tests.helpers import thorough
 from tests.launchers.hosts import until
 
 ENGLISH = (
@@ -225,16 +226,16 @@ def test_folders_that_are_refused(cli, page, tmp_path, out):
     def refusal(*arguments, source=page, to=out):
         return cli("data", "curate", source, "--out", to, *arguments, status=2).err
 
-    assert "did not make it" in refusal(to=tmp_path) and "did not make it" in refusal(
-        source=__file__, to=page
-    )
+    assert "is not an output of `llm data curate`" in refusal(to=tmp_path)
+    assert "is not an output of `llm data curate`" in refusal(source=__file__, to=page)
     for source in (tmp_path, f"{tmp_path}/**/*.jsonl*", f"{tmp_path}/*"):
         assert "part of the input" in refusal(source=source)
     cli("data", "curate", f"{tmp_path}/*.jsonl", "--out", out)
     before = contents(out)
     assert "other settings (seed)" in refusal("--seed", 1)
+    assert "other settings (exact_duplicates)" in refusal("--set", "exact_duplicates=off")
     assert "--test-set" in refusal("--test-set", page)
-    with lock.acquire(out / ".curation.lock", ""):
+    with lock.holding(out, ""):
         assert "Another process" in refusal()
     write(page, [GERMAN])
     assert "other inputs" in refusal() and contents(out) == before
@@ -250,7 +251,7 @@ def test_a_mended_input_starts_afresh(copies, out):
 
 
 @pytest.mark.parametrize(
-    "stop", ["judge/input-000000-000002.json", "settle.done", "write/input-000000-000001.json"]
+    "stop", ["judge/input-000000-000002.json", thorough("settle.done"), "write/input-000000-000001.json"]
 )
 def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkeypatch, stop):
     saved, save = [], job.Job.save
@@ -276,22 +277,36 @@ def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkey
 
 def test_a_stop_while_the_results_are_moved(page, out, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(job, "publish", lambda out: (out / "work/removed").replace(out / "removed"))
+        patch.setattr(
+            "llm.curation.curate.publish", lambda out: (out / "work/removed").replace(out / "removed")
+        )
         curate(page, out)
     assert curate(page, out)["kept"] == len(read(out / "kept")) == 1
 
 
 def test_a_lost_document_is_noticed(copies, out, monkeypatch):
-    finish = job.Job.finish
+    mark_done = job.Job.mark_done
 
-    def losing(job, phase, place, part, **results):
+    def losing(job, phase, part_id, part, **results):
         if phase == "write":
             results["counts"]["kept"] -= 1
-        finish(job, phase, place, part, **results)
+        mark_done(job, phase, part_id, part, **results)
 
-    monkeypatch.setattr(job.Job, "finish", losing)
+    monkeypatch.setattr(job.Job, "mark_done", losing)
     with pytest.raises(Mismatch, match="90 documents were read, and 89 written"):
         curate(copies, out, *NO_FILTERS)
+
+
+@pytest.mark.processes
+def test_a_worker_s_error_is_raised_and_the_parts_that_workers_finished_are_kept(copies, tmp_path, out):
+    """`tests/prepare` kills and orphans the workers of the same pool."""
+    copies.write_text(copies.read_text() + "{broken\n")
+    with pytest.raises(UserError, match=r"copies\.jsonl:91"):
+        curate(copies, out, *NO_FILTERS, part_bytes=16384, executor=Executor(workers=2))
+    assert list(out.glob("work/judge/*.json")) and not contents(out)
+    for folder in (out, tmp_path / "unbroken"):
+        curate(copies, folder, *NO_FILTERS, part_bytes=16384, skip_bad=True)
+    assert contents(out) == contents(tmp_path / "unbroken")
 
 
 def session(leader):
@@ -304,6 +319,7 @@ def session(leader):
 
 
 @pytest.mark.processes
+@pytest.mark.thorough
 def test_workers_that_fail_or_are_killed_or_orphaned(tmp_path, out):
     (tmp_path / "in").mkdir()
     padding = "x" * (5 << 20)  # makes each file a part

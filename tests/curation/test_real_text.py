@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from llm.curation import config, filters
-from llm.curation.filters import Filters, identify
+from llm.curation.filters import HeuristicFilters, identify_language
 from tests.curation.helpers import NO_FILTERS, curate, jaccard, near_copy, read, real, real_records, write
+from tests.helpers import thorough
 
 pytestmark = pytest.mark.real_data
 LAMBADA = "eval/lambada/lambada_test.jsonl"
@@ -21,18 +22,21 @@ def bare(text):
     return "".join(c for c in text.lower() if c.isalnum() or c.isspace()).split()
 
 
-@pytest.mark.parametrize(("corpus", "documents", "kept"), [("web_c4", 1200, 1031), ("web_noisy", 414, 114)])
+@pytest.mark.parametrize(
+    ("corpus", "documents", "kept"), [thorough("web_c4", 1200, 1031), ("web_noisy", 414, 114)]
+)
 def test_the_gopher_filters_keep_what_datatrove_alone_does(tmp_path, corpus, documents, kept):
     stages = ["language=off", "exact_duplicates=off", "near_duplicates=off"]
     report = curate(real(f"corpora/{corpus}.jsonl.gz"), tmp_path / "out", *stages)
     assert (report["documents"], report["kept"]) == (documents, kept)
 
 
-def test_languages_are_identified_and_survive_when_asked_for():
-    records = real_records("corpora/multilingual.jsonl.gz")
-    assert [identify(each["text"]) for each in records] == [each["lang"] for each in records]
-    assert {identify(text) for text in texts("web_c4")} == {"en"}
-    filters = Filters(config.load("massivetext", ["language.keep=ru,zh,de,ur,sw"]))
+@pytest.mark.parametrize("every", [5, thorough(1)])
+def test_languages_are_identified_and_survive_when_asked_for(every):
+    records = real_records("corpora/multilingual.jsonl.gz")[::every]
+    assert [identify_language(each["text"]) for each in records] == [each["lang"] for each in records]
+    assert {identify_language(text) for text in texts("web_c4")[::every]} == {"en"}
+    filters = HeuristicFilters(config.load("massivetext", ["language.keep=ru,zh,de,ur,sw"]))
     kept = collections.Counter(each["lang"] for each in records if not filters.broken_rule(each["text"]))
     for language, count in collections.Counter(each["lang"] for each in records).items():
         assert kept[language] >= 0.8 * count, language
@@ -55,7 +59,7 @@ def test_planted_near_duplicates(tmp_path):
     assert 0.95 * planted[0.9] <= gone[0.9] <= planted[0.9] and gone[0.5] <= 0.01 * planted[0.5]
 
 
-@pytest.mark.parametrize("recipe", ["massivetext", "gpt3"])
+@pytest.mark.parametrize("recipe", ["massivetext", thorough("gpt3")])
 def test_planted_questions_are_removed_and_clean_pages_stay(tmp_path, recipe):
     questions, pages = [each["question"] for each in real_records(NQ)], texts("web_c4")
     planted = [each for each in questions if 8 <= len(bare(each)) < 13][::15]
@@ -73,7 +77,7 @@ def test_planted_questions_are_removed_and_clean_pages_stay(tmp_path, recipe):
     assert list(report["test_sets"].values()) == [{"examples": 3610, "short": short}]
 
 
-@pytest.mark.parametrize("recipe", ["massivetext", "gpt3"])
+@pytest.mark.parametrize("recipe", [thorough("massivetext"), "gpt3"])
 def test_planted_lambada_passages_are_all_removed(tmp_path, recipe):
     passages, pages = [each["text"] for each in real_records(LAMBADA)[::13]], texts("web_c4")[:600]
     alone, inside = passages[:200], passages[200:]
@@ -92,6 +96,7 @@ def test_planted_lambada_passages_are_all_removed(tmp_path, recipe):
     assert any(each["id"] < len(inside) for each in kept) == (recipe == "gpt3")
 
 
+@pytest.mark.thorough
 def test_the_keep_rate_follows_the_score(tmp_path, monkeypatch):
     scores, score = [], filters.score
     monkeypatch.setattr(filters, "score", lambda *given: scores.append(score(*given)) or scores[-1])

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from scipy.sparse import coo_array, csgraph
 
 from llm.curation import config, dedup, filters
-from llm.curation.filters import Filters, identify
+from llm.curation.filters import HeuristicFilters, identify_language
 from llm.errors import UserError
 from tests.curation.helpers import distinct, jaccard, near_copy, text
+from tests.helpers import thorough
 
 
 def prose(count, length=6, extra=()):
@@ -60,7 +61,7 @@ for n, percent in zip(range(5, 11), range(15, 9, -1), strict=True):
 
 
 def broken(document, *overrides):
-    return Filters(config.load("massivetext", overrides)).broken_rule(document)
+    return HeuristicFilters(config.load("massivetext", overrides)).broken_rule(document)
 
 
 @pytest.mark.parametrize("rule", config.STAGES["quality"])
@@ -111,18 +112,18 @@ def test_english_rules_spare_other_languages(code, document):
 
 @given(st.text(st.characters(exclude_categories=())))
 def test_no_character_hides_the_language(noise):
-    assert identify(f"{GERMAN * 3}\0\x85\ufffe\U0001ffff\ud800 {noise[:30]}") == "de"
+    assert identify_language(f"{GERMAN * 3}\0\x85\ufffe\U0001ffff\ud800 {noise[:30]}") == "de"
 
 
 @given(st.text(st.sampled_from("aİΣß 中の๏ก\u0e31'.—€\n\x1c\xa0\u200b")) | st.text())
 def test_spans_are_those_of_the_hashed_words(document):
-    spans, hashed = dedup.word_spans(document), dedup.hashed(document)
-    assert [len(dedup.hashed(document[start:end])) for start, end in spans] == [1] * len(hashed)
+    spans, hashed = dedup.word_spans(document), dedup.hash_words(document)
+    assert [len(dedup.hash_words(document[start:end])) for start, end in spans] == [1] * len(hashed)
 
 
 def test_case_punctuation_and_spacing_are_ignored_and_order_is_not():
     def grams(document):
-        return list(dedup.ngrams(dedup.hashed(document), 13))
+        return list(dedup.ngrams(dedup.hash_words(document), 13))
 
     assert grams("Don’t  GO — there,\n“Ann”!") == grams("dont go there ann") != grams("go dont there ann")
     assert len(grams(text(20))) == 8 and len(grams("中" * 20)) == 8 and grams("?!") == []
@@ -130,16 +131,16 @@ def test_case_punctuation_and_spacing_are_ignored_and_order_is_not():
 
 @pytest.mark.parametrize(
     ("threshold", "similarity", "least", "most"),
-    [(0.8, 0.9, 0.95, 1), (0.8, 0.8, 0.35, 0.65), (0.8, 0.5, 0, 0.01), (0.5, 0.7, 0.95, 1)],
+    [thorough(0.8, 0.9, 0.95, 1), (0.8, 0.8, 0.35, 0.65), thorough(0.8, 0.5, 0, 0.01), (0.5, 0.7, 0.95, 1)],
 )
 def test_the_share_of_pairs_with_a_band_in_common(threshold, similarity, least, most):
-    keys = dedup.Keys(config.load("massivetext", [f"near_duplicates.threshold={threshold}"]))
+    keys = dedup.DuplicateKeys(config.load("massivetext", [f"near_duplicates.threshold={threshold}"]))
     for n in range(200):
         original = distinct(107, n)
         copy = near_copy(original, similarity, n)
         assert jaccard(original, copy) == pytest.approx(similarity, abs=0.01)
         for each in map(" ".join, (original, copy)):
-            keys.add(n, each, dedup.hashed(each))
+            keys.add(n, each, dedup.hash_words(each))
     found = set()
     for _, data in keys.files(0):
         entries = np.frombuffer(data, "<u8, <u4")
@@ -167,10 +168,10 @@ def test_clusters_are_the_components_in_any_order_of_pairs(tmp_path_factory, pai
 def test_overlap_is_the_share_of_one_passage():
     passage = distinct(112)
     examples = passage, passage[:40] + distinct(200, 1)
-    index = dedup.TestIndex.build((dedup.hashed(" ".join(each)) for each in examples), config.Matching())
+    index = dedup.TestIndex.build((dedup.hash_words(" ".join(each)) for each in examples), config.Matching())
     for shared in (0, 80, 81, 100):
         page = f"{text(500, 2)} {' '.join(passage[: 12 + shared])} {text(500, 3)}"
-        assert index.overlap(dedup.hashed(page)) == shared / 100
+        assert index.overlap(dedup.hash_words(page)) == shared / 100
 
 
 WORDS = st.lists(st.sampled_from("ab"), min_size=1, max_size=9)
@@ -179,8 +180,8 @@ WORDS = st.lists(st.sampled_from("ab"), min_size=1, max_size=9)
 @given(st.lists(WORDS, min_size=1), WORDS)
 def test_matches_are_those_of_a_plain_search(examples, page):
     rules = config.Matching(ngram=6, min_words=3)
-    index = dedup.TestIndex.build((dedup.hashed(" ".join(each)) for each in examples), rules)
-    texts, spans = ["".join(each) for each in examples], index.find(dedup.hashed(" ".join(page)))[0]
+    index = dedup.TestIndex.build((dedup.hash_words(" ".join(each)) for each in examples), rules)
+    texts, spans = ["".join(each) for each in examples], index.find(dedup.hash_words(" ".join(page)))[0]
 
     def matches(text):
         if len(text) == 6:
@@ -195,7 +196,7 @@ def cut(*gaps):
     """Thirteen words stand between each two runs of so many characters."""
     page = text(13).join(f" {'x' * (gap - 2)} " for gap in gaps)
     matches = np.arange(1, 14 * (len(gaps) - 1), 14)[:, None] + [0, 12]
-    pieces, rule = dedup.cut(page, matches, config.Decontamination())
+    pieces, rule = dedup.cut_out(page, matches, config.Decontamination())
     return [len(piece) for piece in pieces], rule
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from llm import UserError, lock
 from llm.data.corpus import Corpus
+from llm.distributed import hosts
 from llm.errors import Fault, local_path
 from llm.prepare import output, shards
 from llm.prepare.job import prepare
@@ -62,11 +63,11 @@ def interrupted(source, out, limit, **settings):
 
 def test_the_files_do_not_depend_on_the_workers(source, tmp_path, workspace):
     tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
-    for cores in (1, 3):
-        corpus, left_out, tokens = run(source, tmp_path / str(cores), tokenizer, cores=cores)
+    for cores in (1, 2):
+        corpus, stats, tokens = run(source, tmp_path / str(cores), tokenizer, cores=cores)
         assert [tokenizer.decode(ids.tolist()) for ids in corpus] == TEXTS
-        assert (left_out.empty, tokens, len(corpus.manifest.shards) > 10) == (3, corpus.tokens, True)
-    assert contents(tmp_path / "1") == contents(tmp_path / "3")
+        assert (stats.empty, tokens, len(corpus.manifest.shards) > 10) == (3, corpus.tokens, True)
+    assert contents(tmp_path / "1") == contents(tmp_path / "2")
 
 
 def test_a_pipe_among_the_inputs_is_read_by_the_process_that_has_it(source, tmp_path):
@@ -86,8 +87,8 @@ def test_each_resume_goes_on_from_the_finished_shards(source, tmp_path):
         assert before + 2500 < kept <= before + 5000
         with pytest.raises(UserError, match="unfinished"):
             Corpus(out)
-    _, left_out, tokens = run(source, out)
-    assert (tokens, left_out.empty) == (whole.tokens - kept, 3)
+    _, stats, tokens = run(source, out)
+    assert (tokens, stats.empty) == (whole.tokens - kept, 3)
     assert contents(out) == contents(whole.path)
 
 
@@ -137,9 +138,9 @@ def test_a_broken_line_costs_only_its_own_file(source, tmp_path, mend):
         run(source, tmp_path / "out")
     if mend:
         (source / "d.jsonl").write_bytes(lines(TEXTS[:30]))
-    corpus, left_out, tokens = run(source, tmp_path / "out", skip_bad=not mend)
+    corpus, stats, tokens = run(source, tmp_path / "out", skip_bad=not mend)
     assert [BYTES.decode(ids.tolist()) for ids in corpus] == TEXTS + TEXTS[:30]
-    assert (left_out.skipped, tokens <= len("".join(TEXTS[:30])) + 30) == (not mend, True)
+    assert (stats.skipped, tokens <= len("".join(TEXTS[:30])) + 30) == (not mend, True)
 
 
 def test_a_skipped_record_is_not_forgiven_by_a_resume(source, tmp_path):
@@ -232,11 +233,18 @@ def test_a_corpus_that_is_finished_while_the_lock_is_awaited_is_not_overwritten(
         prepare_texts(["first"], BYTES, out)
         return lock.holding(out, busy)
 
-    monkeypatch.setattr(output, "holding", after_the_holder)
+    monkeypatch.setattr(lock, "holding", after_the_holder)
     with pytest.raises(UserError, match="already exists"):
         prepare_texts(["second"], BYTES, tmp_path)
     assert [BYTES.decode(ids.tolist()) for ids in Corpus(tmp_path)] == ["first"]
     assert not list(tmp_path.glob(".*"))
+
+
+def test_hosts_that_disagree_on_the_inputs_stop_before_they_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(hosts, "gather", lambda ours=None: [ours, ours, "another host's"])
+    with pytest.raises(UserError, match="Hosts 0 and 2 see different input files"):
+        prepare_texts(["a"], BYTES, tmp_path / "corpus")
+    assert not (tmp_path / "corpus").exists()
 
 
 def test_the_command_counts_what_it_leaves_out(cli, tmp_path, monkeypatch):

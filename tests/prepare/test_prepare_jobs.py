@@ -15,7 +15,7 @@ from llm.prepare.job import prepare
 from llm.readers.inputs import open_inputs
 from llm.tokenizer import load_tokenizer
 from testing.hosts import Hosts
-from tests.helpers import contents, stories
+from tests.helpers import contents, stories, thorough
 
 pytestmark = pytest.mark.processes
 LLM = [sys.executable, "-m", "llm"]
@@ -61,15 +61,17 @@ def test_kills_and_signals_lose_no_finished_shard(job, cli, tmp_path):
     assert contents(out) == contents(expected)
 
 
-def test_launched_tasks_make_the_same_corpus(job, tmp_path):
+@pytest.mark.parametrize("tasks", ["2", thorough("3")])
+def test_launched_tasks_make_the_same_corpus(job, tmp_path, tasks):
     (command, expected), out = job, tmp_path / "corpus"
-    launch = [*LLM, "launch", "local", "--processes", "3", "--", *command, out]
+    launch = [*LLM, "launch", "local", "--processes", tasks, "--", *command, out]
     result = subprocess.run(launch, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["documents"] == 60_000
     assert contents(out) == contents(expected)
 
 
+@pytest.mark.thorough
 def test_hosts_that_see_other_files_are_refused(job, tmp_path):
     (tmp_path / "more.txt").write_text("Only one host has this.")
     with Hosts([*job[0], tmp_path / "corpus"], own={1: [tmp_path / "more.txt"]}) as hosts:

@@ -17,7 +17,7 @@ def read(folder, name, content, **options):
 def salvage(folder, name, content, **options):
     """What --skip-bad keeps, and how many records it skips."""
     texts = Texts([opened(folder, name, content, **options)], skip_bad=True)
-    return list(texts), texts.tally.skipped
+    return list(texts), texts.stats.skipped
 
 
 def named(value):

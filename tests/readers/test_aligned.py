@@ -30,7 +30,7 @@ def test_nothing_shifts_aligned_files(tmp_path_factory, pairs, data):
     sides = (data.draw(saved(side)) for side in zip(*pairs, strict=True))
     texts = aligned(tmp_path_factory.getbasetemp(), *sides)
     for _ in range(2):
-        assert (list(texts), texts.tally.empty) == (
+        assert (list(texts), texts.stats.empty) == (
             [side for pair in kept for side in pair],
             len(pairs) - len(kept),
         )
@@ -38,7 +38,7 @@ def test_nothing_shifts_aligned_files(tmp_path_factory, pairs, data):
 
 def test_a_blank_last_line_is_an_empty_side(tmp_path):
     texts = aligned(tmp_path, b"a\n\n", b"x\ny\n")
-    assert (list(texts), texts.tally.empty) == (["a", "x"], 1)
+    assert (list(texts), texts.stats.empty) == (["a", "x"], 1)
 
 
 def test_both_files_are_read_in_the_encoding(tmp_path):

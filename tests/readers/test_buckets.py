@@ -12,6 +12,7 @@ from llm import UserError
 from llm.readers.inputs import Texts, open_inputs
 from testing import emulators
 from testing.emulators import TRAFFIC
+from tests.helpers import thorough
 
 pytestmark = pytest.mark.storage
 
@@ -38,7 +39,7 @@ def put(url, files):
     TRAFFIC.reset()
 
 
-@pytest.mark.parametrize("pattern", ["", "/", "/*", "/*/*.parquet"])
+@pytest.mark.parametrize("pattern", ["", thorough("/"), thorough("/*"), "/*/*.parquet"])
 def test_opening_costs_no_request_for_each_file(url, pattern):
     sizes = {f"{n // 20}/{n:02}.parquet": n + 1 for n in range(40)}
     put(url, {name: b"x" * size for name, size in sizes.items()} | {".hidden/a.parquet": b"x"})

@@ -44,7 +44,7 @@ def test_documents_have_the_whole_row(tmp_path, monkeypatch, name):
 def test_an_only_column_of_any_kind_of_string(tmp_path, name, kind):
     table = pa.table({"body": pa.array([None, "é", ""], kind)})
     texts = Texts([opened(tmp_path, name, saved(name, table))])
-    assert (list(texts), texts.tally.empty) == (["é"], 2)
+    assert (list(texts), texts.stats.empty) == (["é"], 2)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "stream.arrow"])

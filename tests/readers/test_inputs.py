@@ -57,6 +57,9 @@ def test_a_stamp_follows_the_contents_and_the_options(tmp_path):
     assert stamp() == first != stamp(split="line")
     os.utime(tmp_path / "a.txt", (1, 1))
     assert stamp() != first
+    # Stored folders hold a hash of it.
+    options = "text_field=None, target_field=None, split='line', encoding='utf-8', all_fields=False"
+    assert stamp(split="line") == f"a.txt 5 1000000000 Options({options})"
 
 
 @pytest.mark.parametrize(

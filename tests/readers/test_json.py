@@ -167,11 +167,11 @@ def test_a_fault_of_the_whole_file_is_not_skipped(tmp_path, name, content, messa
 def test_empty_documents_are_counted_on_each_pass(tmp_path):
     texts = Texts([opened(tmp_path, "a.jsonl", '{"text": ""}\n{"text": null}\nnull\n{"text": " "}\n')])
     for _ in range(2):
-        assert (list(texts), texts.tally.empty) == ([" "], 3)
+        assert (list(texts), texts.stats.empty) == ([" "], 3)
 
 
 def test_a_large_record_is_parsed_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsons, "_LARGE", 10)
+    monkeypatch.setattr(jsons, "_ORJSON_LIMIT", 10)
     assert read(tmp_path, "a.jsonl", CLEAN) == TEXTS
 
 
@@ -184,7 +184,7 @@ def test_fields_may_be_nested_and_empty_sides_are_counted(tmp_path):
     ]
     content = "\n".join(map(json.dumps, records))
     texts = Texts([opened(tmp_path, "a.jsonl", content, text_field="t.en", target_field="t.de")])
-    assert (list(texts), texts.tally.empty) == (["a", "x\ny", "flat", "z", "b", "w"], 3)
+    assert (list(texts), texts.stats.empty) == (["a", "x\ny", "flat", "z", "b", "w"], 3)
 
 
 @pytest.mark.parametrize(

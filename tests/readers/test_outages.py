@@ -14,8 +14,8 @@ from llm import UserError
 from llm.errors import Fault
 from llm.readers.base import Options
 from llm.readers.inputs import Texts, open_inputs
-from llm.readers.parts import Plan
-from tests.helpers import stories
+from llm.readers.parts import Partition
+from tests.helpers import stories, thorough
 from tests.loopback import in_background
 
 TEXTS = stories(200, 0)
@@ -70,9 +70,18 @@ def read(web, name, fault):
     return list(Texts(open_inputs([web.url + name])))
 
 
-@pytest.mark.parametrize("fault", [503, "cut"])
 @pytest.mark.parametrize(
-    ("name", "ranges"), [("/a.jsonl", True), ("/a.jsonl", False), ("/a.jsonl.gz", True), ("/a.parquet", True)]
+    ("name", "ranges", "fault"),
+    [
+        ("/a.jsonl", True, 503),
+        ("/a.jsonl", False, "cut"),
+        ("/a.parquet", True, "cut"),
+        thorough("/a.jsonl", True, "cut"),
+        thorough("/a.jsonl", False, 503),
+        thorough("/a.jsonl.gz", True, 503),
+        thorough("/a.jsonl.gz", True, "cut"),
+        thorough("/a.parquet", True, 503),
+    ],
 )
 def test_any_request_may_fail_once_and_an_outage_is_a_fault(web, name, ranges, fault):
     web.ranges = ranges
@@ -106,7 +115,7 @@ def test_a_file_that_is_replaced_during_a_retry_is_not_joined_to_the_old(web):
 
 def test_no_signature_is_printed_or_stored(web, cli, tmp_path, monkeypatch):
     web.files["/a.jsonl"] += b"not JSON\n"
-    monkeypatch.setattr("llm.prepare.output.OutputFolder.clear", lambda *_, **__: None)  # keeps the receipts
+    monkeypatch.setattr("llm.prepare.output.OutputFolder.clear", lambda *_, **__: None)  # keeps the markers
     command = ["data", "prepare", f"{web.url}/a.jsonl{QUERY}", "--tokenizer", "bytes", "--skip-bad"]
     shown = cli(*command, "--out", tmp_path / "corpus").err
     written = b"".join(path.read_bytes() for path in (tmp_path / "corpus").iterdir()).decode("latin-1")
@@ -131,12 +140,14 @@ def large(name, rows):
     return memoryview(file.getvalue())
 
 
-@pytest.mark.parametrize("name", ["small groups.parquet", "one group.parquet", "a.arrow", "a.jsonl"])
+@pytest.mark.parametrize(
+    "name", ["small groups.parquet", *map(thorough, ["one group.parquet", "a.arrow", "a.jsonl"])]
+)
 def test_a_gigabyte_takes_under_50_requests_of_bounded_size(web, name):
     def requests(rows):
         path = f"/{name.replace(' ', '-')}"
         web.files[path], web.count, web.sent = large(name, rows), 0, []
-        plan = Plan(open_inputs([web.url + path], Options(all_fields=True)))
+        plan = Partition(open_inputs([web.url + path], Options(all_fields=True)))
         assert sum(len(record.load().text) for part in plan.parts() for record in part) == 12_000 * rows
         return web.count
 

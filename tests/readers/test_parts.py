@@ -3,7 +3,7 @@ import collections
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.readers.parts import Plan
+from llm.readers.parts import Partition
 from testing.synthetic import Strings
 
 
@@ -24,12 +24,12 @@ def inputs(draw):
 
 
 def read(parts):
-    return [((p.group, p.stretch), [record.load().text for record in p], p.following) for p in parts]
+    return [((p.group, p.byte_range), [record.load().text for record in p], p.following) for p in parts]
 
 
 @given(files=inputs(), part_bytes=st.integers(1, 200), workers=st.integers(1, 9), data=st.data())
 def test_any_number_of_workers_read_the_same_parts_once(files, part_bytes, workers, data):
-    plan = Plan(files, part_bytes)
+    plan = Partition(files, part_bytes)
     alone = read(plan.parts())
     assert [text for _, texts, _ in alone for text in texts] == [t for file in files for t in file.texts]
     places = [place for place, *_ in alone]
@@ -51,7 +51,7 @@ def test_shares_are_even_and_few_workers_open_each_file(files, workers, seeks):
             return super().records(start)
 
     each = 336 // files
-    plan = Plan([Watched(["x" * 10] * each, size=10 * each, seeks=seeks) for _ in range(files)], 10)
+    plan = Partition([Watched(["x" * 10] * each, size=10 * each, seeks=seeks) for _ in range(files)], 10)
     for worker in range(workers):
         assert 0.8 <= len(read(plan.parts(worker, workers))) * workers / 336 <= 1.2
     assert sum(map(len, opened.values())) < files + workers
@@ -59,5 +59,5 @@ def test_shares_are_even_and_few_workers_open_each_file(files, workers, seeks):
 
 def test_a_part_names_the_input_of_each_record():
     files = [Strings(texts, size=2, seeks=False) for texts in (["a", "b"], [], ["c"])]
-    (part,) = Plan(files, 100).parts()
+    (part,) = Partition(files, 100).parts()
     assert [part.input.texts for _ in part] == [["a", "b"], ["a", "b"], ["c"]]

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.readers import parquet as readers_parquet
-from llm.readers import text
+from llm.readers import parquet, text
 from llm.readers.base import BadRecord
-from llm.readers.parts import Plan
+from llm.readers.parts import Partition
 from tests.readers.helpers import named, opened
 
 PIECES = [b"\n", b"\r", b"\r\n", b" ", b"a", "é".encode(), "\u3000".encode(), "\ufeff".encode(), b"\xe9"]
@@ -56,7 +55,7 @@ def test_json_lines_from_any_offset_are_the_tail(tmp_path_factory, first, pieces
     check_tails(file, range(file.size + 2))
 
 
-def parquet(groups):
+def saved(groups):
     file = io.BytesIO()
     with pq.ParquetWriter(file, pa.schema({"text": pa.string()})) as writer:
         for texts in groups:
@@ -67,19 +66,19 @@ def parquet(groups):
 @given(sizes=st.lists(st.integers(0, 9), max_size=4), data=st.data())
 def test_parquet_from_any_offset_is_the_tail(tmp_path_factory, sizes, data):
     groups = [[f"{group} {row}" for row in range(size)] for group, size in enumerate(sizes)]
-    file = opened(tmp_path_factory.getbasetemp(), "a.parquet", parquet(groups))
+    file = opened(tmp_path_factory.getbasetemp(), "a.parquet", saved(groups))
     near = [offset + step for offset, _ in outcomes(file) for step in (0, 1)]
-    with mock.patch.object(readers_parquet, "_BATCH_ROWS", 2):
+    with mock.patch.object(parquet, "_BATCH_ROWS", 2):
         check_tails(file, data.draw(st.lists(st.sampled_from([*near, file.size]), max_size=4)))
 
 
 def test_a_worker_decodes_a_large_row_group_once(tmp_path):
-    file = opened(tmp_path, "a.parquet", parquet([[str(n) for n in range(5000)]]))
+    file = opened(tmp_path, "a.parquet", saved([[str(n) for n in range(5000)]]))
     with mock.patch.object(
         pq.ParquetFile, "iter_batches", autospec=True, side_effect=pq.ParquetFile.iter_batches
     ) as passes:
         parts = [
-            [record.load().text for record in part] for part in Plan([file], file.size // 10).parts(1, 2)
+            [record.load().text for record in part] for part in Partition([file], file.size // 10).parts(1, 2)
         ]
     texts = [text for part in parts for text in part]
     assert len(parts) >= 5 and passes.call_count == 1
@@ -88,9 +87,9 @@ def test_a_worker_decodes_a_large_row_group_once(tmp_path):
 
 def test_a_worker_counts_lines_once_however_many_are_bad(tmp_path):
     file = opened(tmp_path, "a.txt", b"a\xe9\n" * 100, split="line")
-    with mock.patch.object(text, "line_ends", side_effect=text.line_ends) as counted:
-        for part in Plan([file], 30).parts(1, 2):
-            for number, record in enumerate(part, 10 * part.stretch + 1):
+    with mock.patch.object(text, "count_line_ends", side_effect=text.count_line_ends) as counted:
+        for part in Partition([file], 30).parts(1, 2):
+            for number, record in enumerate(part, 10 * part.byte_range + 1):
                 with pytest.raises(BadRecord, match=f"a.txt:{number}: not utf-8"):
                     record.load()
     assert number == 100

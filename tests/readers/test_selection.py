@@ -26,7 +26,7 @@ from llm import UserError
 from llm.readers import selection
 from llm.readers.base import Options
 from llm.readers.inputs import Texts, open_inputs, read_records
-from llm.readers.selection import select
+from llm.readers.selection import select_files
 from llm.readers.sources import Source
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -51,7 +51,9 @@ def fill(folder, names):
 
 def chosen(folder, after="", training=True):
     root = fsspec.url_to_fs(str(folder))[1]
-    return " ".join(each.path[len(root) + 1 :] for each in select(f"{folder}{after}", "utf-8", training))
+    return " ".join(
+        each.path[len(root) + 1 :] for each in select_files(f"{folder}{after}", "utf-8", training)
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_a_test_set_is_never_the_training_split_by_default(folder):
 )
 def test_names_that_differ_only_in_the_split_are_splits(before, after, others):
     paths = [before + word + after.format(n=n) for n, word in enumerate(["train", *sorted(others)])]
-    found = selection.by_path({path: Source(fsspec.filesystem("memory"), path) for path in paths})
+    found = selection.infer_splits({path: Source(fsspec.filesystem("memory"), path) for path in paths})
     assert [path for path in paths if found[path] in ("train", None)] == paths[:1]
 
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers import base, text
-from llm.readers import text as readers_text
+from llm.readers import base, fields, jsons, text
 from tests.readers.helpers import named, read, salvage
 
 
@@ -30,22 +29,22 @@ def test_the_newlines_that_end_a_file_do_not_matter(tmp_path, split, end):
 
 
 @given(
-    text=st.text("aé \r\n\u3000\x85\x0c", max_size=20),
+    content=st.text("aé \r\n\u3000\x85\x0c", max_size=20),
     encoding=st.sampled_from(["utf-8", "utf-16", "gb18030"]),
     block=st.integers(1, 9),
 )
-def test_lines_are_those_of_python(tmp_path_factory, text, encoding, block):
-    expected = io.StringIO(text, newline=None).readlines()
+def test_lines_are_those_of_python(tmp_path_factory, content, encoding, block):
+    expected = io.StringIO(content, newline=None).readlines()
     groups = itertools.groupby(expected, lambda line: bool(line.strip()))
     documents = {
-        "file": ["".join(expected).rstrip("\n")] if text.strip("\r\n") else [],
+        "file": ["".join(expected).rstrip("\n")] if content.strip("\r\n") else [],
         "line": [line.removesuffix("\n") for line in expected if line.strip()],
         "paragraph": ["".join(group).removesuffix("\n") for filled, group in groups if filled],
     }
-    with mock.patch.object(readers_text, "BLOCK", block):
+    with mock.patch.object(text, "BLOCK", block):
         for split in documents:
             options = {"split": split, "encoding": encoding}
-            found = read(tmp_path_factory.getbasetemp(), "a.txt", text.encode(encoding), **options)
+            found = read(tmp_path_factory.getbasetemp(), "a.txt", content.encode(encoding), **options)
             assert found == documents[split]
 
 
@@ -91,7 +90,8 @@ def test_an_unknown_encoding(tmp_path, encoding):
     ids=named,
 )
 def test_the_limit_is_on_characters(tmp_path, monkeypatch, name, form, piece, split):
-    monkeypatch.setattr(base, "MAX_DOCUMENT", 100)
+    for module in (base, fields, jsons, text):
+        monkeypatch.setattr(module, "MAX_DOCUMENT", 100)
     monkeypatch.setattr(text, "BLOCK", 7)
     fits, too_long = ((piece * 100)[:size] + "." for size in (80, 100))
     assert read(tmp_path, name, form.replace("{}", fits), split=split) == [fits]

@@ -137,9 +137,9 @@ def copy(built, form, to):
     return Path(shutil.copytree(folder(built, form), to / "copy"))
 
 
-def read(name, tally=None, **options):
+def read(name, stats=None, **options):
     inputs = pickle.loads(pickle.dumps(open_inputs([str(name)], Options(**options))))
-    loaded = [(tally or ReadStats()).load(record) for each in inputs for record in each.records()]
+    loaded = [(stats or ReadStats()).load(record) for each in inputs for record in each.records()]
     return [document for document in loaded if document]
 
 
@@ -208,8 +208,8 @@ def test_nested_translation_and_optional_features_can_be_the_text(built):
     assert sorted(pair[:2] for pair in pairs) == [(f"cat {n}", f"Katze {n}") for n in range(9)]
     assert sorted(texts(name, text_field="page.about.title")) == [f"Title {n}" for n in range(9)]
     assert sorted(texts(name, text_field="raw", encoding="latin-1")) == [f"ÿ{n}" for n in range(9)]
-    tally = ReadStats()
-    assert (len(read(name, tally, text_field="note")), tally.empty) == (5, 4)
+    stats = ReadStats()
+    assert (len(read(name, stats, text_field="note")), stats.empty) == (5, 4)
 
 
 @pytest.mark.parametrize(
@@ -321,8 +321,8 @@ def test_only_tfds_folders_are_claimed(built, train, tmp_path):
     for notes in (odd.parent / "notes.txt", Path(f"{odd}@notes")):
         notes.write_text("These would go unread.")
     for name in ("hub", "hub@train", "hub/dataset_info.json", "gone", "*", odd.parent, f"{odd}@notes"):
-        assert not tfds.claims(str(tmp_path / name))
-    assert not tfds.claims("nowhere://folder")
+        assert not tfds.is_dataset(str(tmp_path / name))
+    assert not tfds.is_dataset("nowhere://folder")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -403,8 +403,8 @@ def test_a_changed_byte_anywhere_in_a_tfrecord_is_noticed(built, tmp_path):
         shard.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with pytest.raises(UserError, match=f"{shard.name}, example 1: .*checksum"):
             ReadStats().load(next(source.records()))
-    tally = ReadStats(skip_bad=True)
-    assert (len(read(f"{path}@test", tally)), tally.skipped) == (8, 1)
+    stats = ReadStats(skip_bad=True)
+    assert (len(read(f"{path}@test", stats)), stats.skipped) == (8, 1)
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"splits": 3}'])

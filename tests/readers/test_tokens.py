@@ -19,7 +19,7 @@ from llm.errors import UserError
 from llm.readers import tokens
 from llm.readers.base import ReadStats
 from llm.readers.inputs import open_inputs
-from llm.readers.parts import Plan
+from llm.readers.parts import Partition
 from llm.tokenizer import load_tokenizer
 from llm.tokenizer.base import Bytes
 from tests.helpers import stories
@@ -266,13 +266,13 @@ def test_documents_lie_between_separators_from_any_start(tmp_path_factory, docum
     def found(records):
         return [(record.offset, record.load().ids.tolist()) for record in records]
 
-    with mock.patch.object(tokens, "_BLOCK", block), mock.patch.object(tokens, "_BLOCK", block):
+    with mock.patch.object(tokens, "_BLOCK", block), mock.patch.object(tokens, "_INDEX_BLOCK", block):
         (source,) = opened(path, tokenizer=LLAMA3, token_type="uint32")
         whole = found(source.records())
         assert [ids for _, ids in whole if ids] == runs
         for start in [*starts, source.size, source.size + 1]:
             assert found(source.records(start)) == [each for each in whole if each[0] >= start]
-        assert [each for part in Plan([source], 32).parts() for each in found(part)] == whole
+        assert [each for part in Partition([source], 32).parts() for each in found(part)] == whole
 
 
 def test_remote_files(tmp_path):
