@@ -42,6 +42,7 @@ def test_languages_are_identified_and_survive_when_asked_for(every):
         assert kept[language] >= 0.8 * count, language
 
 
+@pytest.mark.thorough
 def test_planted_near_duplicates(tmp_path):
     pages = [words[:300] for words in map(bare, texts("web_c4")) if len(words) >= 150]
     records = []
@@ -77,7 +78,8 @@ def test_planted_questions_are_removed_and_clean_pages_stay(tmp_path, recipe):
     assert list(report["test_sets"].values()) == [{"examples": 3610, "short": short}]
 
 
-@pytest.mark.parametrize("recipe", [thorough("massivetext"), "gpt3"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("recipe", ["massivetext", "gpt3"])
 def test_planted_lambada_passages_are_all_removed(tmp_path, recipe):
     passages, pages = [each["text"] for each in real_records(LAMBADA)[::13]], texts("web_c4")[:600]
     alone, inside = passages[:200], passages[200:]
