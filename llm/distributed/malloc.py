@@ -9,8 +9,9 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 
 def release_freed() -> None:
     """Gives freed memory back. glibc would keep the hundreds of megabytes of a compile or a save."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    glibc = ctypes.CDLL(None)
+    if hasattr(glibc, "malloc_trim"):
+        glibc.malloc_trim(0)
 
 
 @contextlib.contextmanager

@@ -102,7 +102,11 @@ class Layout(_LayoutFields):
     @property
     def rows(self) -> int:
         """The local batch size: a microbatch's sequences on one device."""
-        return self.microbatch // sharding.shard_count("batch", self.mesh)
+        return self.microbatch // self.shard_count("batch")
+
+    def shard_count(self, axis: str) -> int:
+        """Into how many shards the mesh splits a logical axis of `sharding.AXES`."""
+        return sharding.shard_count(axis, self.mesh)
 
     def overrides(self) -> list[str]:
         mesh = [f"mesh.{axis}={size}" for axis, size in self.mesh.items()]
