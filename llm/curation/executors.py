@@ -54,8 +54,10 @@ class _PhaseStep(PipelineStep):
             self.phase(self.job, rank, world_size)
         except Exception as error:
             ours = failures.translated(error)
-            if isinstance(ours, Fault | UserError):
-                kind, message = "fault" if isinstance(ours, Fault) else "mistake", str(ours)
+            if isinstance(ours, Fault):
+                kind, message = "fault", str(ours)
+            elif isinstance(ours, UserError):
+                kind, message = "mistake", str(ours)
             else:
                 kind, message = "bug", traceback.format_exc()
             self.job.save("failure.json", [kind, failures.redacted(message)])
