@@ -1,4 +1,4 @@
-# What all jobs share. llm/cluster/kubernetes.py adds the name, the command and the hardware.
+# What all jobs share. llm/launchers/kubernetes.py adds the name, the command and the hardware.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata: {}
@@ -7,7 +7,7 @@ spec:
   failurePolicy:
     # The old pods must finish saving before the new ones look for a checkpoint.
     restartStrategy: BlockingRecreate
-    # llm/cluster/pod.py chooses a pod's status. Any but these counts towards maxRestarts.
+    # llm/launchers/supervisor.py chooses a pod's status. Any but these counts towards maxRestarts.
     rules:
       - name: final
         action: FailJobSet

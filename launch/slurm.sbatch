@@ -20,10 +20,10 @@ END
 say() { echo "llm launch: $*" >&2; }
 
 # A process that loses a peer exits with 69, or JAX ends it with 1 or SIGABRT.
-is_echo() { (($1 == 69 || $1 == 1 || $1 == 134)); }
+may_have_lost_peer() { (($1 == 69 || $1 == 1 || $1 == 134)); }
 
 # Passes the tasks' standard error on, and returns the status of the failure that caused the others.
-judge() {
+root_cause() {
     local line status first=0 since
     while IFS= read -r line || [[ $line ]]; do
         printf '%s\n' "$line" >&2
@@ -33,7 +33,7 @@ judge() {
         ((status == 75)) && [[ ${BASH_REMATCH[2]} ]] && : >"$notes/signalled"
         if ((first == 0)); then
             first=$status since=$SECONDS
-        elif is_echo "$first" && ! is_echo "$status" && ((SECONDS - since <= 2)); then
+        elif may_have_lost_peer "$first" && ! may_have_lost_peer "$status" && ((SECONDS - since <= 2)); then
             first=$status
         fi
     done
@@ -43,7 +43,7 @@ judge() {
 attempt() {
     trap '' TERM
     srun --export=ALL --cpu-bind=none --kill-on-bad-exit=1 --wait=0 \
-        ${SLURM_CPUS_PER_TASK:+-c "$SLURM_CPUS_PER_TASK"} /bin/bash -c "$task" 2>&1 >&3 | judge
+        ${SLURM_CPUS_PER_TASK:+-c "$SLURM_CPUS_PER_TASK"} /bin/bash -c "$task" 2>&1 >&3 | root_cause
     local statuses=("${PIPESTATUS[@]}")
     # A task that is lost together with its node reports nothing.
     return $((statuses[1] ? statuses[1] : statuses[0] ? 69 : 0))
@@ -67,10 +67,10 @@ if ((asked_for_no_gpus)) && sinfo --noheader --nodes="$SLURM_JOB_NODELIST" --for
 fi
 
 # How many allocations in a row have saved nothing. Only this file lasts from one to the next.
-tally=.llm-launch-$job
-idle=$(cat "$tally" 2>/dev/null)
+idle_file=.llm-launch-$job
+idle=$(cat "$idle_file" 2>/dev/null)
 [[ $SLURM_RESTART_COUNT && $idle =~ ^[1-9][0-9]*$ ]] || idle=0
-rm -f "$tally"
+rm -f "$idle_file"
 notes=$(mktemp -d 2>/dev/null || mktemp -d -p /tmp) || exit 69
 trap 'rm -rf "$notes"' EXIT
 
@@ -96,7 +96,7 @@ if [[ $expiring && ! $progressed ]] && ((status == 143 && start == 0)); then
     say "the command stopped without saving, so a requeue would not get further"
     exit 69
 fi
-# A run that was getting on may have a sick node, so it gets one more allocation.
+# A run that was making progress may have a sick node, so it gets one more allocation.
 if ((used > restarts)) && ! [[ $progressed && $restarts != 0 ]]; then
     say "no restart is left"
     exit 69
@@ -109,7 +109,7 @@ if [[ ! $progressed ]] && ! [[ -e $notes/signalled && (! $expiring || $trains ==
         exit 69
     fi
 fi
-((idle == 0)) || echo "$idle" >"$tally" || exit 69
+((idle == 0)) || echo "$idle" >"$idle_file" || exit 69
 say "requeueing"
 scontrol requeue "$job"
 exit 75

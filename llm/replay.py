@@ -1,4 +1,4 @@
-"""A recipe's data as it will be, or a run's as it was, without training."""
+"""Replays the data of a recipe as it will be, or of a run as it was, without training."""
 
 import functools
 import os
@@ -15,16 +15,17 @@ from llm.training.resume import other_rows
 from llm.training.run_dir import Run, find_run
 
 
-def _run(source: str) -> Run | None:
-    folder, name = os.path.split(source)
+def _find_run(source: str) -> Run | None:
     if source in loader.bundled_recipes():
         return None
+    folder, name = os.path.split(source)
     return find_run(folder if name == RECIPE_FILE else source)
 
 
 def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Iterator[tuple[int, Inputs]]:
-    """For a run, with the recipe and corpora that each step had. Overrides say where corpora have moved."""
-    recipe, run = load_recipe(source, overrides), _run(source)
+    """Each step's inputs. A run's are those that it had then; overrides say where corpora have moved."""
+    recipe = load_recipe(source, overrides)
+    run = _find_run(source)
     if not run:
         inputs = open_run_inputs(recipe)
         yield from ((step, inputs) for step in steps)
@@ -32,21 +33,23 @@ def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Itera
     history = run.history(recipe)
 
     @functools.lru_cache(1)
-    def opened(first_step: int) -> Inputs:
-        start, data_state, _ = segment = history.segment(first_step)
-        inputs = open_run_inputs(
-            recipe if segment is history.segments[-1] else run.located(start, recipe), data_state, run
-        )
-        if difference := other_rows(start, inputs):
+    def segment_inputs(first_step: int) -> Inputs:
+        segment = history.segment(first_step)
+        launch, data_state, _ = segment
+        then = recipe if segment is history.segments[-1] else run.located(launch, recipe)
+        inputs = open_run_inputs(then, data_state, run)
+        if difference := other_rows(launch, inputs):
             raise UserError(f"These would not be the rows that {source} trained on: {'; '.join(difference)}")
         return inputs
 
-    yield from ((step, opened(history.segment(step).start.step + 1)) for step in steps)
+    for step in steps:
+        yield step, segment_inputs(history.segment(step).start.step + 1)
 
 
-def whole_mixture(source: str, overrides: Sequence[str]) -> dict[str, Share]:
-    """For a run, over all its starts. Overrides count from its newest checkpoint, as in training."""
-    recipe, run = load_recipe(source, overrides), _run(source)
+def mixture_shares(source: str, overrides: Sequence[str]) -> dict[str, Share]:
+    """For a run, over all its launches. Overrides count from its newest checkpoint, as in training."""
+    recipe = load_recipe(source, overrides)
+    run = _find_run(source)
     if not run:
         return describe_mixture(recipe)
     step = run.record.starts[-1].step

@@ -1,4 +1,4 @@
-# BERT's block with fresh masks on every pass, no sentence task, and rows that run across documents
+# BERT's block with fresh masks on every pass, no sentence task, and sequences that run across documents
 # (Liu et al. 2019, §4). Released checkpoints have one token type and two unused positions.
 model:
   vocab_size: 50265

@@ -1,5 +1,5 @@
 # T5's block and span corruption (Raffel et al. 2020, §2.1 and §3.3.4). Recipes add the sizes.
-# The table's rows are 32,000 pieces, 100 sentinels and padding to a multiple of 128.
+# The vocabulary is 32,000 pieces, 100 sentinels and padding to a multiple of 128.
 model:
   vocab_size: 32128
   scale_logits: true

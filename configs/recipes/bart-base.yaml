@@ -1,5 +1,5 @@
 # Lewis et al. 2020, §5.1, which gives the large model's batch and steps; using them at this size is our
-# choice. So are RoBERTa's row length, optimizer and schedule, on which the paper is silent. The dropouts are
+# choice. So are RoBERTa's context, optimizer and schedule, on which the paper is silent. The dropouts are
 # the released model's, and stay on; the paper turns them off for the last 10% of the steps.
 extends: models/bart
 model:

@@ -1,5 +1,5 @@
 # Devlin et al. 2019, appendix A.2, with the released code's Adam, which has no bias correction.
-# The paper saves time with rows of 128 tokens for the first 90% of the steps; here all have 512.
+# The paper saves time with sequences of 128 tokens for the first 90% of the steps; here all have 512.
 extends: models/bert
 model:
   width: 768

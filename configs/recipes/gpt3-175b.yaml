@@ -1,4 +1,4 @@
-# The paper's batch of 3.2M tokens is taken as 1,536 rows.
+# The paper's batch of 3.2M tokens is taken as 1,536 sequences.
 extends: gpt3-125m
 model:
   width: 12288

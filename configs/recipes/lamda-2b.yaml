@@ -1,5 +1,5 @@
 # Thoppilan et al. 2022, §3 and Table 27. The larger sizes extend this one. The paper gives batches of 256K
-# tokens, but no context, optimizer or schedule: rows of 1,024 tokens and T5's Adafactor are our choice.
+# tokens, but no context, optimizer or schedule: a context of 1,024 and T5's Adafactor are our choice.
 # Only 137B has a published head width (128) and MLP (8 × width). With the same here, the layers hold 2.10B
 # weights; the names leave out the embeddings.
 extends: models/lamda

@@ -1,6 +1,7 @@
 # Song et al. 2019, §4.1, for a pair of languages, with the released code's heads, optimizer and schedule.
-# Give it corpora with one sentence to a document. 96 rows stand for 3,000 tokens on each of eight GPUs; the
-# number of steps is our choice. The paper gives no count of weights. Both stacks share one token table here.
+# Give it corpora with one sentence to a document. A batch of 96 stands for 3,000 tokens on each of eight
+# GPUs; the number of steps is our choice. The paper gives no count of weights. Both stacks share one
+# embedding here.
 extends: models/mass
 model:
   width: 1024

@@ -1,6 +1,6 @@
-# Adiwardana et al. 2020, §3.2 and §3.3. A step is eight rows on each of 2,048 cores, and 2.4M of them are the
-# paper's 10T tokens, which count both sides. Its vocabulary of "8K" is taken as 8,192, and its "attention and
-# feed-forward layer dropout" as these two. Adafactor's other settings are T5's.
+# Adiwardana et al. 2020, §3.2 and §3.3. A step is eight samples on each of 2,048 cores, and 2.4M of them are
+# the paper's 10T tokens, which count both sides. Its vocabulary of "8K" is taken as 8,192, and its "attention
+# and feed-forward layer dropout" as these two. Adafactor's other settings are T5's.
 extends: models/meena
 model:
   width: 2560

@@ -1,4 +1,4 @@
-# Liu et al. 2019, Table 9. Its batch of "8k" is taken as 8,192 rows.
+# Liu et al. 2019, Table 9. Its batch of "8k" is taken as 8,192 sequences.
 extends: models/roberta
 model:
   width: 768

@@ -1,6 +1,6 @@
-# Vaswani et al. 2017, §5 and Table 3, for English-German. The paper says 65M weights, but its shape holds
-# 63M with 37,000 tokens. It batches about 25,000 tokens a side by length; here pairs are packed into 96 rows.
-# The peak is that of its equation 3, 1 / √(width · 4000).
+# Vaswani et al. 2017, §5 and Table 3, for English-German. The paper says 65M weights, but its shape holds 63M
+# with 37,000 tokens. It batches about 25,000 tokens a side by length; here pairs are packed into 96
+# sequences. The peak is that of its equation 3, 1 / √(width · 4000).
 extends: models/transformer
 model:
   width: 512

@@ -1,6 +1,6 @@
 # Tay et al. 2022, §5.1: 1T tokens without dropout. The optimizer, the schedule and the z-loss are taken to be
-# T5's. The released checkpoint has 19.5B weights.
-# Every row takes the 510 tokens that the prefix noise has room for, so the other noises leave some padding.
+# T5's. The released checkpoint has 19.5B weights. Every sample takes the 510 tokens that the prefix noise has
+# room for, so the other noises leave some padding.
 extends: models/ul2
 model:
   width: 4096

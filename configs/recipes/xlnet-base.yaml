@@ -1,6 +1,6 @@
 # Yang et al. 2019, appendix A.4.1, which gives XLNet-Large's settings; using them at this size is our choice.
-# The released code carries memory from step to step. Here it stays within a row of four of the paper's
-# sequences, so 2,048 rows are its batch of 8,192. Adam is the released code's, without bias correction;
+# The released code carries memory from step to step. Here it stays within a sample of four of the paper's
+# sequences, so 2,048 samples are its batch of 8,192. Adam is the released code's, without bias correction;
 # its clipping threshold is taken to be BERT's.
 extends: models/xlnet
 model:

@@ -12,7 +12,7 @@ from llm.cli.process import exiting_on_failure, start_devices, take_part
 from llm.distributed import hosts
 from llm.distributed.hosts import deferred_signals
 
-_ON_ALL_HOSTS = ("train", "check", "generate", "eval", "finetune", "predict")
+_MULTI_HOST_COMMANDS = ("train", "check", "generate", "eval", "finetune", "predict")
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -57,7 +57,7 @@ def _root(
     if context.invoked_subcommand in ("train", "finetune"):
         context.with_resource(deferred_signals())
     if context.invoked_subcommand not in ("launch", "data", "scaling", "tune"):  # they decide for themselves
-        take_part(context.invoked_subcommand in _ON_ALL_HOSTS)
+        take_part(context.invoked_subcommand in _MULTI_HOST_COMMANDS)
     if hosts.count() > 1:
         start_devices()
         console.keep_stdout_for_results()

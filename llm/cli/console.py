@@ -1,4 +1,4 @@
-"""Results go to standard output. Logs and progress go to standard error: a bar on a terminal, else lines."""
+"""Console output. Results go to standard output, and logs and progress to standard error."""
 
 import contextlib
 import functools
@@ -17,21 +17,20 @@ from llm.distributed import hosts
 if TYPE_CHECKING:
     from llm.readers.base import ReadStats
 
-
 _STATUS_SECONDS = 10
 
 
 def say(text: str) -> None:
-    """Of several hosts, only the lead speaks."""
+    """Prints to standard error, without secrets, and only on process 0."""
     if hosts.is_process_0():
         print(printable(failures.redacted(text)), file=sys.stderr, flush=True)
 
 
-def say_left_out(tally: "ReadStats", paired: bool) -> None:
-    if tally.empty:
-        say(f"Left out {tally.empty:,} {'pair(s) with an empty side' if paired else 'empty document(s)'}.")
-    if tally.skipped:
-        say(f"Warning: Skipped {tally.skipped:,} bad record(s). The first: {tally.first_skipped}")
+def say_left_out(stats: "ReadStats", paired: bool) -> None:
+    if stats.empty:
+        say(f"Left out {stats.empty:,} {'pair(s) with an empty side' if paired else 'empty document(s)'}.")
+    if stats.skipped:
+        say(f"Warning: Skipped {stats.skipped:,} bad record(s). The first: {stats.first_skipped}")
 
 
 def keep_stdout_for_results() -> None:
@@ -75,7 +74,7 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
-class _Handler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
@@ -84,7 +83,9 @@ def _redacting(make: Callable[..., logging.LogRecord], *arguments: Any, **option
     """Libraries have handlers of their own, and the hub's client logs the signed URL of a failed download."""
     record = make(*arguments, **options)
     with contextlib.suppress(TypeError, ValueError):  # its handler reports a malformed message
-        if (clean := failures.redacted(message := record.getMessage())) != message:
+        message = record.getMessage()
+        clean = failures.redacted(message)
+        if clean != message:
             record.msg, record.args = clean, ()
         if record.exc_info:
             record.exc_text = failures.redacted(logging.Formatter().formatException(record.exc_info))
@@ -93,7 +94,9 @@ def _redacting(make: Callable[..., logging.LogRecord], *arguments: Any, **option
 
 @contextlib.contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    logger, handler, make_record = logging.getLogger("llm"), _Handler(), logging.getLogRecordFactory()
+    logger = logging.getLogger("llm")
+    handler = _ConsoleHandler()
+    make_record = logging.getLogRecordFactory()
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logger.addHandler(handler)
@@ -108,7 +111,10 @@ def logging_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(total: int | None = None) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, text)`. Off a terminal, work with no total gets a line every few seconds."""
+    """A progress bar, which yields `update(done, text)`.
+
+    Off a terminal each update is a line; without a `total`, only one every few seconds.
+    """
     if not sys.stderr.isatty():
         last = time.monotonic()
 

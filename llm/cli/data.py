@@ -1,7 +1,4 @@
-"""`llm data show`.
-
-`llm data`.
-"""
+"""`llm data`: inspecting corpora, mixtures and batches. Making a corpus is in prepare.py."""
 
 import itertools
 import json
@@ -20,117 +17,9 @@ if TYPE_CHECKING:
     from llm.training.inputs import Inputs
     from llm.types import Batch, Tokens
 
+CorpusName = Annotated[str, typer.Argument(metavar="CORPUS", help="The --out of `llm data prepare`.")]
 
-_SENTENCES = {"next": ("follows", "is from elsewhere"), "order": ("is in order", "is swapped")}
-
-CorpusName = Annotated[str, typer.Argument(metavar="CORPUS")]
-
-app = typer.Typer(no_args_is_help=True, help="Make corpora, and look at what a run is fed.")
-
-
-def show(
-    recipe: options.RecipeName,
-    overrides: options.Overrides = None,
-    step: Annotated[int, typer.Option(min=1, max=1 << 40, help="The first step to show.")] = 1,
-    count: Annotated[int, typer.Option(min=1, help="How many steps.")] = 1,
-    as_json: options.Json = False,
-) -> None:
-    """Print what the model is fed at any step, masks and targets included, without replaying the run."""
-    from llm.replay import inputs_by_step
-
-    steps = inputs_by_step(recipe, overrides or (), range(step, step + count))
-    rows = ((inputs, *row) for step, inputs in steps for row in _rows(inputs, step))
-    if as_json:
-        console.print_json({"rows": [row | _arrays(batch or {}) for _, row, batch in rows]})
-        return
-    text = None
-    for inputs, row, batch in rows:
-        text = text or _Text(inputs.tokenizer)
-        print(f"step {row['step']}, {row['corpus']}, row {row['row']}")
-        for label, line in _lines(inputs, text, batch) if batch else [("text", text(row["ids"]))]:
-            print(f"  {label + ':':<9} {line}")
-        print()
-
-
-def _rows(inputs: "Inputs", step: int) -> Iterator[tuple[dict[str, Any], "Batch | None"]]:
-    from llm.data.rows import PADDING, unmarked
-
-    stream, positions = inputs.dataset, inputs.data_schedule.batches.rows(step)
-    stream.prefetch(positions)
-    for position in positions:
-        rows = stream.rows([position])
-        ids = unmarked(rows.ids[rows.ids != PADDING], inputs.tokenizer.eos)
-        row = {"step": step, **stream.place(position)._asdict(), "ids": ids.tolist()}
-        yield row, None if inputs.recipe.objective.kind == "custom" else inputs.collator.batch(rows)
-
-
-def _arrays(value: Any) -> Any:
-    """A batch of one row, or a part of one, as JSON."""
-    if hasattr(value, "shape"):
-        return value[0].tolist()
-    parts = value._asdict() if hasattr(value, "_asdict") else value
-    return {name: _arrays(part) for name, part in parts.items() if part is not None}
-
-
-class _Text:
-    """Ids as quoted text, with special tokens bare between the quotes."""
-
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._decode, self._anchor = tokenizer.decode, tokenizer.encode("a").tolist()
-        self._names = {i: name for name, i in tokenizer.special_tokens.items()}
-
-    def __call__(self, ids: Iterable[int]) -> str:
-        parts = []
-        for special, run in itertools.groupby(ids, key=self._names.__contains__):
-            if special:
-                parts += [self._names[i] for i in run]
-            else:  # after another token, so that a leading space shows
-                text = self._decode([*self._anchor, *run])[len(self._decode(self._anchor)) :]
-                parts.append(json.dumps(text, ensure_ascii=False))
-        return " ".join(parts)
-
-    def examples(self, tokens: "Tokens", ids: Any = None, wanted: Any = None) -> str:
-        """With a bar between tokens that cannot see each other."""
-        ids = (tokens.ids if ids is None else ids)[0].tolist()
-        segments = [1] * len(ids) if tokens.segments is None else tokens.segments[0].tolist()
-        shown = [n for n, segment in enumerate(segments) if segment and (wanted is None or wanted[0, n])]
-        line = " | ".join(
-            self(ids[n] for n in run) for _, run in itertools.groupby(shown, segments.__getitem__)
-        )
-        return line + (f" (and {segments.count(0)} of padding)" if 0 in segments and wanted is None else "")
-
-
-def _lines(inputs: "Inputs", text: _Text, batch: "Batch") -> Iterator[tuple[str, str]]:
-    tokens, objective, languages = batch.tokens, inputs.recipe.objective, inputs.recipe.data.languages or ()
-    weights = next(x for x in batch.weights.values() if x.shape == batch.targets.shape)
-    if batch.source:
-        yield "encoder", text.examples(batch.source)
-    yield "decoder" if batch.source else "input", text.examples(tokens)
-    if batch.places is None:
-        yield "targets", text.examples(tokens, batch.targets, weights)
-    else:
-        targets = dict(
-            zip(batch.places[weights > 0].tolist(), batch.targets[weights > 0].tolist(), strict=True)
-        )
-        if tokens.ranks is None:
-            runs = [
-                [place for _, place in run]
-                for _, run in itertools.groupby(enumerate(targets), lambda x: x[1] - x[0])
-            ]
-        else:  # in the order of prediction
-            part, ranks = inputs.recipe.data.seq_len // objective.parts, tokens.ranks[0]
-            runs = [[place] for place in sorted(targets, key=lambda place: (place // part, ranks[place]))]
-        yield "targets", ", ".join(f"{run[0]}:{text(targets[place] for place in run)}" for run in runs)
-    if objective.sentence_task and batch.extras:
-        yield "sentence", f"the second {_SENTENCES[objective.sentence_task][batch.extras['sentence'][0]]}"
-    if objective.language_types:
-        sides = [
-            (side.types, side.segments) for side in (batch.source, tokens) if side and side.types is not None
-        ]
-        used = [
-            n for types, segments in sides for n in (types if segments is None else types[segments > 0]).flat
-        ]
-        yield "language", ", ".join(dict.fromkeys(languages[n] for n in used))
+app = typer.Typer(no_args_is_help=True, help="Prepare and inspect corpora, mixtures and batches.")
 
 
 @app.callback()
@@ -211,24 +100,128 @@ def stats(corpus: CorpusName, as_json: options.Json = False) -> None:
 def mixture(
     recipe: options.RecipeName, overrides: options.Overrides = None, as_json: options.Json = False
 ) -> None:
-    """Print each corpus's size, its share of the run, and how often the run repeats it."""
-    from llm.replay import whole_mixture
+    """Print each corpus's size, its weight in the mixture, and its epochs over the run."""
+    from llm.replay import mixture_shares
 
-    table = whole_mixture(recipe, overrides or ())
+    table = mixture_shares(recipe, overrides or ())
     if as_json:
         console.print_json({"corpora": {name: share._asdict() for name, share in table.items()}})
         return
-    rows = [
-        (
-            name,
-            console.short(s.tokens),
-            f"{100 * s.weight:.3g}%",
-            console.short(s.run_tokens),
-            f"{s.epochs:.2f}",
-        )
-        for name, s in table.items()
-    ]
-    console.print_table([("Corpus", "Tokens", "Weight", "In the run", "Epochs"), *rows])
+    rows = [("Corpus", "Tokens", "Weight", "In the run", "Epochs")]
+    for name, share in table.items():
+        tokens, run_tokens = console.short(share.tokens), console.short(share.run_tokens)
+        rows.append((name, tokens, f"{100 * share.weight:.3g}%", run_tokens, f"{share.epochs:.2f}"))
+    console.print_table(rows)
 
 
-app.command()(show)
+@app.command()
+def show(
+    recipe: options.RecipeName,
+    overrides: options.Overrides = None,
+    step: Annotated[int, typer.Option(min=1, max=1 << 40, help="The first step to show.")] = 1,
+    count: Annotated[int, typer.Option(min=1, help="How many steps.")] = 1,
+    as_json: options.Json = False,
+) -> None:
+    """Print the batch of any step, masks and targets included, without running the steps before it."""
+    from llm.replay import inputs_by_step
+
+    steps = inputs_by_step(recipe, overrides or (), range(step, step + count))
+    samples = ((inputs, *sample) for step, inputs in steps for sample in _samples(inputs, step))
+    if as_json:
+        console.print_json({"rows": [sample | _as_json(batch or {}) for _, sample, batch in samples]})
+        return
+    formatter = None
+    for inputs, sample, batch in samples:
+        formatter = formatter or _TokenFormatter(inputs.tokenizer)
+        print(f"step {sample['step']}, {sample['corpus']}, row {sample['row']}")
+        lines = _batch_lines(inputs, formatter, batch) if batch else [("text", formatter(sample["ids"]))]
+        for label, line in lines:
+            print(f"  {label + ':':<9} {line}")
+        print()
+
+
+def _samples(inputs: "Inputs", step: int) -> Iterator[tuple[dict[str, Any], "Batch | None"]]:
+    """Each sample's origin and ids, and the batch of one that the collator makes of it."""
+    from llm.data.rows import PADDING, unmarked
+
+    dataset = inputs.dataset
+    positions = inputs.data_schedule.batches.rows(step)
+    dataset.prefetch(positions)
+    for position in positions:
+        rows = dataset.rows([position])
+        ids = unmarked(rows.ids[rows.ids != PADDING], inputs.tokenizer.eos)
+        sample = {"step": step, **dataset.place(position)._asdict(), "ids": ids.tolist()}
+        yield sample, None if inputs.recipe.objective.kind == "custom" else inputs.collator.batch(rows)
+
+
+def _as_json(value: Any) -> Any:
+    """A batch of one sample, or a part of one."""
+    if hasattr(value, "shape"):
+        return value[0].tolist()
+    parts = value._asdict() if hasattr(value, "_asdict") else value
+    return {name: _as_json(part) for name, part in parts.items() if part is not None}
+
+
+class _TokenFormatter:
+    """Ids as quoted text, with special tokens bare between the quotes."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._decode = tokenizer.decode
+        self._anchor = tokenizer.encode("a").tolist()
+        self._special_names = {token: name for name, token in tokenizer.special_tokens.items()}
+
+    def __call__(self, ids: Iterable[int]) -> str:
+        parts = []
+        for is_special, span in itertools.groupby(ids, key=self._special_names.__contains__):
+            if is_special:
+                parts += [self._special_names[token] for token in span]
+            else:  # after another token, so that a leading space shows
+                text = self._decode([*self._anchor, *span])[len(self._decode(self._anchor)) :]
+                parts.append(json.dumps(text, ensure_ascii=False))
+        return " ".join(parts)
+
+    def packed(self, tokens: "Tokens", ids: Any = None, mask: Any = None) -> str:
+        """A packed sequence, with a bar between segments. Other `ids` may be shown, where `mask` is set."""
+        ids = (tokens.ids if ids is None else ids)[0].tolist()
+        segments = [1] * len(ids) if tokens.segments is None else tokens.segments[0].tolist()
+        shown = [n for n, segment in enumerate(segments) if segment and (mask is None or mask[0, n])]
+        spans = itertools.groupby(shown, segments.__getitem__)
+        line = " | ".join(self(ids[n] for n in span) for _, span in spans)
+        if 0 in segments and mask is None:
+            line += f" (and {segments.count(0)} of padding)"
+        return line
+
+
+def _batch_lines(inputs: "Inputs", formatter: _TokenFormatter, batch: "Batch") -> Iterator[tuple[str, str]]:
+    """Pairs of a label and a line."""
+    objective = inputs.recipe.objective
+    if batch.source:
+        yield "encoder", formatter.packed(batch.source)
+    yield "decoder" if batch.source else "input", formatter.packed(batch.tokens)
+
+    weights = next(x for x in batch.weights.values() if x.shape == batch.targets.shape)
+    if batch.places is None:
+        yield "targets", formatter.packed(batch.tokens, batch.targets, weights)
+    else:
+        scored = weights > 0
+        targets = dict(zip(batch.places[scored].tolist(), batch.targets[scored].tolist(), strict=True))
+        if batch.tokens.ranks is None:  # consecutive positions together
+            consecutive = itertools.groupby(enumerate(targets), lambda pair: pair[1] - pair[0])
+            spans = [[position for _, position in span] for _, span in consecutive]
+        else:  # in the order of prediction
+            part_length = inputs.recipe.data.seq_len // objective.parts
+            ranks = batch.tokens.ranks[0]
+            spans = [[position] for position in sorted(targets, key=lambda n: (n // part_length, ranks[n]))]
+        yield "targets", ", ".join(f"{span[0]}:{formatter(targets[n] for n in span)}" for span in spans)
+
+    if objective.sentence_task and batch.extras:
+        classes = {"next": ("follows", "is from elsewhere"), "order": ("is in order", "is swapped")}
+        yield "sentence", f"the second {classes[objective.sentence_task][batch.extras['sentence'][0]]}"
+    if objective.language_types:
+        languages = inputs.recipe.data.languages or ()
+        used = []
+        for side in (batch.source, batch.tokens):
+            if side and side.types is not None:
+                types = side.types if side.segments is None else side.types[side.segments > 0]
+                used += [languages[n] for n in types.flat]
+        yield "language", ", ".join(dict.fromkeys(used))

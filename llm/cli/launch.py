@@ -1,7 +1,4 @@
-"""Preflight checks of the command that `llm launch` is about to submit.
-
-`llm launch`.
-"""
+"""`llm launch`: checks an llm command on this machine, then runs it on several hosts."""
 
 import contextlib
 import os
@@ -15,25 +12,22 @@ import typer
 from llm.cli import console, options
 from llm.cli.options import scheduler_option
 from llm.errors import UserError
-from llm.launchers import job, supervisor
 from llm.launchers.job import (
     Hardware,
-    Job,
-    Paths,
-    check_tpu_vm,
-    flags,
-    leave_the_process_list,
+    JobSpec,
+    as_flags,
+    conceal_arguments,
+    llm_program,
     parse_environment,
     parse_options,
+    reexec_without_secrets,
+    reveal_arguments,
     submit,
-    this_program,
 )
+from llm.launchers.supervisor import supervising_pod
 
-_WITH_A_RECIPE = ("train", "check", "tune", "plan")
-_WITH_A_MODEL = ("generate", "eval", "predict", "harness")
-_ON_ONE_PROCESS = ("plan", "harness")  # and so not on the devices that the job asks for
-
-app = typer.Typer(no_args_is_help=True, help="Run any llm command on several hosts.")
+_RECIPE_COMMANDS = ("train", "finetune", "check", "tune", "plan")
+_MODEL_COMMANDS = ("generate", "eval", "predict", "harness")
 
 Arguments = Annotated[
     list[str], typer.Argument(metavar="-- ARGS...", help="An llm command, such as: train RECIPE --out RUN")
@@ -41,99 +35,29 @@ Arguments = Annotated[
 Restarts = Annotated[
     int,
     typer.Option(
-        metavar="N", min=0, help="How often to start again after a fault. A new checkpoint renews them."
+        metavar="N", min=0, help="The most restarts after faults. Each checkpoint resets the count."
     ),
 ]
 Env = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME[=VALUE]", help="A variable for every process; a secret by its name alone. Repeatable."
+        metavar="NAME[=VALUE]",
+        help="An environment variable for every process. Give a secret by its name alone. Repeatable.",
     ),
 ]
-Program = Annotated[str | None, typer.Option(metavar="PATH", help="The llm program on the hosts.")]
+Program = Annotated[str | None, typer.Option(metavar="PATH", help="The llm executable on the hosts.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be run, and run nothing.")]
 
-
-def check_command(arguments: Sequence[str], hardware: Hardware, sees_files: bool) -> None:
-    """Raises `UserError` at what would end the llm command `arguments` once it had its devices.
-
-    `sees_files` says that this machine has the hosts' file systems. No bucket, hub or accelerator is used.
-    """
-    name, paths = arguments[0] if arguments else "", Paths(sees_files)
-    if name not in (*_WITH_A_RECIPE, "finetune", *_WITH_A_MODEL) or "--help" in arguments:
-        return
-    given = _parsed(name, arguments[1:])
-    with _leaving_the_environment():
-        from llm.distributed.runtime import stay_on_cpu
-
-        stay_on_cpu()
-        if name in _WITH_A_MODEL:
-            _check_inference(name, given, hardware, paths)
-        elif given.get("model" if name == "finetune" else "recipe"):
-            _check_training(name, given, hardware, paths)
-    if paths.unchecked:
-        more = f" and {len(paths.unchecked) - 3} more" * (len(paths.unchecked) > 3)
-        console.say(f"Not checked, as only the hosts can see it: {', '.join(paths.unchecked[:3])}{more}.")
-
-
-def _parsed(name: str, arguments: Sequence[str]) -> dict[str, Any]:
-    """Whatever can be parsed: the launcher reports a wrong or missing flag itself."""
-    from llm.cli import app
-
-    group: Any = typer.main.get_command(app)
-    return group.commands[name].make_context(name, list(arguments), resilient_parsing=True).params
-
-
-def _check_inference(name: str, given: dict[str, Any], hardware: Hardware, paths: Paths) -> None:
-    from llm.launchers.preflight import check_mesh
-
-    if given.get("model"):
-        paths.is_here(given["model"], "the model")
-    mesh = options.mesh_config(given.get("mesh"))
-    if name not in _ON_ONE_PROCESS:
-        check_mesh(mesh, hardware)
-
-
-def _check_training(name: str, given: dict[str, Any], hardware: Hardware, paths: Paths) -> None:
-    from llm.launchers import preflight
-    from llm.launchers.preflight import check_devices, check_known_sizes, may_resume, with_inputs_checked
-
-    source, overrides = given.get("recipe"), list(given.get("overrides") or ())
-    out = None if name == "tune" else given.get("out")
-    resumes = may_resume(out, paths)
-    if name == "finetune":
-        paths.is_here(given["model"], "the model", required=not resumes)
-        for file in (*(given.get("train") or ()), *(given.get("valid") or ())):
-            paths.is_here(file, "a file of examples", required=not any(mark in file for mark in "*?["))
-    found, whole = preflight.read(source, overrides, out, paths, partly=name == "finetune")
-    if name in _ON_ONE_PROCESS:
-        return
-    if isinstance(found, dict):
-        check_known_sizes(found, hardware, whole)
-        return
-    if name == "train":
-        found = with_inputs_checked(found, paths, resumes)
-    # `tune` looks for settings that fit, and `check` runs a shallow model.
-    check_devices(found, hardware, memory=name == "train")
-
-
-@contextlib.contextmanager
-def _leaving_the_environment() -> Iterator[None]:
-    """The job inherits it, and importing JAX or opening a model sets variables."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+app = typer.Typer(no_args_is_help=True, help="Run any llm command on several hosts.")
 
 
 @app.command()
 def local(
     context: typer.Context,
     arguments: Arguments,
-    processes: Annotated[int, typer.Option(metavar="N", min=1, help="They share this machine's GPUs.")] = 1,
+    processes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many processes. They split this machine's GPUs.")
+    ] = 1,
     program: Program = None,
     restarts: Restarts = 3,
     env: Env = None,
@@ -142,11 +66,11 @@ def local(
     """Run several processes on this machine."""
     from llm.launchers import local
 
-    leave_the_process_list(env or (), arguments)
-    job = _job(context, [program] if program else this_program(), arguments, env, restarts)
-    _check(arguments, local.hardware(job, processes), sees_files=True)
+    reexec_without_secrets(env or (), arguments)
+    job = _job_spec(context, [program] if program else llm_program(), arguments, env, restarts)
+    check_command(arguments, local.hardware(job, processes), sees_files=True)
     if dry_run:
-        print(local.describe(job, processes), end="")
+        print(local.script(job, processes), end="")
     else:
         raise typer.Exit(local.run(job, processes))
 
@@ -155,7 +79,9 @@ def local(
 def slurm(
     context: typer.Context,
     arguments: Arguments,
-    processes: Annotated[int, typer.Option(metavar="N", min=1, help="One on each node.")] = 1,
+    processes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="How many processes, by default one per node.")
+    ] = 1,
     option: Annotated[
         list[str] | None, scheduler_option("sbatch", "time=24:00:00 or gpus-per-node=8")
     ] = None,
@@ -170,17 +96,18 @@ def slurm(
     """Submit a Slurm job that saves before its time limit and requeues itself."""
     from llm.launchers import slurm
 
-    job = _job(context, [program] if program else this_program(), arguments, env, restarts)
-    job, options = job if dry_run else job.concealed(), parse_options(option or ())
-    script = slurm.script(job, processes, grace, options)
+    job = _job_spec(context, [program] if program else llm_program(), arguments, env, restarts)
+    if not dry_run:
+        job = job.concealed()
+    sbatch_options = parse_options(option or ())
+    script = slurm.script(job, processes, grace, sbatch_options)
     # A relative path may be another file there, and an earlier job may have yet to make a corpus.
-    _check(
-        arguments, slurm.hardware(processes, options), sees_files=not options.keys() & {"chdir", "dependency"}
-    )
+    sees_files = not sbatch_options.keys() & {"chdir", "dependency"}
+    check_command(arguments, slurm.hardware(processes, sbatch_options), sees_files)
     if dry_run:
         print(script, end="")
     else:
-        submit(slurm.sbatch(job, options), script, job.secrets)
+        submit(slurm.sbatch_command(job, sbatch_options), script, job.secrets)
 
 
 @app.command()
@@ -192,19 +119,20 @@ def kubernetes(
     ] = None,
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="The JobSet's name.")] = "llm",
     processes: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Pods. Default: 1, or the hosts of a TPU slice.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="How many pods. Default: 1, or the hosts of a TPU slice."),
     ] = None,
-    gpus: Annotated[int | None, typer.Option(metavar="N", min=0, help="For each pod. Default: 8.")] = None,
+    gpus: Annotated[int | None, typer.Option(metavar="N", min=0, help="GPUs per pod. Default: 8.")] = None,
     tpu: Annotated[
         str | None, typer.Option(metavar="CHIP:TOPOLOGY", help="A TPU slice on GKE, such as v5p:4x4x8.")
     ] = None,
-    slices: Annotated[int, typer.Option(metavar="N", min=1, help="How many such slices.")] = 1,
+    slices: Annotated[int, typer.Option(metavar="N", min=1, help="How many TPU slices (multislice).")] = 1,
     patch: Annotated[
         str | None, typer.Option(metavar="FILE", help="YAML to merge in: volumes, labels, a service account.")
     ] = None,
     secret: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A Secret whose keys become variables. Repeatable."),
+        typer.Option(metavar="NAME", help="A Secret whose keys become environment variables. Repeatable."),
     ] = None,
     option: Annotated[list[str] | None, scheduler_option("kubectl", "namespace=research")] = None,
     grace: Annotated[
@@ -220,9 +148,8 @@ def kubernetes(
 ) -> None:
     """Create a JobSet on GPU nodes or TPU slices."""
     from llm.launchers import kubernetes
-    from llm.launchers.kubernetes import read_patch
 
-    job = _job(context, [program or "llm"], arguments, env, restarts)
+    job = _job_spec(context, [program or "llm"], arguments, env, restarts)
     if tpu is not None and gpus is not None:
         raise UserError("Give only one of --gpus and --tpu.")
     if tpu is None and slices > 1:
@@ -231,14 +158,13 @@ def kubernetes(
         nodes = kubernetes.gpu_nodes(processes or 1, 8 if gpus is None else gpus)
     else:
         nodes = kubernetes.tpu_slices(tpu, slices, processes)
-    image = _required(image, "--image IMAGE", dry_run)
-    jobset = kubernetes.jobset(
-        job, name, image, nodes, grace, secret or (), read_patch(patch) if patch else {}
-    )
-    _check(arguments, kubernetes.hardware(jobset, nodes), sees_files=False)
+    image = _required(image, "--image", "IMAGE", dry_run)
+    user_patch = kubernetes.read_patch(patch) if patch else {}
+    jobset = kubernetes.build_jobset(job, name, image, nodes, grace, secret or (), user_patch)
+    check_command(arguments, kubernetes.hardware(jobset, nodes), sees_files=False)
     manifest = kubernetes.manifest(jobset)
     # Not `apply`, which would change a job that already has this name.
-    command = ["kubectl", "create", *flags(parse_options(option or ())), "--filename=-"]
+    command = ["kubectl", "create", *as_flags(parse_options(option or ())), "--filename=-"]
     if dry_run:
         print(f"# {shlex.join(command)}\n{manifest}", end="")
     else:
@@ -249,7 +175,7 @@ def kubernetes(
 def tpu_vm(
     context: typer.Context,
     arguments: Arguments,
-    tpu: Annotated[str | None, typer.Option(metavar="NAME", help="A TPU that exists. Required.")] = None,
+    tpu: Annotated[str | None, typer.Option(metavar="NAME", help="An existing TPU VM. Required.")] = None,
     option: Annotated[list[str] | None, scheduler_option("gcloud", "zone=us-east5-a")] = None,
     program: Program = None,
     restarts: Restarts = 3,
@@ -259,45 +185,45 @@ def tpu_vm(
     """Run on all the workers of a Cloud TPU slice, and follow their output."""
     from llm.launchers import tpu_vm
 
-    leave_the_process_list(env or (), arguments)
-    job = _job(context, [program or "llm"], arguments, env, restarts)
-    target = tpu_vm.Slice(_required(tpu, "--tpu NAME", dry_run), parse_options(option or ()))
+    reexec_without_secrets(env or (), arguments)
+    job = _job_spec(context, [program or "llm"], arguments, env, restarts)
+    target = tpu_vm.TpuVm(_required(tpu, "--tpu", "NAME", dry_run), parse_options(option or ()))
     hardware = target.hardware() if tpu else Hardware(1, None)
-    check_tpu_vm(job.out, hardware.hosts)
-    _check(arguments, hardware, sees_files=False)
+    tpu_vm.check_out_is_shared(job.out, hardware.hosts)
+    check_command(arguments, hardware, sees_files=False)
     if dry_run:
-        print(tpu_vm.describe(job, target), end="")
+        print(tpu_vm.script(job, target), end="")
     else:
         raise typer.Exit(tpu_vm.run(job, target))
 
 
 @contextlib.contextmanager
 def as_launched(arguments: Sequence[str] | None) -> Iterator[list[str]]:
-    """The launchers' part in every command: a pod's supervisor, and the secrets in its arguments."""
+    """Wraps every command: it starts a pod's supervisor, and yields the arguments with their secrets."""
     given = list(sys.argv[1:] if arguments is None else arguments)
-    with supervisor.supervised():
-        yield given if given[:1] == ["launch"] else job.reveal(given)
+    with supervising_pod():
+        yield given if given[:1] == ["launch"] else reveal_arguments(given)
 
 
-def _required(value: str | None, usage: str, dry_run: bool) -> str:
-    """A dry run shows a placeholder instead."""
+def _required(value: str | None, flag: str, placeholder: str, dry_run: bool) -> str:
     if value is None and not dry_run:
-        raise UserError(f"This launcher needs {usage}.")
-    return usage.split()[1] if value is None else value
+        raise UserError(f"This launcher needs {flag} {placeholder}.")
+    return placeholder if value is None else value
 
 
-def _job(
+def _job_spec(
     context: typer.Context, program: list[str], arguments: list[str], env: list[str] | None, restarts: int
-) -> Job:
+) -> JobSpec:
     if arguments[0] in ("llm", "launch"):
         raise UserError(f"Leave out '{arguments[0]}' after --, as in: -- train RECIPE --out RUN")
-    concealed, referred_to = job.conceal(arguments)
+    concealed, argument_secrets = conceal_arguments(arguments)
     name, out = "", None
     if arguments != ["--version"]:  # which parsing would answer, for this machine and not the hosts
         parsed = _parse(context.find_root().command, "llm", concealed, None)
-        name, out = parsed.command_path.removeprefix("llm "), parsed.params.get("out")
-    plain, hidden = parse_environment(env or ())
-    return Job([*program, *concealed], plain, restarts, referred_to | hidden, name, out)
+        name = parsed.command_path.removeprefix("llm ")
+        out = parsed.params.get("out")
+    plain, secrets = parse_environment(env or ())
+    return JobSpec([*program, *concealed], plain, restarts, argument_secrets | secrets, name, out)
 
 
 def _parse(command: Any, name: str, arguments: list[str], parent: Any) -> Any:
@@ -309,5 +235,48 @@ def _parse(command: Any, name: str, arguments: list[str], parent: Any) -> Any:
     return _parse(command, name, rest, context)
 
 
-def _check(arguments: list[str], hardware: Hardware, sees_files: bool) -> None:
-    check_command(job.reveal(arguments), hardware, sees_files)
+def check_command(arguments: Sequence[str], hardware: Hardware, sees_files: bool) -> None:
+    """Preflight: raises `UserError` at what would end the llm command `arguments` once it had its devices.
+
+    `sees_files` says that this machine has the hosts' file systems. No bucket, hub or accelerator is used.
+    """
+    name, *rest = reveal_arguments(arguments)
+    if name not in (*_RECIPE_COMMANDS, *_MODEL_COMMANDS) or "--help" in rest:
+        return
+    from llm.cli import app as root
+
+    # Whatever can be parsed: `_parse` reports a wrong or missing flag.
+    group: Any = typer.main.get_command(root)
+    given = group.commands[name].make_context(name, rest, resilient_parsing=True).params
+    with _restoring_environment():
+        from llm.distributed.runtime import stay_on_cpu
+
+        stay_on_cpu()
+        from llm.launchers import preflight
+
+        paths = preflight.PathChecker(sees_files)
+        if name in _MODEL_COMMANDS:
+            if given.get("model"):
+                paths.check(given["model"], "the model")
+            mesh = options.mesh_config(given.get("mesh"))
+            if name != "harness":  # it runs on one process, and not on the devices that the job asks for
+                preflight.check_mesh(mesh, hardware)
+        elif given.get("model" if name == "finetune" else "recipe"):
+            preflight.check_recipe_command(name, given, hardware, paths)
+    if paths.unchecked:
+        listed = ", ".join(paths.unchecked[:3])
+        if len(paths.unchecked) > 3:
+            listed += f" and {len(paths.unchecked) - 3} more"
+        console.say(f"Not checked, as only the hosts can see it: {listed}.")
+
+
+@contextlib.contextmanager
+def _restoring_environment() -> Iterator[None]:
+    """The job inherits the environment, and importing JAX or opening a model sets variables."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

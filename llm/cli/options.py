@@ -13,25 +13,35 @@ from llm.errors import UserError
 if TYPE_CHECKING:
     from llm.config.training import MeshConfig
 
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+# Recipes and runs
 RecipeName = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A bundled name, a YAML file or a run folder.")
+    str, typer.Argument(metavar="RECIPE", help="A bundled recipe's name, a YAML file or a run folder.")
 ]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Recipe overrides, such as train.steps=500.")
+]
+RunFolder = Annotated[str, typer.Option(metavar="RUN", help="The run folder: on a disk, or gs://.")]
+Until = Annotated[int | None, typer.Option(metavar="STEP", help="Save a checkpoint and stop at this step.")]
+
+# Models
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, a converted or Hugging Face folder, or hf:NAME.")
 ]
 Step = Annotated[
-    int | None, typer.Option(help="A run's checkpoint. Default: the latest, or fine-tuning's best.")
+    int | None,
+    typer.Option(help="The step of the run's checkpoint. Default: the latest, or fine-tuning's best."),
 ]
-RunFolder = Annotated[str, typer.Option(metavar="RUN", help="The run folder: on a disk, or gs://.")]
-Until = Annotated[int | None, typer.Option(metavar="STEP", help="Save and stop at this step.")]
+Mesh = Annotated[
+    str | None,
+    typer.Option(metavar="AXIS=N,...", help="How to shard the model, such as tensor=4. Default: fsdp=-1."),
+]
+Language = Annotated[str | None, typer.Option(help="The prompt's language, for a multilingual model.")]
+TargetLanguage = Annotated[str | None, typer.Option(help="The language to generate.")]
+
+# Input files
 Files = list[str] | None
-TextFields = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="The text's field; a,b for a pair. Default: found.")
-]
-LabelField = Annotated[str | None, typer.Option(metavar="NAME", help="The label's field. Default: found.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as train.steps=500.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT", help="Files, folders, globs, URLs or tfds:NAME.")
 ]
@@ -48,6 +58,13 @@ SourceField = Annotated[
     ),
 ]
 TargetField = Annotated[str | None, typer.Option(help="The field or column that holds a pair's target.")]
+TextFields = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The field that holds the text; a,b for a pair. Default: inferred."),
+]
+LabelField = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The field that holds the label. Default: inferred.")
+]
 Split = Annotated[
     Literal["file", "paragraph", "line"] | None,
     typer.Option(help="What one document is in a text file. Default: file."),
@@ -56,16 +73,10 @@ SpecialTokens = Annotated[
     Literal["text", "parse"] | None,
     typer.Option(help="Whether a special token such as <|im_start|> in a file stays text or is that token."),
 ]
-Language = Annotated[str | None, typer.Option(help="The prompt's, if the model marks languages.")]
-TargetLanguage = Annotated[str | None, typer.Option(help="The one to write.")]
-OtherEncoding = Annotated[str | None, typer.Option(help="The files' encoding. Default: utf-8.")]
 Encoding = Annotated[str, typer.Option(help="The files' encoding.")]
+OtherEncoding = Annotated[str | None, typer.Option(help="The files' encoding. Default: utf-8.")]
 SkipBad = Annotated[
     bool, typer.Option("--skip-bad", help="Leave out and count the records that cannot be read.")
-]
-Mesh = Annotated[
-    str | None,
-    typer.Option(metavar="AXIS=N,...", help="How to split the model, such as tensor=4. Default: fsdp=-1."),
 ]
 
 
@@ -77,14 +88,14 @@ def scheduler_option(program: str, example: str) -> Any:
 def mesh_config(value: str | None) -> "MeshConfig":
     from llm.inference import loading
 
-    parts = (
-        [re.fullmatch(r"\s*(?:mesh\.)?(\w+)=(-?\d+)\s*", part) for part in value.split(",")] if value else []
-    )
-    if not all(parts):
-        raise UserError(f"--mesh {value}: write sizes as in tensor=4,fsdp=-1.")
-    sizes = {part[1]: int(part[2]) for part in parts if part}
-    if len(sizes) < len(parts):
-        raise UserError(f"--mesh {value}: an axis is given twice; keep one.")
+    sizes: dict[str, int] = {}
+    for part in value.split(",") if value else ():
+        match = re.fullmatch(r"\s*(?:mesh\.)?(\w+)=(-?\d+)\s*", part)
+        if not match:
+            raise UserError(f"--mesh {value}: write sizes as in tensor=4,fsdp=-1.")
+        if match[1] in sizes:
+            raise UserError(f"--mesh {value}: an axis is given twice; keep one.")
+        sizes[match[1]] = int(match[2])
     return loading.mesh_config(sizes)
 
 

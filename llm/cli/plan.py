@@ -1,9 +1,4 @@
-"""`llm plan`.
-
-`llm check`.
-
-`llm tune`.
-"""
+"""`llm plan`, `llm check` and `llm tune`: the commands to run before a long run."""
 
 import collections
 import math
@@ -16,30 +11,32 @@ from llm.distributed import hosts
 from llm.errors import UserError
 from llm.outputs import finite
 
-_MFU, _PRICE = 0.4, 2.0
+_DEFAULT_MFU = 0.4
+_DEFAULT_PRICE = 2.0
 
-Rows = list[tuple[str, str]]
-Target = Annotated[str | None, typer.Option(help="Hardware, such as v5p-1024, v5e-256x4 or h100-64.")]
-Compile = Annotated[
-    bool, typer.Option("--compile", help="Compile the step, for the compiler's memory figure and a roofline.")
-]
-
-Out = Annotated[str, typer.Option(metavar="FILE", help="The recipe to write, which must not exist.")]
-Seconds = Annotated[float, typer.Option(help="The time limit, compiling included.")]
-Mfu = Annotated[float | None, typer.Option(help=f"The share of peak FLOP/s to assume. Default: {_MFU}.")]
-Price = Annotated[float | None, typer.Option(help=f"Dollars for one device-hour. Default: {_PRICE:g}.")]
+Table = list[tuple[str, str]]
 
 
 def plan(
     recipe: options.RecipeName,
     overrides: options.Overrides = None,
-    target: Target = None,
-    compiled: Compile = False,
-    mfu: Mfu = None,
-    price: Price = None,
+    target: Annotated[
+        str | None, typer.Option(help="The hardware to plan for, such as v5p-1024, v5e-256x4 or h100-64.")
+    ] = None,
+    compiled: Annotated[
+        bool,
+        typer.Option("--compile", help="Compile the step, for the compiler's memory figure and a roofline."),
+    ] = False,
+    mfu: Annotated[
+        float | None,
+        typer.Option(help=f"The model FLOPs utilization to assume. Default: {_DEFAULT_MFU}."),
+    ] = None,
+    price: Annotated[
+        float | None, typer.Option(help=f"Dollars for one device-hour. Default: {_DEFAULT_PRICE:g}.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Count a recipe's parameters and FLOPs, and lay it out on a target. Needs no data or accelerator."""
+    """Count parameters and FLOPs; with --target, plan the mesh, memory and cost. Needs no data or devices."""
     from llm.api import load_recipe
     from llm.distributed.runtime import stay_on_cpu
     from llm.planning.counts import plan
@@ -53,7 +50,8 @@ def plan(
             raise UserError("--compile, --mfu and --price need a target, as in --target v5p-128.")
         figures = plan(load_recipe(recipe, overrides or ()))
     else:
-        mfu, price = _MFU if mfu is None else mfu, _PRICE if price is None else price
+        mfu = _DEFAULT_MFU if mfu is None else mfu
+        price = _DEFAULT_PRICE if price is None else price
         if not 0 < mfu <= 1:
             raise UserError(f"--mfu is {mfu:g}, but must be above 0 and at most 1. For 40%, write 0.4.")
         if not 0 <= price < math.inf:
@@ -72,61 +70,66 @@ def plan(
 
 
 def _advice(figures: dict[str, Any]) -> str:
-    fits = "Add to `llm train`"
-    misses = "It needs a larger target, or other settings of yours. The nearest miss"
-    return f"\n{fits if figures['fits'] else misses}:\n  {' '.join(figures['overrides'])}"
+    heading = "Add to `llm train`"
+    if not figures["fits"]:
+        heading = "It needs a larger target, or other settings of yours. The nearest miss"
+    return f"\n{heading}:\n  {' '.join(figures['overrides'])}"
 
 
-def _counts(figures: dict[str, Any]) -> Rows:
-    counts = {"Parameters": "parameters", "Vocabulary": "vocab_size", "Steps": "steps", "Tokens": "tokens"}
+def _counts(figures: dict[str, Any]) -> Table:
+    def flops(key: str) -> str:
+        return f"{figures[key]:.2e}".replace("+", "")
+
+    rows = [("Parameters", f"{figures['parameters']:,}")]
     if figures["backbone_parameters"] != figures["parameters"]:
-        counts = {"Parameters": "parameters", "  without the objective's own": "backbone_parameters"} | counts
-    flops = {
-        "Training FLOPs, as 6ND": "train_flops",
-        "Training FLOPs, exact": "exact_train_flops",
-        "  with masked attention too": "dense_train_flops",
-    }
-    return [(label, f"{figures[key]:,}") for label, key in counts.items()] + [
-        (label, f"{figures[key]:.2e}".replace("+", "")) for label, key in flops.items()
+        rows.append(("  without the objective's own", f"{figures['backbone_parameters']:,}"))
+    return [
+        *rows,
+        ("Vocabulary", f"{figures['vocab_size']:,}"),
+        ("Steps", f"{figures['steps']:,}"),
+        ("Tokens", f"{figures['tokens']:,}"),
+        ("Training FLOPs, as 6ND", flops("train_flops")),
+        ("Training FLOPs, exact", flops("exact_train_flops")),
+        ("  with masked attention too", flops("dense_train_flops")),
     ]
 
 
-def _layout(figures: dict[str, Any]) -> Rows:
+def _layout(figures: dict[str, Any]) -> Table:
     return [
         ("", ""),
         (f"Devices in {figures['target']}", f"{figures['devices']:,}"),
         (f"Mesh: {', '.join(figures['mesh'])}", " x ".join(map(str, figures["mesh"].values()))),
-        ("Rows in a microbatch", f"{figures['microbatch_size']:,}"),
+        ("Microbatch size", f"{figures['microbatch_size']:,}"),
         ("Remat", figures["remat"]),
         ("Attention", figures["attention"]),
     ]
 
 
-def _memory(figures: dict[str, Any]) -> Rows:
-    sizes = {
-        "Memory on a device, estimated": figures["estimated_bytes_per_device"],
-        **{f"  {kind.replace('_', ' ')}": size for kind, size in figures["memory"].items()},
-        "Memory on a device, compiled": figures["compiled_bytes_per_device"],
-        "Usable": figures["usable_bytes_per_device"],
-    }
-    rows = [(label, f"{size / 2**30:,.2f} GiB") for label, size in sizes.items() if size is not None]
+def _memory(figures: dict[str, Any]) -> Table:
+    sizes = [
+        ("Memory on a device, estimated", figures["estimated_bytes_per_device"]),
+        *((f"  {kind.replace('_', ' ')}", size) for kind, size in figures["memory"].items()),
+        ("Memory on a device, compiled", figures["compiled_bytes_per_device"]),
+        ("Usable", figures["usable_bytes_per_device"]),
+    ]
+    rows = [(label, f"{size / 2**30:,.2f} GiB") for label, size in sizes if size is not None]
     return [("", ""), *rows, ("Fits", "yes" if figures["fits"] else "no")]
 
 
-def _roofline(figures: dict[str, Any]) -> Rows:
+def _roofline(figures: dict[str, Any]) -> Table:
     seconds = figures["roofline_seconds"]
     if seconds is None:
         return []
-    times = {
-        "Roofline of the compiled step": sum(seconds.values()),
-        "  matmuls": seconds["matmul"],
-        "  fused attention": seconds["attention"],
-        "  other kernels": seconds["other"],
-    }
-    return [("", ""), *((label, f"{1000 * time:,.1f} ms") for label, time in times.items())]
+    times = [
+        ("Roofline of the compiled step", sum(seconds.values())),
+        ("  matmuls", seconds["matmul"]),
+        ("  fused attention", seconds["attention"]),
+        ("  other kernels", seconds["other"]),
+    ]
+    return [("", ""), *((label, f"{1000 * time:,.1f} ms") for label, time in times)]
 
 
-def _time(figures: dict[str, Any]) -> Rows:
+def _time(figures: dict[str, Any]) -> Table:
     sent = figures["sent_bytes_per_step"]
     return [
         ("", ""),
@@ -157,9 +160,9 @@ def check(
     from llm.api import load_recipe
     from llm.checks.suite import run_checks
 
-    found = {}
+    outcomes = {}
     for name, outcome in run_checks(load_recipe(recipe, overrides or ()), out, only or ()):
-        found[name] = finite(outcome._asdict())
+        outcomes[name] = finite(outcome._asdict())
         status = "FAILED" if outcome.status == "failed" else outcome.status
         line = f"{status:8}{name:13}{outcome.detail}"
         if outcome.advice:
@@ -168,22 +171,22 @@ def check(
             console.say(line)
         elif hosts.is_process_0():
             print(console.printable(line), flush=True)
-    counts = collections.Counter(outcome["status"] for outcome in found.values())
+    counts = collections.Counter(outcome["status"] for outcome in outcomes.values())
     console.say(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")
     if as_json and hosts.is_process_0():
-        console.print_json({"ok": not counts["failed"], "checks": found})
+        console.print_json({"ok": not counts["failed"], "checks": outcomes})
     if counts["failed"]:
         raise typer.Exit(1)
 
 
 def tune(
     recipe: options.RecipeName,
-    out: Out,
+    out: Annotated[str, typer.Option(metavar="FILE", help="The recipe to write, which must not exist.")],
     overrides: options.Overrides = None,
-    seconds: Seconds = 1200,
+    seconds: Annotated[float, typer.Option(help="The time limit, compiling included.")] = 1200,
     as_json: options.Json = False,
 ) -> None:
-    """Time microbatch, remat, kernels and XLA's options on these devices, and write the fastest recipe."""
+    """Autotune microbatch size, remat, kernels and XLA flags here, and write the fastest recipe."""
     if not 0 < seconds < math.inf:
         raise UserError(f"--seconds is {seconds:g}, but must be a number above 0.")
     from llm.autotune.tune import tune

@@ -1,7 +1,4 @@
-"""Exit statuses: how a command that fails ends.
-
-What a command does when it is one process of a launched job.
-"""
+"""A command as a process: its exit status after a failure, and its part in a multi-host job."""
 
 import contextlib
 import os
@@ -20,6 +17,7 @@ from llm.errors import Diverged, Fault, Mismatch, Preempted, UserError
 
 @contextlib.contextmanager
 def exiting_on_failure() -> Iterator[None]:
+    """Prints an error and exits with its status. On several hosts, the watchdog stops the others too."""
     try:
         yield
     except Preempted as stop:
@@ -29,25 +27,25 @@ def exiting_on_failure() -> Iterator[None]:
         console.say(f"Error: {error}")
         sys.exit(1)
     except Exception as error:
-        ours = failures.translated(error)
-        if not isinstance(ours, Fault | UserError):
+        cause = failures.translated(error)
+        if not isinstance(cause, Fault | UserError):  # a bug
             if hosts.count() == 1:
-                sys.excepthook = _print_traceback
+                sys.excepthook = _print_redacted_traceback
                 raise
             watchdog.fail(failures.redacted(f"Error on {hosts.name()}:\n{traceback.format_exc()}"), 1)
-        status = os.EX_UNAVAILABLE if isinstance(ours, Fault) else 2
+        status = os.EX_UNAVAILABLE if isinstance(cause, Fault) else 2
         if hosts.count() > 1:
-            watchdog.fail(console.printable(failures.redacted(f"Error on {hosts.name()}: {ours}")), status)
-        console.say(f"Error: {ours}")
+            watchdog.fail(console.printable(failures.redacted(f"Error on {hosts.name()}: {cause}")), status)
+        console.say(f"Error: {cause}")
         sys.exit(status)
 
 
-def _print_traceback(kind: type[BaseException], error: BaseException, trace: object) -> None:
+def _print_redacted_traceback(kind: type[BaseException], error: BaseException, trace: object) -> None:
     console.say("".join(traceback.format_exception(error)).rstrip())
 
 
 def take_part(on_all_hosts: bool) -> None:
-    """Joins the job, or leaves the command to its first process."""
+    """Joins the job, or leaves the command to process 0."""
     if on_all_hosts:
         with deferred_signals() as interrupted:
             hosts.start(interrupted)

@@ -1,11 +1,6 @@
-"""`llm scaling fit`.
+"""`llm scaling sweep` and `llm scaling fit`, and `llm report`, which compares runs."""
 
-`llm report`.
-
-`llm scaling`, and its sweeps.
-"""
-
-import contextlib
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -14,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llm import storage
-from llm.cli import console, options, train
+from llm import lock, storage
+from llm.cli import console, options
 from llm.cli.process import take_part
+from llm.cli.train import train_with_progress
 from llm.distributed import hosts
 from llm.distributed.hosts import deferred_signals
 from llm.errors import UserError, expand_home, local_path
@@ -27,185 +23,7 @@ if TYPE_CHECKING:
     from llm.scaling.fits import Fits
     from llm.scaling.folder import Entry, Folder
 
-
-_PREDICTED = ("parameters", "tokens", "loss")
-_TITLES = {
-    "parametric": "Parametric: loss = E + A / N^alpha + B / D^beta, so the best N ~ C^a and D ~ C^b",
-    "isoflop": "IsoFLOP: the minimum at each budget",
-    "envelope": "Envelope: the lowest curve at each budget",
-}
-
 app = typer.Typer(no_args_is_help=True, help="Sweep sizes and settings, fit scaling laws, and predict.")
-
-
-def fit(
-    source: Annotated[str, typer.Argument(metavar="DIR|CSV", help="A sweep's folder, or a table of runs.")],
-    budget: Annotated[
-        float | None, typer.Option(metavar="FLOPS", help="Predict the best run for this.")
-    ] = None,
-    out: Annotated[str | None, typer.Option(metavar="FILE.yaml", help="Write that run's recipe.")] = None,
-    recipe: Annotated[
-        str | None,
-        typer.Option("--recipe", metavar="RECIPE", help="The one to resize. Default: the sweep's."),
-    ] = None,
-    devices: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Round its batch and width to split over this many.")
-    ] = 1,
-    plots: Annotated[
-        str | None, typer.Option(metavar="DIR", help="For figures. Default: in the sweep.")
-    ] = None,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="WHAT=NAME", help="The column of parameters, tokens, flops or loss. Repeatable."
-        ),
-    ] = None,
-    where: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Keep only these runs. Repeatable.")
-    ] = None,
-    max_loss: Annotated[float, typer.Option(metavar="X", help="Leave out higher losses.")] = math.inf,
-    max_flops: Annotated[float, typer.Option(metavar="FLOPS", help="Leave out larger runs.")] = math.inf,
-    encoding: options.Encoding = "utf-8",
-    as_json: options.Json = False,
-) -> None:
-    """Fit scaling laws to finished runs, and predict the best size, tokens and loss for a budget."""
-    from llm.scaling import folder, points
-    from llm.scaling.fits import fit_all
-
-    flops, source = budget, expand_home(source)
-    if flops is not None and not 1e6 <= flops < points.LARGEST:
-        raise UserError(f"--budget {flops:g}: give FLOPs, as in 1e21.")
-    is_sweep = folder.is_sweep(Path(source))
-    if Path(source).is_dir() and not is_sweep:
-        raise UserError(f"{source} is not a sweep's folder (no {folder.RECORD}). Give one, or a CSV file.")
-    if (out and not flops) or ((recipe or devices > 1) and not out):
-        raise UserError("To write a recipe, give both --budget FLOPS and --out FILE.yaml.")
-    if out and not (is_sweep or recipe):
-        raise UserError("A table holds no recipe. Name the one to resize with --recipe.")
-    file = new_file(out, "--out", (".yaml", ".yml")) if out else None
-
-    columns = {name.lower(): x for name, x in _pairs(column, "--column", "loss=val_loss").items()}
-    chosen = points.Selection(
-        columns, _pairs(where, "--where", "optimizer.kind=muon"), max_loss, max_flops, encoding, is_sweep
-    )
-    runs, curves = points.read_points(Path(source, folder.RESULTS) if is_sweep else source, chosen), None
-    if is_sweep and not columns and (table := Path(source, folder.CURVES)).exists():
-        curves = points.read_points(table, points.Selection(known_units=True), limit=None)
-    fits = fit_all(runs, curves)
-    summary = fits.summary(flops)
-    drawn = ""
-    place = local_path(plots) if plots else Path(source, "plots") if is_sweep else None
-    if file and "prediction" in summary:
-        drawn, place = _draw(fits, flops, place), None  # first, as the recipe would block a second try
-        summary["recipe"] = _write_recipe(file, summary["prediction"], fits, source, recipe, devices)
-    if as_json:
-        console.print_json(finite(summary))
-    else:
-        _print(summary, fits, out)
-
-    if drawn := drawn or _draw(fits, flops, place):
-        console.say(drawn)
-    if flops and "prediction" not in summary:
-        raise UserError(f"These runs support no prediction: {fits.parametric}.")
-    if all(
-        "unsupported" in each for each in (*(summary[name] for name in _TITLES), *summary["kaplan"].values())
-    ):
-        raise UserError(f"These runs support no fit: {fits.parametric}.")
-
-
-def _draw(fits: "Fits", flops: float | None, folder: Path | None) -> str:
-    """Returns what to tell the user."""
-    if folder is None:
-        return ""
-    from llm.scaling.plots import draw
-
-    names = dict.fromkeys(path.stem for path in draw(fits, flops, folder))
-    return f"Drew {', '.join(names)} in {folder}." if names else ""
-
-
-def _pairs(given: Sequence[str] | None, flag: str, example: str) -> dict[str, str]:
-    parts = [each.partition("=") for each in given or ()]
-    if not all(name.strip() and equals for name, equals, _ in parts):
-        raise UserError(f"{flag} takes two parts, as in {flag} {example}.")
-    return {name.strip(): value for name, _, value in parts}
-
-
-def _write_recipe(
-    file: Path, predicted: Mapping[str, Any], fits: "Fits", source: str, name: str | None, devices: int
-) -> dict[str, Any]:
-    from llm.api import load_recipe
-    from llm.distributed.runtime import stay_on_cpu
-    from llm.scaling.fits import as_yaml, recipe_for
-    from llm.scaling.folder import Folder
-
-    stay_on_cpu()
-    start = load_recipe(name) if name else Folder(source)
-    recipe, figures = recipe_for(start, fits, predicted["parameters"], predicted["flops"], devices)
-    storage.write(file, as_yaml(recipe))
-    return figures
-
-
-def _figure(found: Mapping[str, Any], name: str) -> tuple[str, str]:
-    """The estimate, and its interval."""
-
-    def text(value: float) -> str:
-        if name in ("parameters", "tokens"):
-            return console.short(value)
-        return f"{value:.4g}" if name in ("A", "B", "scale") else f"{value:.4f}"
-
-    spread = found.get("intervals", {}).get(name)
-    return text(found[name]), f"({text(spread[0])} to {text(spread[1])})" if spread else ""
-
-
-def _print(summary: Mapping[str, Any], fits: "Fits", out: str | None) -> None:
-    print(
-        f"{summary['points']} points. N is parameters, D tokens and C FLOPs; 95% intervals are in brackets."
-    )
-    kaplan = {f"Kaplan: loss = (scale / {axis})^alpha": each for axis, each in summary["kaplan"].items()}
-    for title, found in ({title: summary[name] for name, title in _TITLES.items()} | kaplan).items():
-        print(f"\n{title}")
-        if "unsupported" in found:
-            print(f"  No fit: {found['unsupported']}.")
-        else:
-            console.print_table([(f"  {name}", *_figure(found, name)) for name in found["intervals"]], left=3)
-        for each in found.get("budgets", ()):
-            best = each.get("unsupported") or _run(each)
-            print(f"  At {each['flops']:.2e} FLOPs, of {each['runs']} runs: {best}")
-    if predicted := summary.get("prediction"):
-        beyond = predicted["flops"] / fits.points.flops.max()
-        print(f"\nFor {predicted['flops']:.2e} FLOPs, {beyond:,.3g} times the largest run:")
-        rows: list[tuple[str, ...]] = [("  By", "Parameters", "Tokens", "Loss")]
-        for name in _TITLES:
-            if found := summary[name].get("prediction"):
-                cells = (" ".join(_figure(found, x)) if x in found else "" for x in _PREDICTED)
-                rows.append((f"  {name}", *cells))
-        console.print_table(rows, left=4)
-    if written := summary.get("recipe"):
-        print(f"\nWrote {out}: {_run(written)}. Next: llm train {out} --out RUN")
-
-
-def _run(found: Mapping[str, Any]) -> str:
-    size, tokens = (console.short(found[name]) for name in ("parameters", "tokens"))
-    loss = f", loss {' '.join(_figure(found, 'loss')).strip()}" if "loss" in found else ""
-    return f"{size} parameters, {tokens} tokens{loss}"
-
-
-def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or a sweep's.")],
-    out: Annotated[str, typer.Option(metavar="FILE.html", help="The page. An earlier report is replaced.")],
-) -> None:
-    """Write one self-contained HTML page that compares runs."""
-    from llm.distributed.runtime import stay_on_cpu
-    from llm.reporting.page import MARK, page
-    from llm.reporting.runs import summaries
-
-    stay_on_cpu()
-    path = storage.resolve(out)
-    if not (path.is_file() and MARK.encode() in storage.read(path, 0, 200)):
-        new_file(out, "--out", (".html", ".htm"))
-    found = summaries(runs)
-    storage.write(path, page(found).encode(errors="backslashreplace"))
-    console.say(f"Wrote {out}, with {len(found)} run(s).")
 
 
 @app.callback()
@@ -217,104 +35,108 @@ def _scaling(context: typer.Context) -> None:
 
 @app.command()
 def sweep(
-    file: Annotated[str, typer.Argument(metavar="SWEEP", help="A YAML file, or sweeps/NAME.")],
+    file: Annotated[str, typer.Argument(metavar="SWEEP", help="A YAML file, or a bundled sweeps/NAME.")],
     overrides: options.Overrides = None,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="The sweep's folder.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and their cost.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the runs and their FLOPs.")] = False,
     jobs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: 1, or with --slurm all.")
     ] = None,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs as a Slurm array.")] = False,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs as a Slurm job array.")] = False,
     processes: Annotated[int, typer.Option(metavar="N", min=1, help="With --slurm: nodes for each run.")] = 1,
     option: Annotated[list[str] | None, options.scheduler_option("sbatch", "time=4:00:00")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Train every run of a sweep, or go on with the one in --out."""
+    """Train every run of a sweep, or resume the sweep in --out."""
     from llm.distributed.accelerators import check_not_alone_on_a_pod
     from llm.distributed.runtime import stay_on_cpu
     from llm.launchers.job import parse_options, submit
-    from llm.lock import acquire
     from llm.scaling import design, runner
-    from llm.scaling import folder as scaling_folder
     from llm.scaling.config import load_sweep
-    from llm.scaling.folder import Data, Folder
+    from llm.scaling.folder import CorpusCache, Folder, make_entries, warn_of_pitfalls
 
     if not slurm and (option or processes > 1):
         raise UserError("--option and --processes are for --slurm. To run several at once here, use --jobs.")
-    if out is None and not dry_run:
+    if not out and not dry_run:
         raise UserError("Give --out DIR, or --dry-run to list the runs.")
     if not (slurm or dry_run):
         check_not_alone_on_a_pod()
     stay_on_cpu()
-    loaded, data = load_sweep(file, overrides or ()), Data()
+    loaded = load_sweep(file, overrides or ())
     folder = Folder(out) if out else None
     trials = design.trials(loaded, list(folder.begun().values()) if folder else ())
-    epochs = {each.name: {n: x.epochs for n, x in data.shares(each.recipe).items()} for each in trials}
-    scaling_folder.warn(trials, epochs)
-    if folder and folder.entries():
-        folder.merged(scaling_folder.entries(loaded, trials, data))
-    families = design.families(each for each in trials if not (folder and folder.is_settled(each)))
-    costs = {name: flops for family in families for name, flops in design.cost(family).items()}
+    corpora = CorpusCache()
+    epochs = {trial.name: corpora.epochs(trial.recipe) for trial in trials}
+    warn_of_pitfalls(trials, epochs)
+    if folder and folder.entries():  # so that a dry run refuses a changed sweep too
+        folder.merged(make_entries(loaded, trials, corpora))
+    families = design.families(trial for trial in trials if not (folder and folder.is_done(trial)))
+    flops_left = {name: flops for family in families for name, flops in design.added_flops(family).items()}
     script = ""
     if slurm and families:
-        script = runner.slurm_script(
-            folder or Folder("DIR"), families, jobs, processes, parse_options(option or ())
-        )
+        sbatch_options = parse_options(option or ())
+        script = runner.slurm_script(folder or Folder("DIR"), families, jobs, processes, sbatch_options)
     if dry_run:
-        _list(trials, costs, epochs, as_json)
-        print(*([] if as_json or not script else ["", script]), sep="\n", end="")
+        _print_trials(trials, flops_left, epochs, as_json)
+        if script and not as_json:
+            print(f"\n{script}", end="")
         return
 
-    assert folder
-    entries = scaling_folder.entries(loaded, trials, data)
-    with contextlib.ExitStack() as stack:
-        stack.callback(acquire(folder.lock("sweep"), f"Another sweep is running in {out}.").release)
+    assert out and folder
+    entries = make_entries(loaded, trials, corpora)
+    with lock.acquire(folder.lock("sweep"), f"Another sweep is running in {out}."):
         folder.store(entries)
-        console.say(f"{len(costs)} of {len(trials)} runs to train, for {sum(costs.values()):.2e} FLOPs.")
+        total = sum(flops_left.values())
+        console.say(f"{len(flops_left)} of {len(trials)} runs to train, for {total:.2e} FLOPs.")
         if script:
             submit(["sbatch"], script)
             return
-        ended, by_name = iter(range(1, len(costs) + 1)), {entry.name: entry for entry in entries}
+        by_name = {entry.name: entry for entry in entries}
+        ended = itertools.count(1)
 
         def on_end(trial: "Trial") -> None:
-            console.say(f"[{next(ended)}/{len(costs)}] {trial.name}: {_ending(folder, by_name[trial.name])}")
+            outcome = _describe_outcome(folder, by_name[trial.name])
+            console.say(f"[{next(ended)}/{len(flops_left)}] {trial.name}: {outcome}")
 
-        runner.run_here(folder, families, jobs or 1, on_end)
-    _sum_up(folder, entries, out or "", as_json)
-
-
-app.command()(fit)
+        runner.run_locally(folder, families, jobs or 1, on_end)
+    _print_results(folder, entries, out, as_json)
 
 
 @app.command(hidden=True)
 def work(out: str, tasks: list[str], trunk: str | None = None, array: bool = False) -> None:
     """What a sweep's processes run. A task is the names of a family's runs, with commas between them."""
-    from llm.scaling import runner
     from llm.scaling.folder import Folder
+    from llm.scaling.runner import train_family
 
     names = tasks[int(os.environ["SLURM_ARRAY_TASK_ID"]) if array else 0].split(",")
-    runner.work(Folder(out), names, trunk or names[-1], train.run)
+    train_family(Folder(out), names, trunk or names[-1], train_with_progress)
     hosts.gather()
 
 
-def _list(
+def _print_trials(
     trials: Sequence["Trial"],
-    costs: Mapping[str, float],
+    flops_left: Mapping[str, float],
     epochs: Mapping[str, Mapping[str, float]],
     as_json: bool,
 ) -> None:
-    runs: list[dict[str, Any]] = [
-        trial.model_dump(include={"name", "budget", "settings", "parameters", "tokens", "flops"})
-        | {"steps": trial.steps, "epochs": epochs[trial.name], "flops_left": costs.get(trial.name, 0.0)}
-        for trial in trials
-    ]
-    total, left = sum(trial.flops for trial in trials), sum(costs.values())
+    total = sum(trial.flops for trial in trials)
+    left = sum(flops_left.values())
     if as_json:
+        runs = [
+            {
+                **trial.model_dump(include={"name", "budget", "settings", "parameters", "tokens", "flops"}),
+                "steps": trial.steps,
+                "epochs": epochs[trial.name],
+                "flops_left": flops_left.get(trial.name, 0.0),
+            }
+            for trial in trials
+        ]
         console.print_json({"runs": runs, "flops": total, "flops_left": left})
         return
     rows = [("Run", "Layers", "Parameters", "Tokens", "Steps", "Batch", "Rate", "FLOPs", "Epochs")]
     for trial in trials:
-        recipe, most = trial.recipe, max(epochs[trial.name].values(), default=None)
+        recipe = trial.recipe
+        most_epochs = max(epochs[trial.name].values(), default=None)
         rows.append(
             (
                 trial.name,
@@ -325,7 +147,7 @@ def _list(
                 f"{recipe.train.batch_size:,}",
                 f"{recipe.optimizer.learning_rate:.2e}",
                 f"{trial.flops:.2e}",
-                "" if most is None else f"{most:.2f}",
+                "" if most_epochs is None else f"{most_epochs:.2f}",
             )
         )
     console.print_table(rows)
@@ -334,7 +156,7 @@ def _list(
         print(f"Without the steps that runs share, and the runs that have ended: {left:.2e}.")
 
 
-def _ending(folder: "Folder", entry: "Entry") -> str:
+def _describe_outcome(folder: "Folder", entry: "Entry") -> str:
     outcome = folder.outcome(entry)
     assert outcome
     if outcome.status == "finished":
@@ -342,38 +164,237 @@ def _ending(folder: "Folder", entry: "Entry") -> str:
     return f"{outcome.status}. {outcome.reason}"
 
 
-def _sum_up(folder: "Folder", entries: Sequence["Entry"], out: str, as_json: bool) -> None:
-    from llm.scaling import config
+def _print_results(folder: "Folder", entries: Sequence["Entry"], out: str, as_json: bool) -> None:
+    from llm.scaling.config import loss_settings
 
-    outcomes = {entry.name: outcome for entry in entries if (outcome := folder.outcome(entry))}
-    statuses = [outcome.status for outcome in outcomes.values()]
-    losses = {
-        entry.name: entry.loss(outcomes[entry.name].evaluations[-1])
-        for entry in entries
-        if outcomes[entry.name].status == "finished"
-    }
+    statuses, losses = {}, {}
+    for entry in entries:
+        outcome = folder.outcome(entry)
+        assert outcome
+        statuses[entry.name] = outcome.status
+        if outcome.status == "finished":
+            losses[entry.name] = entry.loss(outcome.evaluations[-1])
     if as_json:
-        runs = [{"name": name, "status": x.status, "loss": losses.get(name)} for name, x in outcomes.items()]
+        runs = [{"name": name, "status": x, "loss": losses.get(name)} for name, x in statuses.items()]
         console.print_json({"runs": runs})
     else:
-        # Runs whose losses compare compete within a budget, or else at one size and length.
+        # Runs with comparable losses compete within a budget, or else at one size and length.
         groups = {
-            each.name: (each.budget or (each.parameters, each.tokens), config.conditions(each.recipe))
+            each.name: (each.budget or (each.parameters, each.tokens), loss_settings(each.recipe))
             for each in entries
         }
         rows = [("Run", "Parameters", "Tokens", "Loss", "")]
         for entry in entries:
             rivals = [loss or 0 for name, loss in losses.items() if groups[name] == groups[entry.name]]
             loss = losses.get(entry.name)
-            result = outcomes[entry.name].status if loss is None else f"{loss:.4f}"
+            result = statuses[entry.name] if loss is None else f"{loss:.4f}"
             best = "best" if len(rivals) > 1 and loss == min(rivals) else ""
             rows.append(
                 (entry.name, console.short(entry.parameters), console.short(entry.tokens), result, best)
             )
         console.print_table(rows)
-    if failed := statuses.count("failed"):
+    if failed := list(statuses.values()).count("failed"):
         console.say(
             f"Error: {failed} run(s) failed; see {out}/failures.csv. The same command tries them again."
         )
         raise typer.Exit(1)
     console.say(f"The results are in {out}/results.csv. Next: llm scaling fit {out}")
+
+
+@app.command()
+def fit(
+    source: Annotated[str, typer.Argument(metavar="DIR|CSV", help="A sweep's folder, or a table of runs.")],
+    budget: Annotated[
+        float | None, typer.Option(metavar="FLOPS", help="Predict the compute-optimal run for this budget.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE.yaml", help="Write that run's recipe.")] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option("--recipe", metavar="RECIPE", help="The recipe to resize. Default: the sweep's."),
+    ] = None,
+    devices: Annotated[
+        int,
+        typer.Option(min=1, metavar="N", help="Round its batch size and width to shard over N devices."),
+    ] = 1,
+    plots: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where to save plots. Default: plots/ in a sweep.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT=NAME", help="The table's column for parameters, tokens, flops or loss. Repeatable."
+        ),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Keep only runs with this value in a column. Repeatable."),
+    ] = None,
+    max_loss: Annotated[
+        float, typer.Option(metavar="X", help="Leave out runs with a higher loss.")
+    ] = math.inf,
+    max_flops: Annotated[float, typer.Option(metavar="FLOPS", help="Leave out larger runs.")] = math.inf,
+    encoding: options.Encoding = "utf-8",
+    as_json: options.Json = False,
+) -> None:
+    """Fit Chinchilla and Kaplan scaling laws to finished runs, and predict the best run for a budget."""
+    from llm.scaling import folder, points
+    from llm.scaling.fits import fit_all
+
+    source = expand_home(source)
+    if budget is not None and not 1e6 <= budget < points.MAX_VALUE:
+        raise UserError(f"--budget {budget:g}: give FLOPs, as in 1e21.")
+    is_sweep = folder.is_sweep(Path(source))
+    if Path(source).is_dir() and not is_sweep:
+        raise UserError(
+            f"{source} is not a sweep's folder (no {folder.SWEEP_RECORD}). Give one, or a CSV file."
+        )
+    if (out and not budget) or ((recipe or devices > 1) and not out):
+        raise UserError("To write a recipe, give both --budget FLOPS and --out FILE.yaml.")
+    if out and not (is_sweep or recipe):
+        raise UserError("A table holds no recipe. Name the one to resize with --recipe.")
+    recipe_file = new_file(out, "--out", (".yaml", ".yml")) if out else None
+    plot_folder = Path(source, "plots") if is_sweep else None
+    if plots:
+        plot_folder = local_path(plots)
+
+    columns = {ours.lower(): name for ours, name in _parse_pairs(column, "--column", "loss=val_loss").items()}
+    filters = _parse_pairs(where, "--where", "optimizer.kind=muon")
+    selection = points.Selection(columns, filters, max_loss, max_flops, encoding, known_units=is_sweep)
+    runs = points.read_points(Path(source, folder.RESULTS) if is_sweep else source, selection)
+    curves = None
+    if is_sweep and not columns and Path(source, folder.CURVES).exists():
+        curves = points.read_points(Path(source, folder.CURVES), points.Selection(known_units=True), None)
+    fits = fit_all(runs, curves)
+    summary = fits.summary(budget)
+
+    plotted: list[str] = []
+    if recipe_file and "prediction" in summary:
+        # The plots come first: if they fail, a recipe that exists would block a second try.
+        plotted = _save_plots(fits, budget, plot_folder)
+        summary["recipe"] = _write_recipe(recipe_file, summary["prediction"], fits, source, recipe, devices)
+    if as_json:
+        console.print_json(finite(summary))
+    else:
+        _print_fits(summary, fits, out)
+    if "recipe" not in summary:
+        plotted = _save_plots(fits, budget, plot_folder)
+    if plotted:
+        console.say(f"Drew {', '.join(plotted)} in {plot_folder}.")
+
+    if budget and "prediction" not in summary:
+        raise UserError(f"These runs support no prediction: {fits.parametric}.")
+    if not fits.any_supported:
+        raise UserError(f"These runs support no fit: {fits.parametric}.")
+
+
+def _parse_pairs(given: Sequence[str] | None, flag: str, example: str) -> dict[str, str]:
+    parts = [each.partition("=") for each in given or ()]
+    if not all(name.strip() and equals for name, equals, _ in parts):
+        raise UserError(f"{flag} takes two parts, as in {flag} {example}.")
+    return {name.strip(): value for name, _, value in parts}
+
+
+def _save_plots(fits: "Fits", budget: float | None, folder: Path | None) -> list[str]:
+    """Returns their names."""
+    if folder is None:
+        return []
+    from llm.scaling.plots import save_plots
+
+    return list(dict.fromkeys(path.stem for path in save_plots(fits, budget, folder)))
+
+
+def _write_recipe(
+    file: Path, prediction: Mapping[str, Any], fits: "Fits", sweep: str, base: str | None, devices: int
+) -> dict[str, Any]:
+    import yaml
+
+    from llm.api import load_recipe
+    from llm.distributed.runtime import stay_on_cpu
+    from llm.scaling.fits import optimal_recipe
+    from llm.scaling.folder import Folder
+
+    stay_on_cpu()
+    start = load_recipe(base) if base else Folder(sweep)
+    recipe, summary = optimal_recipe(start, fits, prediction["parameters"], prediction["flops"], devices)
+    values = recipe.model_dump(mode="json", exclude_defaults=True)
+    storage.write(file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())
+    return summary
+
+
+_APPROACH_TITLES = {
+    "parametric": "Parametric: loss = E + A / N^alpha + B / D^beta, so the best N ~ C^a and D ~ C^b",
+    "isoflop": "IsoFLOP: the minimum at each budget",
+    "envelope": "Envelope: the lowest curve at each budget",
+}
+
+
+def _print_fits(summary: Mapping[str, Any], fits: "Fits", out: str | None) -> None:
+    print(
+        f"{summary['points']} points. N is parameters, D tokens and C FLOPs; 95% intervals are in brackets."
+    )
+    for name, title in _APPROACH_TITLES.items():
+        _print_fit(title, summary[name])
+    for axis, each in summary["kaplan"].items():
+        _print_fit(f"Kaplan: loss = (scale / {axis})^alpha", each)
+    if "prediction" in summary:
+        budget = summary["prediction"]["flops"]
+        print(f"\nFor {budget:.2e} FLOPs, {budget / fits.points.flops.max():,.3g} times the largest run:")
+        rows: list[tuple[str, ...]] = [("  By", "Parameters", "Tokens", "Loss")]
+        for name in _APPROACH_TITLES:
+            if predicted := summary[name].get("prediction"):
+                cells = [
+                    " ".join(_estimate_and_interval(predicted, key)) if key in predicted else ""
+                    for key in ("parameters", "tokens", "loss")
+                ]
+                rows.append((f"  {name}", *cells))
+        console.print_table(rows, left=4)
+    if "recipe" in summary:
+        print(f"\nWrote {out}: {_describe_run(summary['recipe'])}. Next: llm train {out} --out RUN")
+
+
+def _print_fit(title: str, fit: Mapping[str, Any]) -> None:
+    print(f"\n{title}")
+    if "unsupported" in fit:
+        print(f"  No fit: {fit['unsupported']}.")
+    else:
+        rows = [(f"  {name}", *_estimate_and_interval(fit, name)) for name in fit["intervals"]]
+        console.print_table(rows, left=3)
+    for profile in fit.get("budgets", ()):
+        best = profile.get("unsupported") or _describe_run(profile)
+        print(f"  At {profile['flops']:.2e} FLOPs, of {profile['runs']} runs: {best}")
+
+
+def _estimate_and_interval(values: Mapping[str, Any], name: str) -> tuple[str, str]:
+    def text(value: float) -> str:
+        if name in ("parameters", "tokens"):
+            return console.short(value)
+        return f"{value:.4g}" if name in ("A", "B", "scale") else f"{value:.4f}"
+
+    interval = values.get("intervals", {}).get(name)
+    return text(values[name]), f"({text(interval[0])} to {text(interval[1])})" if interval else ""
+
+
+def _describe_run(values: Mapping[str, Any]) -> str:
+    text = f"{console.short(values['parameters'])} parameters, {console.short(values['tokens'])} tokens"
+    if "loss" in values:
+        text += f", loss {' '.join(_estimate_and_interval(values, 'loss')).strip()}"
+    return text
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or a sweep's folder.")],
+    out: Annotated[str, typer.Option(metavar="FILE.html", help="The page. An earlier report is replaced.")],
+) -> None:
+    """Write one self-contained HTML page that compares runs."""
+    from llm.distributed.runtime import stay_on_cpu
+    from llm.reporting.page import GENERATOR_TAG, render_page
+    from llm.reporting.runs import load_summaries
+
+    stay_on_cpu()
+    path = storage.resolve(out)
+    is_a_report = path.is_file() and GENERATOR_TAG.encode() in storage.read(path, 0, 200)
+    if not is_a_report:
+        new_file(out, "--out", (".html", ".htm"))
+    summaries = load_summaries(runs)
+    storage.write(path, render_page(summaries).encode(errors="backslashreplace"))
+    console.say(f"Wrote {out}, with {len(summaries)} run(s).")

@@ -1,18 +1,10 @@
-"""`llm train`.
-
-`llm finetune`.
-
-`llm status` and `llm prune`.
-
-`llm recipes`.
-
-`llm quickstart`: the real commands, one after another, from raw text to a sample.
-"""
+"""`llm train`, `finetune` and `quickstart`, and what goes with them: `status`, `prune` and `recipes`."""
 
 import contextlib
 import datetime
 import functools
 import json
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,8 +22,12 @@ from llm.errors import Preempted, UserError, expand_home, first_few, local_path
 if TYPE_CHECKING:
     from llm.config.recipe import Recipe
 
-
 _SHOWN_CORPORA = 40
+_BESIDE_THE_LOSS = {
+    "bits_per_byte": " ({:.2f} bits/byte)",
+    "sentence_accuracy": " ({:.0%} of sentences right)",
+    "discriminator_loss": " (discriminator {:.3f})",
+}
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: on a disk, or gs://.")]
 
@@ -42,13 +38,14 @@ def train(
     overrides: options.Overrides = None,
     until: options.Until = None,
 ) -> None:
-    """Start a run, or resume the one in --out."""
+    """Train a recipe, or resume the run in --out."""
     from llm.api import load_recipe
 
-    run(load_recipe(recipe, overrides or (), out=out), out, until)
+    train_with_progress(load_recipe(recipe, overrides or (), out=out), out, until)
 
 
-def run(recipe: "Recipe", out: str, until: int | None) -> None:
+def train_with_progress(recipe: "Recipe", out: str, until: int | None) -> None:
+    """`llm.train`, with a progress bar and the validation results on standard error."""
     from llm.training.run_dir import Run
 
     with deferred_signals() as interrupted, contextlib.ExitStack() as stack:
@@ -58,60 +55,59 @@ def run(recipe: "Recipe", out: str, until: int | None) -> None:
             raise Preempted("Stopped before training. Run the same command to go on.")
 
         @functools.cache
-        def progress() -> tuple[int, int, Any]:
-            """How many steps there are depends on the run's past, so it is known only once that has begun."""
-            steps = Run(storage.resolve(out)).history(recipe).batches
-            last = min(steps.steps, until or steps.steps)
-            return last, steps.tokens(last), stack.enter_context(console.progress(last))
+        def open_progress_bar() -> tuple[int, int, Any]:
+            """The number of steps depends on earlier launches, so it is read once this one is recorded."""
+            schedule = Run(storage.resolve(out)).history(recipe).batches
+            last_step = min(schedule.steps, until or schedule.steps)
+            return last_step, schedule.tokens(last_step), stack.enter_context(console.progress(last_step))
 
         def show(record: dict[str, Any]) -> None:
-            (last, tokens, update), step, rate = progress(), record["step"], record["tokens_per_second"]
-            # Fine-tuning's rows are shorter than its recipe's limit.
-            tokens = record["tokens"] * last / step if recipe.finetune else tokens
-            left = datetime.timedelta(seconds=round((tokens - record["tokens"]) / rate))
-            mfu = f"  MFU {record['mfu']:.0%}" if "mfu" in record else ""
-            speed = f"{console.short(rate)} tokens/s{mfu}"
-            record = {key: float("nan") if value is None else value for key, value in record.items()}
-            update(step, f"step {step}/{last}  loss {record['loss']:.3f}  {speed}  {left} left")
-            if results := _validation(record, recipe):
+            last_step, total_tokens, update = open_progress_bar()
+            record = {key: math.nan if value is None else value for key, value in record.items()}
+            step, rate = record["step"], record["tokens_per_second"]
+            if recipe.finetune:  # its sequences are shorter than its recipe's limit
+                total_tokens = record["tokens"] * last_step / step
+            left = datetime.timedelta(seconds=round((total_tokens - record["tokens"]) / rate))
+            speed = f"{console.short(rate)} tokens/s"
+            if "mfu" in record:
+                speed += f"  MFU {record['mfu']:.0%}"
+            update(step, f"step {step}/{last_step}  loss {record['loss']:.3f}  {speed}  {left} left")
+            if results := _validation_results(record, recipe):
                 console.say(f"validation at step {step}: {', '.join(results)}")
 
         llm.train(recipe, out, until=until, on_log=show)
 
 
-def _validation(record: dict[str, Any], recipe: "Recipe") -> list[str]:
+def _validation_results(record: dict[str, Any], recipe: "Recipe") -> list[str]:
     tasks, corpora = [], []
     for key, value in record.items():
+        if not key.startswith("eval/"):
+            continue
         name, _, metric = key.removeprefix("eval/").rpartition("/")
-        if key.startswith("eval/") and (recipe.finetune or name in recipe.eval.tasks):
-            tasks.append(f"{name} " * (not recipe.finetune) + f"{metric} {value:.4f}")
-        elif key.startswith("eval/") and metric == "loss":
-            corpora.append(f"{name} {value:.3f}{_remark(record, key[:-4])}")
+        if recipe.finetune:
+            tasks.append(f"{metric} {value:.4f}")
+        elif name in recipe.eval.tasks:
+            tasks.append(f"{name} {metric} {value:.4f}")
+        elif metric == "loss":
+            text = f"{name} {value:.3f}"
+            for other, template in _BESIDE_THE_LOSS.items():
+                if f"eval/{name}/{other}" in record:
+                    text += template.format(record[f"eval/{name}/{other}"])
+            corpora.append(text)
     return first_few(corpora, _SHOWN_CORPORA) + tasks
-
-
-def _remark(record: dict[str, Any], prefix: str) -> str:
-    remarks = {
-        "bits_per_byte": " ({:.2f} bits/byte)",
-        "sentence_accuracy": " ({:.0%} of sentences right)",
-        "discriminator_loss": " (discriminator {:.3f})",
-    }
-    return "".join(
-        text.format(record[prefix + key]) for key, text in remarks.items() if prefix + key in record
-    )
 
 
 def finetune(
     model: options.Model,
-    task: Annotated[TaskName, typer.Option(help="What to learn.")],
-    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled examples. Repeatable.")],
+    task: Annotated[TaskName, typer.Option(help="The kind of task.")],
+    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled training examples. Repeatable.")],
     out: options.RunFolder,
     overrides: options.Overrides = None,
     valid: Annotated[
-        options.Files, typer.Option(metavar="FILE", help="The examples that pick the best step.")
+        options.Files, typer.Option(metavar="FILE", help="Validation examples, which pick the best step.")
     ] = None,
     hold_out: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Use this share of --train as --valid, such as 0.1.")
+        float | None, typer.Option(metavar="SHARE", help="Hold out this fraction of --train as --valid.")
     ] = None,
     train_target: Annotated[
         options.Files, typer.Option(metavar="FILE", help="The target or label of each line of --train.")
@@ -122,22 +118,23 @@ def finetune(
     encoding: options.OtherEncoding = None,
     special_tokens: options.SpecialTokens = None,
     lora: Annotated[
-        int | None, typer.Option(min=1, metavar="RANK", help="Train only adapters of this rank.")
+        int | None, typer.Option(min=1, metavar="RANK", help="Train only LoRA adapters of this rank.")
     ] = None,
     recipe: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Default: finetuning/FAMILY, or finetuning/lora.")
+        str | None,
+        typer.Option(metavar="FILE", help="The recipe. Default: finetuning/FAMILY, or finetuning/lora."),
     ] = None,
     step: options.Step = None,
     until: options.Until = None,
 ) -> None:
-    """Teach a model a task from labelled files, or resume the run in --out."""
+    """Fine-tune a model on labelled files, or resume the run in --out."""
     from llm.api import finetuning_recipe, load_recipe
     from llm.config.loader import as_overrides
     from llm.config.schema import is_within
 
     if not recipe:
-        adapts = lora or any(is_within(each.partition("=")[0], ["finetune.lora"]) for each in overrides or ())
-        recipe = finetuning_recipe(model, bool(adapts), out)
+        overrides_lora = any(is_within(each.partition("=")[0], ["finetune.lora"]) for each in overrides or ())
+        recipe = finetuning_recipe(model, bool(lora) or overrides_lora, out)
     flags = {
         "task": task,
         "train_files": train,
@@ -153,11 +150,11 @@ def finetune(
         "from_step": step,
     }
     given = [f"init_from={model}", *as_overrides(finetune=flags), *(overrides or ())]
-    run(load_recipe(recipe, given, out=out), out, until)
+    train_with_progress(load_recipe(recipe, given, out=out), out, until)
 
 
 def status(run: RunArgument, as_json: options.Json = False) -> None:
-    """Say whether a run is running, stopped, finished or diverged, and how far it is."""
+    """Say whether a run is running, stopped, finished or diverged, and at which step."""
     from llm.training.run_dir import run_status
 
     found = run_status(storage.resolve(run))
@@ -179,27 +176,26 @@ def prune(
         int | None, typer.Option(metavar="N", min=1, help="Delete all but the latest N checkpoints.")
     ] = None,
     milestones: Annotated[
-        bool, typer.Option("--milestones", help="With --keep: delete those of checkpoint.keep_every too.")
+        bool, typer.Option("--milestones", help="With --keep: also those kept by checkpoint.keep_every.")
     ] = False,
     set_aside: Annotated[
         bool,
         typer.Option("--set-aside", help="Delete set-aside/: damaged and diverged checkpoints, old logs."),
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be deleted.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print what would be deleted.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Delete old checkpoints. The newest healthy one and fine-tuning's best always stay."""
     if not keep and (milestones or not set_aside):
         raise UserError("Say what to delete: --keep N for all but the latest N checkpoints, or --set-aside.")
     from llm.checkpoint import files
-    from llm.checkpoint.files import saved_steps
     from llm.distributed import runtime
     from llm.training import checkpoints
     from llm.training.run_dir import SET_ASIDE, Run
 
     runtime.stay_on_cpu()
     opened = Run(storage.resolve(run))
-    saved = saved_steps(opened.checkpoints)
+    saved = files.saved_steps(opened.checkpoints)
     if not saved and set_aside:
         raise UserError(f"{run} has no checkpoint outside {SET_ASIDE}/. To delete those, delete the run.")
     deleted = checkpoints.prunable(opened, saved, keep, milestones) if keep else []
@@ -243,7 +239,7 @@ def quickstart(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where everything goes. The run is DIR/run.")],
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="INPUT", help="Your text. Default: text from Python itself."),
+        typer.Argument(metavar="INPUT", help="Your text files. Default: text from Python itself."),
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Train for this many steps.")] = None,
     text_field: options.TextField = None,
@@ -257,6 +253,7 @@ def quickstart(
     from llm.tokenizer.training import VocabularyTooLarge
 
     def run(*arguments: object) -> None:
+        """Runs a real command, and shows it so that the user can learn it."""
         words = [str(argument) for argument in arguments]
         console.say(f"\n$ {shlex.join(['llm', *words])}")
         root = context.find_root().command
@@ -264,27 +261,28 @@ def quickstart(
             root.invoke(inner)
 
     folder = local_path(out)
-    tokenizer, recipe = folder / quickstart.TOKENIZER, folder / "recipe.yaml"
-    if around := [
-        name for name in inputs or () if Path(expand_home(name)).resolve() in folder.resolve().parents
-    ]:
-        raise UserError(
-            f"{out} is inside the input {around[0]}, and would be read as text. Choose another --out."
-        )
+    tokenizer = folder / quickstart.TOKENIZER
+    recipe = folder / "recipe.yaml"
+    for name in inputs or ():
+        if Path(expand_home(name)).resolve() in folder.resolve().parents:
+            raise UserError(
+                f"{out} is inside the input {name}, and would be read as text. Choose another --out."
+            )
     survey = quickstart.survey(inputs, text_field, encoding, special_tokens) if inputs else quickstart.PYTHON
     quickstart.claim(folder, inputs, text_field, encoding, parse=special_tokens == "parse")
-    given = {
-        "--text-field": (text_field, None),
-        "--encoding": (encoding, "utf-8"),
-        "--special-tokens": (special_tokens, None),
-        "--split": (survey.split, "file"),
-    }
-    flags = [word for flag, (value, default) in given.items() if value != default for word in (flag, value)]
-    sources = (
-        {"text": inputs}
-        if inputs
-        else {name: [str(path)] for name, path in write_python_text(folder / "text").items()}
-    )
+    flags = []
+    for flag, value, default in (
+        ("--text-field", text_field, None),
+        ("--encoding", encoding, "utf-8"),
+        ("--special-tokens", special_tokens, None),
+        ("--split", survey.split, "file"),
+    ):
+        if value != default:
+            flags += [flag, value]
+    if inputs:
+        sources = {"text": inputs}
+    else:
+        sources = {name: [str(path)] for name, path in write_python_text(folder / "text").items()}
 
     # A second run skips what is done, and resumes the training.
     if not tokenizer.exists():

@@ -1,1 +1,1 @@
-"""Starting a command on several hosts."""
+"""Launchers, which run a command on several hosts: on this machine, Slurm, Kubernetes or TPU VMs."""

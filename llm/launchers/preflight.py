@@ -1,11 +1,12 @@
-"""Preflight checks: what can be known of a job on the machine that submits it.
+"""Preflight checks: the trainer's checks of a recipe, its files, mesh and memory, made before the queue.
 
-A recipe against the files and the devices of its job, by the checks that the trainer makes.
+They run on the submitting machine, which may not see the hosts' files. What it cannot see is no mistake.
 """
 
+import dataclasses
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from llm.distributed import sharding
 from llm.distributed.chips import CHIPS
 from llm.distributed.mesh import mesh_sizes
 from llm.errors import UserError, expand_home
-from llm.launchers.job import Hardware, Paths, is_remote
+from llm.failures import redacted
+from llm.launchers.job import Hardware
 from llm.training import build, run_dir
 from llm.training.inputs import make_collator, matching_tokenizer
 from llm.training.layout.auto import quietly
@@ -31,85 +33,142 @@ from llm.training.layout.search import check_step
 from llm.training.layout.workload import Workload, of_chips
 from llm.training.run_dir import RECORD, Run, is_run
 
-_SMALLEST_VOCABULARY = 256  # where it is unknown, so that the estimate is a lower bound
+_SMALLEST_VOCABULARY = 256  # where it is unknown, so that the memory estimate is a lower bound
 
 
-def may_resume(out: str | None, paths: Paths) -> bool:
+@dataclasses.dataclass
+class PathChecker:
+    """Decides which of a job's inputs this machine can check, and lists the others."""
+
+    sees_files: bool
+    """Whether this machine has the hosts' file systems, as a Slurm login node does."""
+    unchecked: list[str] = dataclasses.field(default_factory=list)
+
+    def can_see(self, location: str) -> bool:
+        """Buckets and the hub are left alone: this machine's network and credentials are not the hosts'."""
+        return self.sees_files and not _is_remote(location)
+
+    def check(self, location: str, what: str, required: bool = True) -> bool:
+        """Whether it is here to be opened. Raises if it is `required`, and the hosts will lack it too."""
+        if self.can_see(location):
+            path = Path(os.path.abspath(expand_home(location)))
+            if os.path.exists(path):
+                return True
+            if required and not _may_be_mounted_on_hosts(path):
+                raise UserError(f"There is no {location} ({what}). Check the path.")
+        described = f"{what} ({redacted(location)})"
+        if described not in self.unchecked:
+            self.unchecked.append(described)
+        return False
+
+
+def _is_remote(location: str) -> bool:
+    return "://" in location or location.startswith(("hf:", "tfds:"))
+
+
+def _may_be_mounted_on_hosts(path: Path) -> bool:
+    """Whether it ends, here, at what a mount point looks like: an empty folder, or one such as `/mnt`."""
+    nearest = next(folder for folder in path.parents if os.path.exists(folder))
+    if nearest == Path.cwd():
+        return False
+    if len(nearest.parts) <= 2 or not os.access(nearest, os.R_OK | os.X_OK):
+        return True
+    return nearest.is_dir() and not any(nearest.iterdir())
+
+
+def check_recipe_command(name: str, given: Mapping[str, Any], hardware: Hardware, paths: PathChecker) -> None:
+    """Checks `llm train`, `finetune`, `check`, `tune` or `plan`. `given` are its parsed arguments."""
+    overrides = list(given.get("overrides") or ())
+    out = None if name == "tune" else given.get("out")  # which is no run folder there
+    resumes = _may_resume(out, paths)
+    if name == "finetune":
+        paths.check(given["model"], "the model", required=not resumes)
+        for file in (*(given.get("train") or ()), *(given.get("valid") or ())):
+            is_glob = any(mark in file for mark in "*?[")
+            paths.check(file, "a file of examples", required=not is_glob)
+
+    source = _readable_source(given.get("recipe"), paths)
+    values = known_values(Recipe, source, overrides)
+    recipe = None
+    if source is not None and name != "finetune":  # which will add keys of its own
+        recipe = _load_if_possible(source, overrides, values, out, paths)
+
+    if name == "plan":  # it runs on one process, and not on the devices that the job asks for
+        return
+    if recipe is None:
+        _check_known_sizes(values, hardware, has_defaults=source is not None)
+    elif name == "train":
+        check_devices(_with_inputs_checked(recipe, paths, resumes), hardware, memory=True)
+    else:  # `tune` looks for settings that fit, and `check` runs a shallow model
+        check_devices(recipe, hardware, memory=False)
+
+
+# The recipe and its files
+
+
+def _may_resume(out: str | None, paths: PathChecker) -> bool:
     """Whether `out` holds a run, or might. Refuses a folder that holds something else."""
     if out is None:
         return False
-    if is_remote(out) or not paths.sees_files:
+    if not paths.can_see(out):
         return True
     return os.access(expand_home(out), os.R_OK) and is_run(run_dir.writable(out))
 
 
-def read(
-    source: str | None, overrides: Sequence[str], out: str | None, paths: Paths, partly: bool = False
-) -> tuple[Recipe | dict[str, Any], bool]:
-    """The recipe, or else those of its values that can be known here; and whether its file was read.
-
-    `source` is None if it is unknown. `partly` says that the command will add keys of its own.
-    """
-    source = source and expand_home(source)
+def _readable_source(source: str | None, paths: PathChecker) -> str | None:
+    """The recipe's name or file, if it and all that it extends can be read here."""
+    if source is None:
+        return None
+    source = expand_home(source)
     if source and source not in loader.bundled_recipes() and os.path.isfile(Path(source, RECIPE_FILE)):
         source = os.path.join(source, RECIPE_FILE)
-    if source is None or not _is_readable(source, paths):
-        return known_values(Recipe, None, overrides), False
-    values = known_values(Recipe, source, overrides)
-    if partly:
-        return values, True
-    if out and _resumes_here(out, paths):
-        return load_recipe(source, overrides, out=out), True
-    is_a_run = Path(source).name == RECIPE_FILE and Path(source).with_name(RECORD).exists()
-    # A model brings its architecture, and the length of a run that continues it depends on the corpora.
-    model = values.get("init_from")
-    if model and not (is_a_run and model == known_values(Recipe, source, ()).get("init_from")):
-        seen = [paths.is_here(model, "the model of init_from", required=not may_resume(out, paths))]
-        for name, entry in ((values.get("data") or {}).get("corpora") or {}).items():
-            if entry.get("path"):
-                seen.append(paths.is_here(entry["path"], f"the corpus '{name}'"))
-        if not all(seen):
-            return values, True
-    return load_recipe(source, overrides), True
-
-
-def _resumes_here(out: str, paths: Paths) -> bool:
-    """Whether `out` is a run here that will resume, and so needs no `init_from`."""
-    if is_remote(out) or not paths.sees_files or not may_resume(out, paths):
-        return False
-    return Run(run_dir.writable(out)).has_saved()
-
-
-def _is_readable(source: str, paths: Paths) -> bool:
-    absent = source if is_remote(source) else absent_file(Recipe, source)
+    absent = source if _is_remote(source) else absent_file(Recipe, source)
     if absent is None:
-        return True
-    name = Path(absent).name
-    misspelt = not name.endswith((".yaml", ".yml")) and not is_remote(source) and _is_nearly_bundled(name)
-    if misspelt and not os.path.isabs(absent):
-        return True  # so that loading it names the nearest
-    return paths.is_here(str(absent), "the recipe")
+        return source
+    if not _is_remote(source) and not os.path.isabs(absent) and _is_misspelt_name(Path(absent).name):
+        return source  # so that loading it names the nearest
+    return source if paths.check(str(absent), "the recipe") else None
 
 
-def _is_nearly_bundled(name: str) -> bool:
+def _is_misspelt_name(name: str) -> bool:
     """A run folder is often called after its recipe, as in `gpt-tiny-run`, and that is no misspelling."""
+    if name.endswith((".yaml", ".yml")):
+        return False
     near = difflib.get_close_matches(name, loader.bundled_recipes(), cutoff=0.8)
     return bool(near) and not any(each in name for each in near)
 
 
-def with_inputs_checked(recipe: Recipe, paths: Paths, resumes: bool) -> Recipe:
-    """With the size of its vocabulary, or the least that it can be."""
+def _load_if_possible(
+    source: str, overrides: Sequence[str], values: dict[str, Any], out: str | None, paths: PathChecker
+) -> Recipe | None:
+    """None if the recipe takes settings from an `init_from` or from corpora that only the hosts can see."""
+    if out and paths.can_see(out) and _may_resume(out, paths) and Run(run_dir.writable(out)).has_saved():
+        return load_recipe(source, overrides, out=out)  # a resume needs no `init_from`
+    is_a_run = Path(source).name == RECIPE_FILE and Path(source).with_name(RECORD).exists()
+    # A model brings its architecture, and the length of a run that continues it depends on the corpora.
+    model = values.get("init_from")
+    if model and not (is_a_run and model == known_values(Recipe, source, ()).get("init_from")):
+        found = [paths.check(model, "the model of init_from", required=not _may_resume(out, paths))]
+        for name, corpus in ((values.get("data") or {}).get("corpora") or {}).items():
+            if corpus.get("path"):
+                found.append(paths.check(corpus["path"], f"the corpus '{name}'"))
+        if not all(found):
+            return None
+    return load_recipe(source, overrides)
+
+
+def _with_inputs_checked(recipe: Recipe, paths: PathChecker, resumes: bool) -> Recipe:
+    """Opens the corpora and the tokenizer. Returns the recipe with its vocabulary size, or a lower bound."""
     if recipe.finetune:
         return recipe
     entries = recipe.data.corpora
     if not entries or not all(entry.path for entry in entries.values()):
         open_corpora(recipe.data)  # which refuses that before it opens any
     given = {name: str(entry.path) for name, entry in entries.items()}
-    corpora = open_all(
-        {name: path for name, path in given.items() if paths.is_here(path, f"the corpus '{name}'")}
-    )
+    here = {name: path for name, path in given.items() if paths.check(path, f"the corpus '{name}'")}
+    corpora = open_all(here)
     named = recipe.tokenizer
-    if named and named != "bytes" and not paths.is_here(named, "the tokenizer", required=not resumes):
+    if named and named != "bytes" and not paths.check(named, "the tokenizer", required=not resumes):
         named = None
     if not corpora:
         return with_vocabulary(recipe, recipe.model.vocab_size or _SMALLEST_VOCABULARY)
@@ -120,14 +179,18 @@ def with_inputs_checked(recipe: Recipe, paths: Paths, resumes: bool) -> Recipe:
     return recipe
 
 
+# The devices
+
+
 def check_mesh(mesh: MeshConfig, hardware: Hardware, width: int = 1) -> dict[str, int]:
     """Returns the size of each axis."""
-    count = hardware.devices(size for _, size in mesh)
+    count = hardware.device_count(size for _, size in mesh)
     wanted = mesh.sizes(count, hardware.slices, width)
     return mesh_sizes(wanted, count, hardware.slices, "device(s) that the job asks for")
 
 
 def check_devices(recipe: Recipe, hardware: Hardware, memory: bool) -> None:
+    """Checks the mesh and the sharding, and with `memory` that the step fits, if the chips are known."""
     sizes = check_mesh(recipe.mesh, hardware, recipe.model.width)
     mesh: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     if recipe.finetune:  # the length of its sequences comes from its examples
@@ -137,26 +200,29 @@ def check_devices(recipe: Recipe, hardware: Hardware, memory: bool) -> None:
     if memory and hardware.devices_per_host and hardware.chip in CHIPS and recipe.model.attends:
         devices = of_chips(CHIPS[hardware.chip], mesh.size, hardware.slices)
         with quietly():
-            work = Workload(recipe, devices)
-        check_step(work, sizes, devices)
+            workload = Workload(recipe, devices)
+        check_step(workload, sizes, devices)
 
 
-def check_known_sizes(values: dict[str, Any], hardware: Hardware, whole: bool) -> None:
-    """Of a recipe that cannot be loaded here. `whole` says that its file was read, so defaults apply."""
+def _check_known_sizes(values: dict[str, Any], hardware: Hardware, has_defaults: bool) -> None:
+    """For a recipe that cannot be loaded here. If its file was read, an absent key has its default."""
     try:
-        mesh, train = MeshConfig(**values.get("mesh") or {}), values.get("train") or {}
+        mesh = MeshConfig(**values.get("mesh") or {})
     except pydantic.ValidationError:  # the unknown file may set the other axes
         return
-    if whole:
-        sizes = check_mesh(mesh, hardware)
-        if isinstance(train.get("batch_size"), int):
-            try:
-                config = TrainConfig.model_validate({"steps": None if train.get("tokens") else 1} | train)
-            except pydantic.ValidationError as error:
-                raise UserError(f"train: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
-            build.check_batch(config, sizes["data"] * sizes["fsdp"])
+    if not has_defaults:
+        # Any axis that is not given may take the rest.
+        given = {axis: size for axis, size in mesh if axis in mesh.model_fields_set and size != -1}
+        free = next((axis for axis in MeshConfig.model_fields if axis not in given), None)
+        if free:
+            given[free] = -1
+        check_mesh(MeshConfig(**{"fsdp": 1} | given), hardware)
         return
-    # Any axis that is not given may take the rest.
-    given = {axis: size for axis, size in mesh if axis in mesh.model_fields_set and size != -1}
-    free = next((axis for axis in MeshConfig.model_fields if axis not in given), None)
-    check_mesh(MeshConfig(**{"fsdp": 1} | given | ({free: -1} if free else {})), hardware)
+    sizes = check_mesh(mesh, hardware)
+    train = values.get("train") or {}
+    if isinstance(train.get("batch_size"), int):
+        try:
+            config = TrainConfig.model_validate({"steps": None if train.get("tokens") else 1} | train)
+        except pydantic.ValidationError as error:
+            raise UserError(f"train: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+        build.check_batch(config, sizes["data"] * sizes["fsdp"])

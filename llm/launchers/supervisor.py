@@ -1,11 +1,7 @@
-"""Child processes that cannot outlive this one.
+"""The supervisor: it watches a job's processes, finds the first failure, and restarts them after a fault.
 
-Watches a job's processes, finds out which failure came first, and starts them again after a fault.
-
-The supervisor in each Kubernetes pod, which tells JobSet by its exit status whether to restart.
-
-JobSet's own count of restarts never resets. So the pods count faults in the run folder, by the checkpoint
-that each came after, and exit with 75, which JobSet does not count.
+The local and TPU VM launchers stay with their job and call `supervise`. On Kubernetes each pod has its own
+supervisor, `supervising_pod`. On Slurm, launch/slurm.sbatch follows the same rules.
 """
 
 import contextlib
@@ -23,23 +19,23 @@ from typing import Any, NamedTuple, Protocol
 
 from llm import storage
 from llm.errors import UserError
-from llm.launchers.job import saved_step
 
 log = logging.getLogger(__name__)
 
+PREEMPTED = os.EX_TEMPFAIL  # 75
+FAULT = os.EX_UNAVAILABLE  # 69
+# How a process ends when it loses a peer: with our own status, or as JAX ends it.
+_LOST_PEER = (FAULT, 128 + signal.SIGABRT, 1)
+_SAME_MOMENT_SECONDS = 2.0
+# By the status of the first failure: how long the rest get to say why they stop, or to finish writing.
+_GRACE_SECONDS = {PREEMPTED: 60.0, 1: 10.0, 2: 10.0}
 
-STOPPED, FAULT = os.EX_TEMPFAIL, os.EX_UNAVAILABLE
-_ABORTED = 128 + signal.SIGABRT
-_SAME_MOMENT = 2.0
-
-RESTARTS, RUN, JOBSET, ATTEMPT = "LLM_POD_RESTARTS", "LLM_POD_RUN", "LLM_POD_JOBSET", "LLM_POD_ATTEMPT"
-FINAL = 1
-"""The status that ends the JobSet."""
-_OWN_FAILURE = os.EX_SOFTWARE  # the command's own 1, since JAX also exits with 1 when it loses a peer
+SAVED_LINE = r"Saved step [0-9]+\.$"
+"""What the trainer logs, for the scripts that follow a job's output and cannot read its run folder."""
 
 
 class Group:
-    """A process group of its own, so Ctrl-C reaches only the launcher.
+    """A process group whose members cannot outlive this process. Ctrl-C does not reach them.
 
     Its leader kills it once our end of a pipe closes, which happens even if we die by SIGKILL.
     """
@@ -60,14 +56,11 @@ class Group:
             member.wait()
 
 
-# Seconds that the rest get to say why they stop, or to finish writing, by the status of the first.
-_PATIENCE = {STOPPED: 60.0, 1: 10.0, 2: 10.0}
-
-
 class Failure(NamedTuple):
     time: float
     who: str
-    status: int  # as in a shell: 128 plus the number of a fatal signal
+    status: int
+    """See `shell_status`."""
 
     def __str__(self) -> str:
         with contextlib.suppress(ValueError):
@@ -76,7 +69,7 @@ class Failure(NamedTuple):
 
 
 class Attempt(Protocol):
-    """One start of all the processes."""
+    """One launch of all the processes."""
 
     failures: list[Failure]
 
@@ -89,48 +82,34 @@ class Attempt(Protocol):
     def close(self) -> None:
         """Kills what is left."""
 
-    def saved(self) -> bool:
+    def saved_checkpoint(self) -> bool:
         """Once closed: whether it saved a new checkpoint."""
 
     def lacked_a_host(self) -> bool:
         """Once closed: whether a host was away from the start, so that the others could only wait."""
 
 
-def cause(failures: Sequence[Failure]) -> Failure:
-    """The first failure, unless it could be an echo of one that was seen a moment later.
-
-    A process that loses a peer exits with 69, or JAX ends it with 1 or SIGABRT.
-    """
-    echoes = (FAULT, _ABORTED, 1)
-    first = min(failures, key=lambda f: (f.time, echoes.index(f.status) if f.status in echoes else -1))
-    if first.status not in echoes:
-        return first
-    return next(
-        (f for f in failures if f.status not in echoes and f.time - first.time <= _SAME_MOMENT), first
-    )
-
-
-def supervise(start: Callable[[], Attempt], restarts: int) -> int:
+def supervise(launch: Callable[[], Attempt], restarts: int) -> int:
     """Returns the job's exit status. It gives up after `restarts` restarts that saved no checkpoint."""
     used = 0
-    with signals() as received:
+    with stop_signals() as received:
         while True:
-            with contextlib.closing(start()) as attempt:
+            with contextlib.closing(launch()) as attempt:
                 failure = _watch(attempt, received)
             if failure is None:
                 return 0
-            if failure.status in (STOPPED, FAULT) and not received and attempt.lacked_a_host():
+            if failure.status in (PREEMPTED, FAULT) and not received and attempt.lacked_a_host():
                 log.warning("%s while a host was away. Waiting for it costs no restart.", failure)
                 continue
-            if failure.status == STOPPED:
-                return STOPPED
+            if failure.status == PREEMPTED:
+                return PREEMPTED
             if received:
                 log.warning("%s, so the job stopped without saving.", failure)
                 return failure.status
             if failure.status != FAULT and failure.status <= 128:
-                log.info("%s, which a restart would not mend.", failure)
+                log.info("%s, which a restart would not fix.", failure)
                 return failure.status
-            used = 1 if attempt.saved() else used + 1
+            used = 1 if attempt.saved_checkpoint() else used + 1
             if used > restarts:
                 log.warning("%s, and no restart is left. Run the same command to go on.", failure)
                 return FAULT
@@ -138,7 +117,8 @@ def supervise(start: Callable[[], Attempt], restarts: int) -> int:
 
 
 def _watch(attempt: Attempt, received: list[int]) -> Failure | None:
-    forwarded, deadline = False, math.inf
+    forwarded = False
+    deadline = math.inf
     while attempt.running() and time.monotonic() < deadline:
         if received.count(signal.SIGINT) > 1:
             return Failure(time.monotonic(), "The launcher", 128 + signal.SIGINT)
@@ -147,15 +127,34 @@ def _watch(attempt: Attempt, received: list[int]) -> Failure | None:
             attempt.terminate()
             forwarded = True
         if attempt.failures:
-            first = cause(attempt.failures)
-            deadline = first.time + _PATIENCE.get(first.status, _SAME_MOMENT)
+            first = root_cause(attempt.failures)
+            deadline = first.time + _GRACE_SECONDS.get(first.status, _SAME_MOMENT_SECONDS)
         time.sleep(0.02)
-    return cause(attempt.failures) if attempt.failures else None
+    return root_cause(attempt.failures) if attempt.failures else None
+
+
+def root_cause(failures: Sequence[Failure]) -> Failure:
+    """The first failure, unless that process may only have lost a peer whose failure was seen just after."""
+
+    def order(failure: Failure) -> tuple[float, int]:
+        return failure.time, _LOST_PEER.index(failure.status) if failure.status in _LOST_PEER else -1
+
+    first = min(failures, key=order)
+    if first.status in _LOST_PEER:
+        for other in failures:
+            if other.status not in _LOST_PEER and other.time - first.time <= _SAME_MOMENT_SECONDS:
+                return other
+    return first
+
+
+def shell_status(returncode: int) -> int:
+    """An exit status as a shell gives it: 128 plus the number of a fatal signal."""
+    return returncode if returncode >= 0 else 128 - returncode
 
 
 @contextlib.contextmanager
-def signals() -> Iterator[list[int]]:
-    """Collects those that ask a launcher to stop."""
+def stop_signals() -> Iterator[list[int]]:
+    """Yields a list that collects the signals which ask a launcher to stop."""
     received: list[int] = []
     numbers = [signal.SIGTERM, signal.SIGINT]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
@@ -168,55 +167,89 @@ def signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def saved_step(run_folder: str | None) -> int | None:
+    """The newest checkpoint's step, or 0. None if there is no run yet, or it cannot be read."""
+    if run_folder is None:
+        return None
+    from llm.training.run_dir import Run
+
+    try:
+        return Run(storage.resolve(run_folder)).record.saved or 0
+    except (UserError, OSError):
+        return None
+
+
+# In a Kubernetes pod
+
+POD_RESTARTS = "LLM_POD_RESTARTS"
+POD_RUN = "LLM_POD_RUN"
+POD_JOBSET = "LLM_POD_JOBSET"
+POD_ATTEMPT = "LLM_POD_ATTEMPT"
+_FAIL_JOBSET = 1
+_OWN_FAILURE = os.EX_SOFTWARE  # stands for the command's own 1, as JAX also exits with 1 when it loses a peer
+
+
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """An empty file for how each attempt of one JobSet ended. Any number of pods may write the same one."""
+    """The restart count of one JobSet, kept in the run folder, since JobSet's own count never resets.
 
-    run: str | None
+    An empty file says how each attempt ended. Any number of pods may write the same one.
+    """
+
+    run_folder: str | None
     jobset: str
     attempt: str
 
-    def note_stop(self) -> None:
+    def note_preemption(self) -> None:
         """An eviction or a wait for nodes excuses the faults that it goes on to cause in the other pods."""
         with contextlib.suppress(UserError, OSError):
-            if saved_step(self.run) is not None and not any(self.attempt == each for each, _ in self._read()):
+            if saved_step(self.run_folder) is None:
+                return
+            if all(attempt != self.attempt for attempt, _ in self._read()):
                 self._write("stopped")
 
     def note_fault(self) -> int | None:
         """The faults since the newest checkpoint, with this one. None if they cannot be counted."""
-        if (step := saved_step(self.run)) is None:
+        step = saved_step(self.run_folder)
+        if step is None:
             return None
+        fault = f"fault-after-{step}"
         try:
-            self._write(f"fault-after-{step}")
-            ends = self._read()
+            self._write(fault)
+            endings = self._read()
         except (UserError, OSError):
             return None
-        return sum(end == f"fault-after-{step}" and (each, "stopped") not in ends for each, end in ends)
+        return sum(ending == fault and (attempt, "stopped") not in endings for attempt, ending in endings)
 
     def _folder(self) -> Path:
-        return storage.resolve(self.run or "") / "restarts" / self.jobset
+        return storage.resolve(self.run_folder or "") / "restarts" / self.jobset
 
     def _read(self) -> set[tuple[str, str]]:
+        """Pairs of an attempt and its ending."""
         return {name.partition(".")[::2] for name in storage.sizes(self._folder())}
 
-    def _write(self, end: str) -> None:
-        name = f"{self.attempt}.{end}"
+    def _write(self, ending: str) -> None:
+        name = f"{self.attempt}.{ending}"
         if name not in storage.sizes(self._folder()):  # a bucket allows a write a second to one name
             storage.make_folder(self._folder())
             storage.write(self._folder() / name, b"")
 
 
 @contextlib.contextmanager
-def supervised() -> Iterator[None]:
-    """In a pod, the body runs in a child process. Elsewhere this does nothing."""
-    restarts = os.environ.pop(RESTARTS, None)  # so that the command's own children are not supervised
+def supervising_pod() -> Iterator[None]:
+    """In a pod, the body runs in a child process, and the parent supervises. Elsewhere this does nothing."""
+    restarts = os.environ.pop(POD_RESTARTS, None)  # so that the command's own children are not supervised
     if restarts is None:
         yield
         return
-    with signals() as received:
-        if child := os.fork():
-            ledger = Ledger(os.environ.get(RUN), os.environ.get(JOBSET, ""), os.environ.get(ATTEMPT, ""))
-            status = _wait(child, received, ledger)
+    with stop_signals() as received:
+        child = os.fork()
+        if child:
+            environment = os.environ
+            ledger = Ledger(
+                environment.get(POD_RUN), environment.get(POD_JOBSET, ""), environment.get(POD_ATTEMPT, "")
+            )
+            status = _wait_for_child(child, received, ledger)
             sys.exit(verdict(status, bool(received), ledger, int(restarts)))
     try:
         yield
@@ -227,32 +260,37 @@ def supervised() -> Iterator[None]:
         sys.exit(_OWN_FAILURE)
 
 
-def _wait(child: int, received: list[int], ledger: Ledger) -> int:
+def _wait_for_child(child: int, received: list[int], ledger: Ledger) -> int:
     forwarded = False
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+    while True:
+        ended, wait_status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return shell_status(os.waitstatus_to_exitcode(wait_status))
         if received and not forwarded:
             os.kill(child, signal.SIGTERM)
             forwarded = True
-            ledger.note_stop()  # now, as a Spot node is gone in seconds
+            ledger.note_preemption()  # now, as a Spot node is gone in seconds
         time.sleep(0.1)
-    status = os.waitstatus_to_exitcode(ended[1])
-    return status if status >= 0 else 128 - status
 
 
 def verdict(status: int, signalled: bool, ledger: Ledger, restarts: int) -> int:
-    """The pod's exit status, given the command's."""
+    """The pod's exit status, given the command's. By the rules in launch/jobset.yaml, it steers JobSet.
+
+    After a fault that the ledger has counted it is 75, for which JobSet restarts without counting.
+    """
     if status in (0, 2):
         return status
     if status == _OWN_FAILURE:
-        return FINAL
-    if signalled or status == STOPPED:
-        ledger.note_stop()
-        return STOPPED
-    failure, faults = Failure(0, "The command", status), ledger.note_fault()
+        return _FAIL_JOBSET
+    if signalled or status == PREEMPTED:
+        ledger.note_preemption()
+        return PREEMPTED
+    faults = ledger.note_fault()
     if faults is None:
         return FAULT
+    failure = Failure(0, "The command", status)
     if faults > restarts:
         log.warning("%s, and no restart is left. Launch the same command to go on.", failure)
-        return FINAL
+        return _FAIL_JOBSET
     log.warning("%s. Restart %d of %d.", failure, faults, restarts)
-    return STOPPED
+    return PREEMPTED

@@ -1,8 +1,9 @@
-"""One process on each worker of a Cloud TPU slice, through `gcloud compute tpus tpu-vm ssh`."""
+"""The TPU VM launcher: a process on each worker of a slice, through `gcloud compute tpus tpu-vm ssh`."""
 
 import contextlib
 import json
 import logging
+import posixpath
 import re
 import shlex
 import subprocess
@@ -10,48 +11,54 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
 from llm.distributed.chips import CHIPS, Tpu
 from llm.errors import Fault, UserError
-from llm.launchers import job
-from llm.launchers.job import CARRIER, SAVED_LINE, Hardware, Job, ask, flags, require, template
-from llm.launchers.supervisor import Failure, Group, supervise
+from llm.launchers.job import (
+    CARRIER_PREFIX,
+    Hardware,
+    JobSpec,
+    SchedulerOptions,
+    as_flags,
+    carrier_environment,
+    is_node_local,
+    query,
+    render_template,
+    require_program,
+)
+from llm.launchers.supervisor import SAVED_LINE, Failure, Group, supervise
 
 log = logging.getLogger(__name__)
-
 
 RECONNECT_SECONDS = 30
 _KILL_SECONDS = 120
 _GCLOUD = ("gcloud", "compute", "tpus", "tpu-vm")
-_NOT_ONLY_FOR_SSH = ("zone", "project", "account", "configuration", "impersonate-service-account")
-_GONE = ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING")
+_GCLOUD_WIDE_OPTIONS = ("zone", "project", "account", "configuration", "impersonate-service-account")
+_GONE_STATES = ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING")
 
 
-class Slice:
+class TpuVm:
     """A TPU that exists, as gcloud reaches it."""
 
-    def __init__(self, name: str, options: Mapping[str, str | None]) -> None:
+    def __init__(self, name: str, options: SchedulerOptions) -> None:
         if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w-]*", name):
             raise UserError(f"--tpu takes a TPU's NAME or USER@NAME, not {name!r}.")
-        for option in options.keys() & {"command", "worker", "output-directory"}:
-            raise UserError(f"--option {option} cannot be set: the launcher follows all the workers itself.")
+        reserved = options.keys() & {"command", "worker", "output-directory"}
+        if reserved:
+            raise UserError(
+                f"--option {min(reserved)} cannot be set: the launcher follows all the workers itself."
+            )
         self.name = name.rpartition("@")[2]
         self.workers = 0
         """The most that have answered in one attempt."""
-        self._login, self._options = name, options
+        self._login = name
+        self._options = options
 
-    def ssh(self, script: str, *more: str) -> list[str]:
-        return [
-            *_GCLOUD,
-            "ssh",
-            self._login,
-            *flags(self._options),
-            *more,
-            "--worker=all",
-            f"--command={script}",
-        ]
+    def ssh(self, commands: str, *more_flags: str) -> list[str]:
+        """The command line that runs shell `commands` on all the workers."""
+        flags = [*as_flags(self._options), *more_flags, "--worker=all", f"--command={commands}"]
+        return [*_GCLOUD, "ssh", self._login, *flags]
 
     def hardware(self) -> Hardware:
         """One host with unknown devices, if gcloud does not say."""
@@ -66,11 +73,11 @@ class Slice:
         return Hardware(workers, chips * design.devices // workers, chip=kind)
 
     def is_gone(self) -> bool:
-        return self._describe().get("state") in _GONE
+        return self._describe().get("state") in _GONE_STATES
 
     def _describe(self) -> dict[str, Any]:
-        options = {name: value for name, value in self._options.items() if name in _NOT_ONLY_FOR_SSH}
-        answer = ask([*_GCLOUD, "describe", self.name, *flags(options), "--format=json"])
+        options = {name: value for name, value in self._options.items() if name in _GCLOUD_WIDE_OPTIONS}
+        answer = query([*_GCLOUD, "describe", self.name, *as_flags(options), "--format=json"])
         if answer.returncode and "NOT_FOUND" in answer.stderr:
             return {"state": "DELETING"}
         try:
@@ -79,49 +86,69 @@ class Slice:
             return {}
 
 
-def run(job: Job, tpu: Slice) -> int:
-    require("gcloud")
-    return supervise(lambda: _Attempt(job.concealed(), tpu), job.restarts)
+def run(job: JobSpec, tpu: TpuVm) -> int:
+    """Returns the job's exit status."""
+    require_program("gcloud")
+    return supervise(lambda: _TpuAttempt(job.concealed(), tpu), job.restarts)
 
 
-def describe(job: Job, tpu: Slice) -> str:
-    carriers = [f"{CARRIER}{name}=${{{name}?}}" for name in job.secrets]
-    return " ".join([*carriers, shlex.join(_start(job, tpu, _new_name()))]) + "\n"
+def script(job: JobSpec, tpu: TpuVm) -> str:
+    """What `run` starts, as a shell script."""
+    carriers = [f"{CARRIER_PREFIX}{name}=${{{name}?}}" for name in job.secrets]
+    return " ".join([*carriers, shlex.join(_start_command(job, tpu, _new_attempt_name()))]) + "\n"
 
 
-def _new_name() -> str:
+def check_out_is_shared(out: str | None, workers: int) -> None:
+    if out is None or "://" in out or workers == 1:
+        return
+    if not posixpath.isabs(out) or is_node_local(out):
+        raise UserError(
+            f"--out {out} is on each worker's own disk, and this TPU has {workers} workers. Give "
+            "gs://BUCKET/FOLDER, or the full path of a folder on a mount that they share."
+        )
+
+
+def _new_attempt_name() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
-def _start(job: Job, tpu: Slice, name: str) -> list[str]:
-    carriers = " ".join(CARRIER + each for each in job.secrets)
-    script = template("tpu-vm.sh", attempt=name, command=job.for_bash(), carriers=carriers)
-    return tpu.ssh(script, *([f"--ssh-flag=-oSendEnv={CARRIER}*"] if carriers else []))
+def _start_command(job: JobSpec, tpu: TpuVm, attempt: str) -> list[str]:
+    carriers = " ".join(CARRIER_PREFIX + name for name in job.secrets)
+    commands = render_template("tpu-vm.sh", attempt=attempt, command=job.for_bash(), carriers=carriers)
+    if carriers:
+        return tpu.ssh(commands, f"--ssh-flag=-oSendEnv={CARRIER_PREFIX}*")
+    return tpu.ssh(commands)
 
 
-class _Attempt:
-    """gcloud returns the status of the lowest worker that failed, so each worker reports its own."""
+class _TpuAttempt:
+    """Implements `Attempt`. gcloud returns only the lowest failed worker's status, so each prints its own."""
 
-    def __init__(self, job: Job, tpu: Slice) -> None:
+    def __init__(self, job: JobSpec, tpu: TpuVm) -> None:
         self.failures: list[Failure] = []
-        self._job, self._tpu, self._name, self._group = job, tpu, _new_name(), Group()
+        self._job = job
+        self._tpu = tpu
+        self._name = _new_attempt_name()
+        self._group = Group()
         self._connected: set[str] = set()
-        self._saved = self._stopping = False
+        self._saved = False
+        self._stopping = False
         self._reconnect_at: float | None = None
         log.info("Each worker keeps its output and pid in ~/.llm-launch/%s.", self._name)
         self._connect()
 
     def _connect(self) -> None:
         """Starts the command on each worker, or follows it where it has started."""
-        command, environment = _start(self._job, self._tpu, self._name), job.carried(self._job.secrets)
         self._gcloud = self._group.start(
-            command, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+            _start_command(self._job, self._tpu, self._name),
+            env=carrier_environment(self._job.secrets),
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
         )
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader = threading.Thread(target=self._follow_stderr, daemon=True)
         self._reader.start()
         self._reconnect_at = None
 
-    def _read(self) -> None:
+    def _follow_stderr(self) -> None:
         assert self._gcloud.stderr
         with self._gcloud.stderr as lines:
             for raw in lines:
@@ -137,7 +164,8 @@ class _Attempt:
                     print(line, end="", file=sys.stderr, flush=True)
 
     def running(self) -> bool:
-        if (status := self._gcloud.poll()) is None:
+        status = self._gcloud.poll()
+        if status is None:
             return True
         self._reader.join(10)
         if not status or self.failures:
@@ -156,24 +184,24 @@ class _Attempt:
                 self.terminate()
         return True
 
-    def _send(self, signal: str, output: int) -> subprocess.Popen[bytes]:
-        script = template("tpu-vm-signal.sh", attempt=self._name, signal=signal, saved=SAVED_LINE)
-        return self._group.start(self._tpu.ssh(script), stdin=subprocess.DEVNULL, stdout=output)
+    def _send_signal(self, signal: str, output: int) -> subprocess.Popen[bytes]:
+        commands = render_template("tpu-vm-signal.sh", attempt=self._name, signal=signal, saved=SAVED_LINE)
+        return self._group.start(self._tpu.ssh(commands), stdin=subprocess.DEVNULL, stdout=output)
 
     def terminate(self) -> None:
         self._stopping = True
-        self._send("TERM", subprocess.DEVNULL)
+        self._send_signal("TERM", subprocess.DEVNULL)
 
     def close(self) -> None:
         # Ending gcloud would not end the commands. If it ended by itself, a cut-off worker may still run one.
         status = self._gcloud.poll()
         if status is None or (status and self._tpu.workers):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                output, _ = self._send("KILL", subprocess.PIPE).communicate(timeout=_KILL_SECONDS)
+                output, _ = self._send_signal("KILL", subprocess.PIPE).communicate(timeout=_KILL_SECONDS)
                 self._saved |= bool(re.search(SAVED_LINE, output.decode(errors="replace"), re.MULTILINE))
         self._group.close()
 
-    def saved(self) -> bool:
+    def saved_checkpoint(self) -> bool:
         return self._saved
 
     def lacked_a_host(self) -> bool:

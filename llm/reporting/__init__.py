@@ -1,1 +1,1 @@
-"""One HTML page that compares runs."""
+"""`llm report`: one HTML page that compares runs."""

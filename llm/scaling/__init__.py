@@ -1,1 +1,1 @@
-"""Scaling experiments: a sweep of runs, the laws that fit their losses, and the recipe that they predict."""
+"""Scaling laws: a sweep of runs, the laws that fit their losses, and the recipe that they predict."""

@@ -1,8 +1,6 @@
-"""A sweep's file: a recipe with one more section.
+"""A sweep's config, which is a recipe with a `sweep` section, and which runs' losses are comparable."""
 
-Which losses compare: the recipe keys that change what a validation loss measures.
-"""
-
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -15,7 +13,9 @@ from llm.config.schema import Config, Count, Key, Positive, Texts
 from llm.errors import UserError, nearest
 from llm.training.inputs import check_pretrains
 
-RULES = (
+MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default
+
+_KEEPABLE = (
     "model.init_std",
     "train.batch_size",
     "optimizer.learning_rate",
@@ -25,17 +25,12 @@ RULES = (
 )
 
 
-MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default
-
-_MEASURE = ("objective", "data.seq_len", "data.target_len", "data.mask_documents", "eval.tokens")
-_TRAINING_ONLY = ("objective.z_loss", "objective.label_smoothing", "objective.mask_copies")
-
-
 def _distinct(values: Sequence[Any]) -> Sequence[Any]:
     if not values:
         raise ValueError("give at least one value")
-    if twice := [value for n, value in enumerate(values) if value in values[:n]]:
-        raise ValueError(f"{twice[0]} is there twice")
+    for index, value in enumerate(values):
+        if value in values[:index]:
+            raise ValueError(f"{value} is there twice")
     return values
 
 
@@ -45,7 +40,7 @@ _LIST = (
     pydantic.AfterValidator(_distinct),
 )
 Numbers = Annotated[tuple[Positive, ...], *_LIST]
-Wholes = Annotated[tuple[Count, ...], *_LIST]
+Integers = Annotated[tuple[Count, ...], *_LIST]
 
 
 class SweepConfig(Config):
@@ -55,9 +50,9 @@ class SweepConfig(Config):
     """FLOPs. Each is spent on several sizes."""
     sizes: Annotated[Count, pydantic.Field(le=50)] | None = None
     """How many for each budget. Unset: all of `widths`, or without those 5."""
-    widths: Wholes | None = None
+    widths: Integers | None = None
     """The ladder of sizes. Unset: the recipe's, or with `budgets` three rungs for each doubling of it."""
-    tokens: Wholes | None = None
+    tokens: Integers | None = None
     """The lengths at which each size is trained. Unset: the recipe's."""
     tokens_per_parameter: Numbers | None = None
     """The same, relative to the size. With `budgets`, the ratio around which sizes lie; unset, 20."""
@@ -84,8 +79,9 @@ class SweepConfig(Config):
             raise ValueError("sizes is for budgets; for a ladder, list the widths")
         if self.budgets and len(self.tokens_per_parameter or ()) > 1:
             raise ValueError("with budgets, give one tokens_per_parameter")
-        for key in set(self.keep) - set(RULES):
-            raise ValueError(f"keep: no rule changes '{key}'. Did you mean '{nearest(key, RULES)}'?")
+        for key in self.keep:
+            if key not in _KEEPABLE:
+                raise ValueError(f"keep: no rule changes '{key}'. Did you mean '{nearest(key, _KEEPABLE)}'?")
         return self
 
     @property
@@ -103,11 +99,13 @@ class SweepFile(Recipe):
 
 
 class Sweep(NamedTuple):
+    """A loaded sweep file."""
+
     base: Recipe
     config: SweepConfig
     grid: dict[Key, list[Any]]
     origins: dict[Key, str]
-    """Of the grid's keys."""
+    """Where each of the grid's keys was written, for error messages."""
     derived_rate: bool
     """Whether the learning rate was chosen to suit `init_from`."""
     starting_from: "Callable[[str], Sweep]"
@@ -122,14 +120,17 @@ def load_sweep(source: str, overrides: Sequence[str] = ()) -> Sweep:
     def starting_from(model: str) -> Sweep:
         return load_sweep(source, [*overrides, f"init_from={model}"])
 
-    sweep = Sweep(base, file.sweep, {}, {}, ("optimizer", "learning_rate") not in origins, starting_from)
-    for written, values in _axes(file.sweep.grid, ()):
-        key, origin = tuple(".".join(written).split(".")), origins["sweep", "grid", *written]
+    derived_rate = ("optimizer", "learning_rate") not in origins
+    sweep = Sweep(base, file.sweep, {}, {}, derived_rate, starting_from)
+    for written, values in _grid_axes(file.sweep.grid, ()):
+        key = tuple(".".join(written).split("."))
+        origin = origins["sweep", "grid", *written]
         if isinstance(values, list):
             values = [schema.typed(Recipe, key, value) for value in values]
-        if problem := _problem(sweep, key, values):
+        if problem := _axis_problem(sweep, key, values):
             raise UserError(f"{origin}: sweep.grid: {'.'.join(key)}: {problem}.")
-        sweep.grid[key], sweep.origins[key] = values, origin
+        sweep.grid[key] = values
+        sweep.origins[key] = origin
     return sweep
 
 
@@ -139,13 +140,16 @@ def _derive(written: loader.RawConfig) -> dict[str, Any]:
     return derived_settings(written)
 
 
-def _axes(grid: Mapping[str, Any], key: Key) -> Iterator[tuple[Key, Any]]:
+def _grid_axes(grid: Mapping[str, Any], key: Key) -> Iterator[tuple[Key, Any]]:
     """Keys may be dotted or nested."""
     for name, value in grid.items():
-        yield from _axes(value, (*key, name)) if isinstance(value, dict) else [((*key, name), value)]
+        if isinstance(value, dict):
+            yield from _grid_axes(value, (*key, name))
+        else:
+            yield (*key, name), value
 
 
-def _problem(sweep: Sweep, key: Key, values: Any) -> str | None:
+def _axis_problem(sweep: Sweep, key: Key, values: Any) -> str | None:
     if not isinstance(values, list):
         return "give a list of values, as in [1, 2]"
     if key in sweep.grid or len(values) > MAX_RUNS:
@@ -163,17 +167,21 @@ def _problem(sweep: Sweep, key: Key, values: Any) -> str | None:
 
 def changes_validation_loss(key: str) -> bool:
     """Whether the same weights may have another validation loss on a corpus when this dotted key changes."""
-    return schema.is_within(key, _MEASURE) and key not in _TRAINING_ONLY
+    if key in ("objective.z_loss", "objective.label_smoothing", "objective.mask_copies"):  # only in training
+        return False
+    sections = ("objective", "data.seq_len", "data.target_len", "data.mask_documents", "eval.tokens")
+    return schema.is_within(key, sections)
 
 
-def conditions(recipe: Recipe) -> dict[str, Any]:
-    """The recipe's values of those keys."""
+def loss_settings(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's values of those keys. Two runs' validation losses are comparable only if these agree."""
+    # Without the corpora, of which there may be thousands.
     sections: Any = {"objective": True, "data": {"seq_len", "target_len", "mask_documents"}, "eval": True}
     settings = schema.flatten(recipe.model_dump(mode="json", include=sections))
     return {key: value for key, value in settings.items() if changes_validation_loss(key)}
 
 
-def differing(each: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The keys whose value is not the same in all."""
-    keys = dict.fromkeys(key for found in each for key in found)
-    return [key for key in keys if any(found.get(key) != each[0].get(key) for found in each)]
+def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """The config diff of several flat mappings: the keys whose value is not the same in all."""
+    changed = {key for other in settings[1:] for key in schema.changed_keys(settings[0], other)}
+    return [key for key in dict.fromkeys(itertools.chain(*settings)) if key in changed]

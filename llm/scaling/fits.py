@@ -1,81 +1,80 @@
-"""Every approach on one set of runs, and what they predict.
+"""All the fits of one set of runs, what they predict for a budget, and the compute-optimal recipe."""
 
-The recipe for a budget.
-"""
-
-import bisect
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import yaml
 
 from llm.config import schema
 from llm.config.recipe import Recipe
 from llm.errors import UserError
-from llm.scaling import laws, parametric
 from llm.scaling.config import SweepConfig
-from llm.scaling.design import MAX_WIDTH, Rules, counts, length, token_flops
-from llm.scaling.folder import RESULTS, Data, Folder
+from llm.scaling.design import MAX_WIDTH, ScalingRules, counts, nearest_root, token_flops, total_tokens
+from llm.scaling.folder import RESULTS, CorpusCache, Folder
 from llm.scaling.laws import (
-    AXES,
-    Envelope,
-    Figures,
-    IsoFlop,
-    Profile,
-    Single,
+    KAPLAN_AXES,
+    EnvelopeFit,
+    Estimates,
+    IsoFlopFit,
+    IsoFlopProfile,
+    KaplanFit,
     Unsupported,
     fit_envelope,
     fit_isoflop,
     fit_kaplan,
     interval,
+    isoflop_profiles,
 )
+from llm.scaling.parametric import ParametricFit, fit_parametric
 from llm.scaling.points import Points
 from llm.training.inputs import with_known_vocabulary
 
 log = logging.getLogger(__name__)
 
+ChinchillaFit = ParametricFit | IsoFlopFit | EnvelopeFit
+T = TypeVar("T", bound=ChinchillaFit | KaplanFit)
 
-_WIDEST = 0.6  # of an interval for a that still says something
-
-Approach = parametric.Parametric | IsoFlop | Envelope
-
-_MOST_WAYS = 128  # to split the width; more would leave too few sizes to choose from
-T = TypeVar("T", bound=Approach | Single)
+_WIDEST_INTERVAL = 0.6  # for the exponent a; a wider one says nothing
+_MAX_WIDTH_SHARDS = 128  # more would leave too few sizes to choose from
 
 
 @dataclasses.dataclass(frozen=True)
 class Fits:
     points: Points
     curves: Points | None
-    profiles: list[Profile]
-    parametric: parametric.Parametric | Unsupported
-    isoflop: IsoFlop | Unsupported
-    envelope: Envelope | Unsupported
-    kaplan: dict[str, Single | Unsupported]
+    profiles: list[IsoFlopProfile]
+    parametric: ParametricFit | Unsupported
+    isoflop: IsoFlopFit | Unsupported
+    envelope: EnvelopeFit | Unsupported
+    kaplan: dict[str, KaplanFit | Unsupported]
 
     @property
-    def approaches(self) -> dict[str, Approach | Unsupported]:
-        """The first alone predicts a loss."""
+    def chinchilla(self) -> dict[str, ChinchillaFit | Unsupported]:
+        """In order of preference. The first alone predicts a loss."""
         return {"parametric": self.parametric, "isoflop": self.isoflop, "envelope": self.envelope}
 
+    @property
+    def any_supported(self) -> bool:
+        fits = [*self.chinchilla.values(), *self.kaplan.values()]
+        return not all(isinstance(fit, Unsupported) for fit in fits)
+
     def summary(self, budget: float | None) -> dict[str, Any]:
-        found: dict[str, Any] = {"points": len(self.points.loss)}
-        found |= {name: _described(fit) for name, fit in self.approaches.items()}
-        found["kaplan"] = {axis: _described(fit) for axis, fit in self.kaplan.items()}
+        """What `llm scaling fit --json` prints."""
+        summary: dict[str, Any] = {"points": len(self.points.loss)}
+        summary |= {name: _summarize_fit(fit) for name, fit in self.chinchilla.items()}
+        summary["kaplan"] = {axis: _summarize_fit(fit) for axis, fit in self.kaplan.items()}
         if not isinstance(self.parametric, Unsupported):
-            found["parametric"]["objective"] = self.parametric.objective
-        found["isoflop"]["budgets"] = [_of_a_budget(profile) for profile in self.profiles]
-        for name, fit in self.approaches.items():
+            summary["parametric"]["objective"] = self.parametric.objective
+        summary["isoflop"]["budgets"] = [_summarize_profile(profile) for profile in self.profiles]
+        for name, fit in self.chinchilla.items():
             if budget and not isinstance(fit, Unsupported):
-                found[name]["prediction"] = with_intervals(fit.best(budget))
-                found.setdefault(
-                    "prediction", {"flops": budget, "approach": name, **found[name]["prediction"]}
-                )
-        return found
+                prediction = _with_intervals(fit.optimum(budget))
+                summary[name]["prediction"] = prediction
+                summary.setdefault("prediction", {"flops": budget, "approach": name, **prediction})
+        return summary
 
 
 def fit_all(points: Points, curves: Points | None = None) -> Fits:
@@ -84,110 +83,109 @@ def fit_all(points: Points, curves: Points | None = None) -> Fits:
             found = fit(*data, np.random.default_rng(0))
         except Unsupported as reason:
             return reason
-        low, high = interval(found.figures().get("a", np.zeros(1))) or (0, 0)
-        if high - low > _WIDEST:
+        low, high = interval(found.estimates().get("a", np.zeros(1))) or (0, 0)
+        if high - low > _WIDEST_INTERVAL:
             return Unsupported(
                 f"the runs leave a anywhere from {low:.2f} to {high:.2f}; add sizes and budgets"
             )
         return found
 
-    points = points.take(
-        np.lexsort((points.loss, points.tokens, points.parameters))
-    )  # whatever the file's order
-    profiles = laws.profiles(points)
+    # Sorted, so that the resamples do not depend on the file's order.
+    points = points.take(np.lexsort((points.loss, points.tokens, points.parameters)))
+    profiles = isoflop_profiles(points)
     return Fits(
         points,
         curves,
         profiles,
-        attempt(parametric.fit, points),
-        attempt(fit_isoflop, profiles),
-        attempt(fit_envelope, points, curves),
-        {axis: attempt(fit_kaplan, points, axis) for axis in AXES},
+        parametric=attempt(fit_parametric, points),
+        isoflop=attempt(fit_isoflop, profiles),
+        envelope=attempt(fit_envelope, points, curves),
+        kaplan={axis: attempt(fit_kaplan, points, axis) for axis in KAPLAN_AXES},
     )
 
 
-def with_intervals(figures: Figures) -> dict[str, Any]:
-    estimates: Mapping[str, Any] = {name: float(samples[0]) for name, samples in figures.items()}
-    return {**estimates, "intervals": {name: interval(samples) for name, samples in figures.items()}}
+def _with_intervals(estimates: Estimates) -> dict[str, Any]:
+    values = {name: float(samples[0]) for name, samples in estimates.items()}
+    return {**values, "intervals": {name: interval(samples) for name, samples in estimates.items()}}
 
 
-def _described(fit: Approach | Single | Unsupported) -> dict[str, Any]:
-    return {"unsupported": str(fit)} if isinstance(fit, Unsupported) else with_intervals(fit.figures())
+def _summarize_fit(fit: ChinchillaFit | KaplanFit | Unsupported) -> dict[str, Any]:
+    return {"unsupported": str(fit)} if isinstance(fit, Unsupported) else _with_intervals(fit.estimates())
 
 
-def _of_a_budget(profile: Profile) -> dict[str, Any]:
-    found = {"flops": profile.budget, "runs": len(profile.points.loss)}
+def _summarize_profile(profile: IsoFlopProfile) -> dict[str, Any]:
+    summary = {"flops": profile.budget, "runs": len(profile.points.loss)}
     if profile.problem:
-        return found | {"unsupported": profile.problem}
-    return found | {name: float(x[0]) for name, x in profile.minimum(profile.points.loss[None]).items()}
+        return summary | {"unsupported": profile.problem}
+    return summary | {name: float(x[0]) for name, x in profile.minimum(profile.points.loss[None]).items()}
 
 
-def recipe_for(
-    start: Recipe | Folder, fits: Fits, size: float, budget: float, devices: int = 1
+def optimal_recipe(
+    base: Recipe | Folder, fits: Fits, parameters: float, budget: float, devices: int = 1
 ) -> tuple[Recipe, dict[str, Any]]:
-    """The nearest size that keeps the width of a head, for the tokens that the budget buys."""
-    rules, anchor = _rules(start, fits, budget)
+    """`base` at the nearest size that keeps its head dimension, for the tokens that the budget buys.
 
-    def excess(width: int) -> float:
-        return math.log(counts(rules.shaped(width)).parameters / size)
+    Also returns that recipe's own parameters, tokens, FLOPs and predicted loss.
+    """
+    if isinstance(base, Recipe):
+        rules, anchor = ScalingRules(with_known_vocabulary(base), SweepConfig(budgets=(budget,))), None
+    else:
+        rules, anchor = _rules_of_best_run(base, fits)
 
-    step = math.lcm(rules.width_step(), math.gcd(devices, _MOST_WAYS))
-    widths = range(step, MAX_WIDTH + 1, step)
-    above = bisect.bisect(widths, 0.0, key=excess)
-    width = min(widths[max(0, above - 1) : above + 1], key=lambda width: abs(excess(width)))
-    recipe = _spread(rules, devices, width, budget / token_flops(rules.shaped(width)), anchor)
-    parameters, tokens = counts(recipe).parameters, length(recipe)
-    figures = {"parameters": parameters, "tokens": tokens, "flops": tokens * token_flops(recipe)}
-    if not isinstance(fits.parametric, Unsupported):
-        figures |= with_intervals({"loss": fits.parametric.loss(float(parameters), float(tokens))})
+    def log_excess(width: int) -> float:
+        return math.log(counts(rules.at_width(width)).parameters / parameters)
+
+    step = math.lcm(rules.width_step(), math.gcd(devices, _MAX_WIDTH_SHARDS))
+    width = nearest_root(range(step, MAX_WIDTH + 1, step), log_excess)
+    recipe = _recipe_for_devices(rules, devices, width, budget / token_flops(rules.at_width(width)), anchor)
     _warn_of_repeats(recipe)
-    return recipe, figures
+
+    size, tokens = counts(recipe).parameters, total_tokens(recipe)
+    summary = {"parameters": size, "tokens": tokens, "flops": tokens * token_flops(recipe)}
+    if not isinstance(fits.parametric, Unsupported):
+        summary |= _with_intervals({"loss": fits.parametric.loss(float(size), float(tokens))})
+    return recipe, summary
 
 
-def _spread(rules: Rules, devices: int, width: int, tokens: float, anchor: Recipe | None) -> Recipe:
-    """With as many rows on each device. The microbatch is left for `auto` or `llm plan` to choose."""
-    chooses = rules.base.train.microbatch_size == "auto"
-    if devices > 1:
-        train = rules.base.train.replace(microbatch_size=None, ramp=None, stages=None)
-        rules = dataclasses.replace(rules, base=rules.base.replace(train=train))
-    recipe = rules.recipe(width, tokens, anchor)
-    if (rows := recipe.train.batch_size) % devices:
-        rules = dataclasses.replace(rules, config=rules.config.replace(batch_multiple=devices))
-        recipe = rules.recipe(width, tokens, anchor)
-    if recipe.train.batch_size > 2 * rows:
-        log.warning(
-            "%d devices need a batch of %d rows, where the rules give %d. The loss may be higher than "
-            "predicted; use fewer devices.",
-            *(devices, recipe.train.batch_size, rows),
-        )
-    return recipe.replace(train=recipe.train.replace(microbatch_size="auto")) if chooses else recipe
-
-
-def _rules(start: Recipe | Folder, fits: Fits, budget: float) -> tuple[Rules, Recipe | None]:
-    """Of a sweep with a grid: with the settings of its best run, whose learning rate and batch then scale."""
-    if isinstance(start, Recipe):
-        return Rules(with_known_vocabulary(start), SweepConfig(budgets=(budget,))), None
+def _rules_of_best_run(sweep: Folder, fits: Fits) -> tuple[ScalingRules, Recipe | None]:
+    """With its grid settings. If those tuned the optimizer or the batch size, its recipe is the anchor."""
     name = str(fits.points.run[np.argmin(fits.points.loss)])
-    if not (best := start.entries().get(name)):
-        raise UserError(f"{start.path / RESULTS} has a run '{name}' that the sweep lacks. Give a --recipe.")
+    best = sweep.entries().get(name)
+    if not best:
+        raise UserError(f"{sweep.path / RESULTS} has a run '{name}' that the sweep lacks. Give a --recipe.")
     varied = schema.flatten(best.settings)
-    rules = Rules(best.base, best.config, [key for key in varied if schema.is_within(key, ["model"])])
+    rules = ScalingRules(best.base, best.config, [key for key in varied if schema.is_within(key, ["model"])])
     tuned = any(schema.is_within(key, ["optimizer", "train.batch_size"]) for key in varied)
     return rules, best.recipe if tuned else None
 
 
+def _recipe_for_devices(
+    rules: ScalingRules, devices: int, width: int, tokens: float, anchor: Recipe | None
+) -> Recipe:
+    """With a batch size that the devices divide. The microbatch is left for `auto` or `llm plan`."""
+    auto_microbatch = rules.base.train.microbatch_size == "auto"
+    if devices > 1:
+        train = rules.base.train.replace(microbatch_size=None, ramp=None, stages=None)
+        rules = dataclasses.replace(rules, base=rules.base.replace(train=train))
+    recipe = rules.recipe(width, tokens, anchor)
+    wanted = recipe.train.batch_size
+    if wanted % devices:
+        rules = dataclasses.replace(rules, config=rules.config.replace(batch_multiple=devices))
+        recipe = rules.recipe(width, tokens, anchor)
+    if recipe.train.batch_size > 2 * wanted:
+        log.warning(
+            f"{devices} devices need a batch size of {recipe.train.batch_size}, where the scaling rules give "
+            f"{wanted}. The loss may be higher than predicted; use fewer devices."
+        )
+    return recipe.replace(train=recipe.train.replace(microbatch_size="auto")) if auto_microbatch else recipe
+
+
 def _warn_of_repeats(recipe: Recipe) -> None:
     try:
-        shares = Data().shares(recipe)
+        epochs = CorpusCache().epochs(recipe)
     except UserError as error:  # a sweep is often fitted on another machine
         log.warning("Check the recipe's corpora before training it. %s", error)
         return
-    for name, share in shares.items():
-        if share.epochs > 1:
-            epochs = f"{share.epochs:,.1f}"
-            log.warning("The recipe repeats '%s' for %s epochs; the laws assume fresh text.", name, epochs)
-
-
-def as_yaml(recipe: Recipe) -> bytes:
-    values = recipe.model_dump(mode="json", exclude_defaults=True)
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode()
+    for name, count in epochs.items():
+        if count > 1:
+            log.warning(f"The recipe repeats '{name}' for {count:,.1f} epochs; the laws assume fresh text.")

@@ -1,7 +1,4 @@
-"""A sweep's folder: what it is to run, how each run ended, and the tables that sum them up.
-
-What is checked of a sweep's data before any of it runs.
-"""
+"""A sweep's folder: the runs that it is to train, on which corpora, how each ended, and the result tables."""
 
 import json
 import logging
@@ -23,8 +20,7 @@ from llm.data.corpus import Corpus, open_all
 from llm.data.dataset import open_corpora
 from llm.data.schedule import DataState
 from llm.errors import UserError, local_path
-from llm.scaling import config
-from llm.scaling.config import Sweep, SweepConfig
+from llm.scaling.config import Sweep, SweepConfig, differing_keys, loss_settings
 from llm.scaling.design import Trial
 from llm.training.inputs import Share, make_collator, matching_tokenizer, shares_of
 from llm.training.metrics import Record
@@ -32,20 +28,27 @@ from llm.training.run_dir import CHECKPOINTS
 
 log = logging.getLogger(__name__)
 
+SWEEP_RECORD = "sweep.json"
+RESULTS = "results.csv"
+CURVES = "curves.csv"
+FAILURES = "failures.csv"
+LOGS = "logs"
+_RUNS = "runs"
+_OUTCOMES = "outcomes"
+_LOCKS = ".locks"
 
-RECORD, RESULTS, CURVES, FAILURES = "sweep.json", "results.csv", "curves.csv", "failures.csv"
-RUNS, LOGS, _OUTCOMES, _LOCKS = "runs", "logs", "outcomes", ".locks"
 # These change no result, but for rounding and the masks that dropout draws.
-_FREE: Any = {
+_MAY_CHANGE: Any = {
     **dict.fromkeys(("tokenizer", "mesh", "execution", "checkpoint", "faults", "log"), True),
     "train": {"microbatch_size", "dropout_generator"},
     "data": {"corpora": {"__all__": {"path"}}, "workers": True},
 }
-
 _FEW_STEPS = 100
 
 
 class Entry(Trial):
+    """A run as `sweep.json` stores it."""
+
     corpora: dict[str, str]
     """Each one's digest."""
     weights: dict[str, float]
@@ -53,16 +56,17 @@ class Entry(Trial):
     config: SweepConfig
 
     def loss(self, record: Record) -> float | None:
+        """The run's validation loss in a line of its log, if the line has one."""
         losses = [record.get(f"eval/{name}/loss") for name in self.weights]
         return None if None in losses else math.fsum(map(operator.mul, losses, self.weights.values()))
 
 
-class _Record(pydantic.BaseModel):
+class _SweepRecord(pydantic.BaseModel):
     format: int = FORMATS["sweep"]
     runs: list[Entry]
 
 
-class Outcome(pydantic.BaseModel):
+class RunOutcome(pydantic.BaseModel):
     status: Literal["finished", "diverged", "failed"]
     reason: str = ""
     evaluations: list[dict[str, float | None]] = []
@@ -70,27 +74,18 @@ class Outcome(pydantic.BaseModel):
 
 
 def is_sweep(path: Path) -> bool:
-    return (path / RECORD).is_file()
+    return (path / SWEEP_RECORD).is_file()
 
 
 class Folder:
+    """A sweep's folder, which need not exist yet. Several processes may write to it at once."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.path = local_path(location).absolute()
-        if not is_sweep(self.path) and (self.path.is_file() or any(self.path.glob("[!.]*"))):
-            raise UserError(f"{location} exists and is not a sweep's folder (no {RECORD}).")
-
-    def entries(self) -> dict[str, Entry]:
-        if not is_sweep(self.path):
-            return {}
-        try:
-            stored = json.loads((self.path / RECORD).read_bytes())
-            stored = migrate(stored, "sweep", self.path)
-            return {entry.name: entry for entry in _Record.model_validate(stored).runs}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{self.path / RECORD} is damaged; restore it from a copy. {error}") from None
+        outputs.check_folder(self.path, SWEEP_RECORD, "a sweep's folder", leftovers=[".*"])
 
     def run(self, trial: Trial) -> Path:
-        return self.path / RUNS / trial.name
+        return self.path / _RUNS / trial.name
 
     def log(self, trial: Trial) -> Path:
         return self.path / LOGS / f"{trial.name}.log"
@@ -99,101 +94,114 @@ class Folder:
         (self.path / _LOCKS).mkdir(parents=True, exist_ok=True)
         return self.path / _LOCKS / name
 
-    def outcome(self, trial: Trial) -> Outcome | None:
-        path = self.path / _OUTCOMES / f"{trial.name}.json"
+    def entries(self) -> dict[str, Entry]:
+        if not is_sweep(self.path):
+            return {}
+        path = self.path / SWEEP_RECORD
         try:
-            return Outcome.model_validate_json(path.read_bytes()) if path.exists() else None
+            stored = migrate(json.loads(path.read_bytes()), "sweep", self.path)
+            return {entry.name: entry for entry in _SweepRecord.model_validate(stored).runs}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged; restore it from a copy. {error}") from None
+
+    def outcome(self, trial: Trial) -> RunOutcome | None:
+        path = self._outcome_path(trial)
+        try:
+            return RunOutcome.model_validate_json(path.read_bytes()) if path.exists() else None
         except ValueError:
             raise UserError(f"{path} is damaged. Remove it, and the sweep will write it again.") from None
 
-    def is_settled(self, trial: Trial) -> bool:
+    def is_done(self, trial: Trial) -> bool:
         """A run that has failed is tried again. One that has diverged would only do so again."""
         outcome = self.outcome(trial)
         return bool(outcome and outcome.status != "failed")
 
     def begun(self) -> dict[str, Entry]:
-        """The runs that have got somewhere."""
+        """The runs that are done or have a checkpoint."""
         return {
             name: entry
             for name, entry in self.entries().items()
-            if self.is_settled(entry) or storage.sizes(self.run(entry) / CHECKPOINTS)
+            if self.is_done(entry) or storage.sizes(self.run(entry) / CHECKPOINTS)
         }
 
     def merged(self, wanted: Sequence[Entry]) -> list[Entry]:
-        """With the earlier runs that have begun. Refuses what would change their meaning."""
+        """With the earlier runs that have begun. Refuses a change that would make them incomparable."""
         begun = self.begun()
         for new in wanted:
-            same = begun.get(new.name)
-            peer = next((old for old in begun.values() if old.settings == new.settings), None)
-            for old, key in ((same, "recipe"), (peer or next(iter(begun.values()), None), "base")):
-                if old and (changes := _changes(old, new, key)):
-                    raise UserError(
-                        f"{self.path} has the run {old.name}, and the sweep has changed since:\n  "
-                        + "\n  ".join(changes)
-                        + "\nUndo the change, or choose another --out. Adding sizes or values is fine."
-                    )
+            if new.name in begun:
+                self._check_unchanged(begun[new.name], new, "recipe")
+            if begun:
+                first = next(iter(begun.values()))
+                peer = next((old for old in begun.values() if old.settings == new.settings), first)
+                self._check_unchanged(peer, new, "base")
         names = {new.name for new in wanted}
         return sorted([*(old for old in begun.values() if old.name not in names), *wanted], key=Trial.order)
 
     def store(self, wanted: Sequence[Entry]) -> None:
         with lock.waiting(self.lock("tables")):
-            storage.write(self.path / RECORD, _Record(runs=self.merged(wanted)).model_dump_json().encode())
-            for name in (RUNS, LOGS, _OUTCOMES):
+            record = _SweepRecord(runs=self.merged(wanted))
+            storage.write(self.path / SWEEP_RECORD, record.model_dump_json().encode())
+            for name in (_RUNS, LOGS, _OUTCOMES):
                 (self.path / name).mkdir(exist_ok=True)
             self._write_tables()
 
-    def record(self, trial: Trial, outcome: Outcome | None) -> None:
-        path = self.path / _OUTCOMES / f"{trial.name}.json"
+    def record(self, trial: Trial, outcome: RunOutcome | None) -> None:
+        """Stores how a run ended, or with None forgets that."""
         with lock.waiting(self.lock("tables")):
             if outcome:
-                storage.write(path, outcome.model_dump_json().encode())
+                storage.write(self._outcome_path(trial), outcome.model_dump_json().encode())
             else:
-                path.unlink(missing_ok=True)
+                self._outcome_path(trial).unlink(missing_ok=True)
             self._write_tables()
+
+    def _outcome_path(self, trial: Trial) -> Path:
+        return self.path / _OUTCOMES / f"{trial.name}.json"
+
+    def _check_unchanged(self, old: Entry, new: Entry, which: Literal["recipe", "base"]) -> None:
+        """The keys that either's grid has set may differ."""
+        varied = [] if old.settings == new.settings else [*old.settings, *new.settings]
+        if any(name == "data" or schema.is_within(name, ["data.corpora"]) for name in varied):
+            # Never one whose held-out text the runs are compared on.
+            unscored = [name for name in old.corpora | new.corpora if name not in new.weights]
+            varied += [f"the contents of.{name}" for name in unscored]
+
+        def fixed_settings(entry: Entry) -> dict[str, Any]:
+            corpora = {"the contents of": entry.corpora, "the weight of": entry.weights}
+            found = schema.flatten(getattr(entry, which).model_dump(exclude=_MAY_CHANGE) | corpora)
+            return {name: value for name, value in found.items() if not schema.is_within(name, varied)}
+
+        if changes := config_diff(fixed_settings(old), fixed_settings(new)):
+            raise UserError(
+                f"{self.path} has the run {old.name}, and the sweep has changed since:\n  "
+                + "\n  ".join(changes)
+                + "\nUndo the change, or choose another --out. Adding sizes or values is fine."
+            )
 
     def _write_tables(self) -> None:
         tables: dict[str, list[dict[str, Any]]] = {RESULTS: [], CURVES: [], FAILURES: []}
         entries = list(self.entries().values())
-        conditions = [config.conditions(entry.recipe) for entry in entries]
-        # A fit tells by these columns whether the losses compare, so each run fills them.
-        keys = [*config.differing(conditions), *{key: None for entry in entries for key in entry.settings}]
-        for entry, own in zip(entries, conditions, strict=True):
-            if (outcome := self.outcome(entry)) and outcome.status == "finished":
-                filled = {key: own[key] for key in keys if key in own}
-                tables[RESULTS].append(_result(entry, outcome.evaluations[-1]) | filled)
-                tables[CURVES] += [
-                    _point(entry, record) for record in outcome.evaluations if record["tokens"]
-                ]
+        settings = [loss_settings(entry.recipe) for entry in entries]
+        # A fit tells by these columns whether the losses are comparable, so each run fills them.
+        columns = [*differing_keys(settings), *(key for entry in entries for key in entry.settings)]
+        for entry, own in zip(entries, settings, strict=True):
+            outcome = self.outcome(entry)
+            if outcome and outcome.status == "finished":
+                filled = {key: own[key] for key in columns if key in own}
+                tables[RESULTS].append(_result_row(entry, outcome.evaluations[-1]) | filled)
+                tables[CURVES] += [_curve_row(entry, each) for each in outcome.evaluations if each["tokens"]]
             elif outcome:
-                tables[FAILURES].append(
-                    {"run": entry.name, "status": outcome.status, "reason": outcome.reason}
-                )
+                row = {"run": entry.name, "status": outcome.status, "reason": outcome.reason}
+                tables[FAILURES].append(row)
         for name, rows in tables.items():
-            if rows or name == RESULTS:
-                data = outputs.encoded(rows, ".csv") if rows else b"run,parameters,tokens,flops,loss\r\n"
-                storage.write(self.path / name, data)
+            if rows:
+                storage.write(self.path / name, outputs.encoded(rows, ".csv"))
+            elif name == RESULTS:
+                storage.write(self.path / name, b"run,parameters,tokens,flops,loss\r\n")
             else:
                 (self.path / name).unlink(missing_ok=True)
 
 
-def _changes(old: Entry, new: Entry, key: str) -> list[str]:
-    """But for the keys that either's grid has set."""
-
-    varied = [] if old.settings == new.settings else [*old.settings, *new.settings]
-    if any(name == "data" or schema.is_within(name, ["data.corpora"]) for name in varied):
-        # Never one whose held-out text the runs are compared on.
-        varied += [f"the contents of.{name}" for name in old.corpora | new.corpora if name not in new.weights]
-
-    def essence(entry: Entry) -> dict[str, Any]:
-        recipe: Recipe = getattr(entry, key)
-        corpora = {"the contents of": entry.corpora, "the weight of": entry.weights}
-        found = schema.flatten(recipe.model_dump(exclude=_FREE) | corpora)
-        return {name: value for name, value in found.items() if not schema.is_within(name, varied)}
-
-    return config_diff(essence(old), essence(new))
-
-
-def _point(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
+def _curve_row(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
     tokens = round(record["tokens"])
     return {
         "run": entry.name,
@@ -204,10 +212,10 @@ def _point(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result(entry: Entry, last: Mapping[str, Any]) -> dict[str, Any]:
+def _result_row(entry: Entry, last: Mapping[str, Any]) -> dict[str, Any]:
     recipe = entry.recipe
     return {
-        **_point(entry, last),
+        **_curve_row(entry, last),
         **({"budget": entry.budget} if entry.budget else {}),
         **entry.settings,
         "non_embedding_parameters": entry.non_embedding_parameters,
@@ -220,8 +228,11 @@ def _result(entry: Entry, last: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class Data:
-    """Opens each corpus once."""
+# The corpora, which are checked before any run starts
+
+
+class CorpusCache:
+    """Opens each corpus once for all the runs."""
 
     def __init__(self) -> None:
         self._opened: dict[str, Corpus] = {}
@@ -232,57 +243,65 @@ class Data:
         return {name: self._opened[path] for name, path in paths.items()}
 
     def shares(self, recipe: Recipe) -> dict[str, Share]:
-        """Empty if the size of some corpus is unknown."""
-        entries, corpora = recipe.data.corpora.values(), self.corpora(recipe)
+        """Each corpus's part in the mixture. Empty if the size of some corpus is unknown."""
+        corpora = self.corpora(recipe)
+        entries = recipe.data.corpora.values()
         if not (entries and all(entry.path or entry.tokens for entry in entries)):
             return {}
         collator = make_collator(recipe, corpora, matching_tokenizer(recipe, corpora) if corpora else None)
         return shares_of(recipe, corpora, collator.shape, DataState())
 
-
-def warn(trials: Sequence[Trial], epochs: Mapping[str, Mapping[str, float]]) -> None:
-    """`epochs` is by run, and then by corpus."""
-    for corpus in dict.fromkeys(name for run in epochs.values() for name in run):
-        if repeating := [run[corpus] for run in epochs.values() if run.get(corpus, 0) > 1]:
-            log.warning(
-                "%d of %d runs repeat '%s', for up to %.2f epochs. Scaling laws assume fresh text.",
-                *(len(repeating), len(trials), corpus, max(repeating)),
-            )
-    if apart := config.differing([config.conditions(trial.recipe) for trial in trials]):
-        log.warning(
-            "The runs differ in %s, which changes what the loss measures. Only runs that agree in that are "
-            "ranked or fitted together.",
-            ", ".join(apart),
-        )
-    if short := [trial.steps for trial in trials if trial.steps < _FEW_STEPS]:
-        log.warning(
-            "%d of %d runs have under %d steps, down to %d, and will look worse than their tokens allow. "
-            "Lower train.batch_size.",
-            *(len(short), len(trials), _FEW_STEPS, min(short)),
-        )
+    def epochs(self, recipe: Recipe) -> dict[str, float]:
+        return {name: share.epochs for name, share in self.shares(recipe).items()}
 
 
-def entries(sweep: Sweep, trials: Sequence[Trial], data: Data) -> list[Entry]:
-    """Every run is judged on the mixture of the file's own recipe, whatever it trains on."""
-    judged = sweep.base if sweep.base.data.corpora else trials[0].recipe
-    for recipe in (judged, *(trial.recipe for trial in trials)):
-        if not data.corpora(recipe) or data.corpora(recipe).keys() != recipe.data.corpora.keys():
+def make_entries(sweep: Sweep, trials: Sequence[Trial], cache: CorpusCache) -> list[Entry]:
+    """Every run is evaluated on the mixture of the file's own recipe, whatever it trains on."""
+    reference = sweep.base if sweep.base.data.corpora else trials[0].recipe
+    for recipe in (reference, *(trial.recipe for trial in trials)):
+        opened = cache.corpora(recipe)
+        if not opened or opened.keys() != recipe.data.corpora.keys():
             open_corpora(recipe.data)  # raises, with advice
-    corpora = data.corpora(judged)
-    shares = {n: x.weight for n, x in data.shares(judged).items() if x.weight and corpora[n].evaluated_tokens}
+    corpora = cache.corpora(reference)
+    shares = {
+        name: share.weight
+        for name, share in cache.shares(reference).items()
+        if share.weight and corpora[name].evaluated_tokens
+    }
     if not shares:
         raise UserError(
             "No corpus holds out a document, so the runs would have no validation loss. Add text."
         )
     total = sum(shares.values())
-    weights, found = {name: share / total for name, share in shares.items()}, []
+    weights = {name: share / total for name, share in shares.items()}
+    entries = []
     for trial in trials:
-        digests = {name: corpus.digest for name, corpus in data.corpora(trial.recipe).items()}
+        digests = {name: corpus.digest for name, corpus in cache.corpora(trial.recipe).items()}
         for name in weights:
             if digests.get(name) != corpora[name].digest:
                 raise UserError(
                     f"Runs are compared on the held-out text of '{name}', which {trial.name} lacks. "
                     "List every corpus in the recipe, and let the grid set their weights, to 0 if need be."
                 )
-        found.append(Entry(**dict(trial), corpora=digests, weights=weights, config=sweep.config))
-    return found
+        entries.append(Entry(**dict(trial), corpora=digests, weights=weights, config=sweep.config))
+    return entries
+
+
+def warn_of_pitfalls(trials: Sequence[Trial], epochs: Mapping[str, Mapping[str, float]]) -> None:
+    """Of repeated data, incomparable losses and very short runs. `epochs` is by run, and then by corpus."""
+    for corpus in dict.fromkeys(name for run in epochs.values() for name in run):
+        if repeating := [run[corpus] for run in epochs.values() if run.get(corpus, 0) > 1]:
+            log.warning(
+                f"{len(repeating)} of {len(trials)} runs repeat '{corpus}', for up to {max(repeating):.2f} "
+                "epochs. Scaling laws assume fresh text."
+            )
+    if differing := differing_keys([loss_settings(trial.recipe) for trial in trials]):
+        log.warning(
+            f"The runs differ in {', '.join(differing)}, which changes what the loss measures. Only runs "
+            "that agree in that are ranked or fitted together."
+        )
+    if short := [trial.steps for trial in trials if trial.steps < _FEW_STEPS]:
+        log.warning(
+            f"{len(short)} of {len(trials)} runs have under {_FEW_STEPS} steps, down to {min(short)}, and "
+            "will look worse than their tokens allow. Lower train.batch_size."
+        )

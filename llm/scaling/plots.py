@@ -1,4 +1,4 @@
-"""The figures of Hoffmann et al. 2022 (2, 3 and 4) and Kaplan et al. 2020 (1), for the user's runs."""
+"""Scaling-law plots of the user's runs, after Hoffmann et al. 2022 (2 to 4) and Kaplan et al. 2020 (1)."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +12,8 @@ from matplotlib.figure import Figure
 
 from llm import storage
 from llm.errors import UserError
-from llm.scaling import laws as scaling_laws
 from llm.scaling.fits import Fits
-from llm.scaling.laws import Figures, Frontier, Unsupported
+from llm.scaling.laws import Frontier, Unsupported, kaplan_x
 from llm.scaling.points import clusters
 
 _MARK = "llm scaling fit"
@@ -23,13 +22,13 @@ _LABELS = {"parameters": "Parameters", "tokens": "Tokens", "flops": "FLOPs", "lo
 _RED = "#c0392b"
 
 
-def draw(fits: Fits, budget: float | None, folder: Path) -> list[Path]:
+def save_plots(fits: Fits, budget: float | None, folder: Path) -> list[Path]:
     """Replaces or removes the files that it wrote before, and no others."""
     plots: dict[str, Callable[[Fits, float | None], Figure | None]] = {
-        "isoflop": _isoflop,
-        "parametric": _parametric,
-        "envelope": _envelope,
-        "kaplan": _kaplan,
+        "isoflop": _plot_isoflop,
+        "parametric": _plot_parametric,
+        "envelope": _plot_envelope,
+        "kaplan": _plot_kaplan,
     }
     for path in (folder / f"{name}.{kind}" for name in plots for kind in _METADATA):
         if path.exists() and _MARK.encode() not in path.read_bytes():
@@ -41,10 +40,11 @@ def draw(fits: Fits, budget: float | None, folder: Path) -> list[Path]:
     for name, plot in plots.items():
         figure = plot(fits, budget)
         for kind, metadata in _METADATA.items():
-            path, data = folder / f"{name}.{kind}", io.BytesIO()
+            path = folder / f"{name}.{kind}"
             if figure is None:
                 path.unlink(missing_ok=True)
                 continue
+            data = io.BytesIO()
             figure.savefig(data, format=kind, dpi=110, metadata=metadata)
             storage.write(path, data.getvalue())
             written.append(path)
@@ -70,7 +70,7 @@ def _panels(*axes: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
 
 
 class Ticks(ticker.LogLocator):
-    """Small sweeps span less than two powers of ten."""
+    """Log ticks, also at 2 and 5 where needed: small sweeps span less than two powers of ten."""
 
     def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
         subs = (1, 2, 5) if vmax < 100 * vmin else (1,)
@@ -85,7 +85,7 @@ def count_label(value: float, _: Any = None) -> str:
     return ticker.EngFormatter(sep="")(float(f"{value:.3g}")).replace("G", "B")
 
 
-def _frontier(
+def _plot_frontier(
     panels: Sequence[Axes],
     frontier: Frontier,
     flops: np.ndarray,
@@ -106,23 +106,22 @@ def _frontier(
         panel.legend(frameon=False)
 
 
-def _isoflop(fits: Fits, budget: float | None) -> Figure | None:
+def _plot_isoflop(fits: Fits, budget: float | None) -> Figure | None:
     if not fits.profiles:
         return None
-    fit, first = fits.isoflop, ("parameters", "loss")
+    fit = fits.isoflop
     rest = () if isinstance(fit, Unsupported) else (("flops", "parameters"), ("flops", "tokens"))
-    figure, (valleys, *panels) = _panels(first, *rest)
+    figure, (valleys, *panels) = _panels(("parameters", "loss"), *rest)
     shades = colormaps["viridis"](np.linspace(0.85, 0, len(fits.profiles)))
     for profile, colour in zip(fits.profiles, shades, strict=True):
-        sizes, label = (
-            profile.points.parameters,
-            flops_label(profile.budget) + " (left out)" * bool(profile.problem),
-        )
-        valleys.plot(
-            sizes, profile.points.loss, "x" if profile.problem else "o", color=colour, ms=4, label=label
-        )
-        if not profile.problem:
-            x, best = np.geomspace(sizes.min(), sizes.max()), profile.minimum(profile.points.loss[None])
+        sizes, losses = profile.points.parameters, profile.points.loss
+        label = flops_label(profile.budget)
+        if profile.problem:
+            valleys.plot(sizes, losses, "x", color=colour, ms=4, label=f"{label} (left out)")
+        else:
+            valleys.plot(sizes, losses, "o", color=colour, ms=4, label=label)
+            x = np.geomspace(sizes.min(), sizes.max())
+            best = profile.minimum(losses[None])
             valleys.plot(x, np.polyval(profile.parabola(), np.log(x)), "--", color=colour, lw=1)
             valleys.plot(best["parameters"], best["loss"], "*", color=_RED, ms=8)
     figure.legend(
@@ -130,17 +129,19 @@ def _isoflop(fits: Fits, budget: float | None) -> Figure | None:
     )
     if not isinstance(fit, Unsupported):
         minima = {name: [each[name][0] for each in fit.minima.values()] for name in Frontier._fields}
-        _frontier(panels, fit.frontier, np.array(list(fit.minima)), minima, budget)
+        _plot_frontier(panels, fit.frontier, np.array(list(fit.minima)), minima, budget)
     return figure
 
 
-def _parametric(fits: Fits, budget: float | None) -> Figure | None:
+def _plot_parametric(fits: Fits, budget: float | None) -> Figure | None:
     if isinstance(fits.parametric, Unsupported):
         return None
-    law, points = fits.parametric.estimate(), fits.points
+    law = fits.parametric.without_resamples()
+    points = fits.points
     figure, (contours, check) = _panels(("flops", "parameters"), ("Fitted loss", "Measured loss"))
     ends = [points.flops.min() / 2, points.flops.max() * 3, (budget or points.flops.max()) * 1.5]
-    best: Figures = law.best(flops := np.geomspace(min(ends), max(ends), 120))
+    flops = np.geomspace(min(ends), max(ends), 120)
+    best = law.optimum(flops)
     sizes = np.append(points.parameters, best["parameters"])
     x, y = np.meshgrid(flops, np.geomspace(sizes.min() / 2, sizes.max() * 2, 120))
     norm = colors.LogNorm(min(points.loss.min(), best["loss"].min()), points.loss.max())
@@ -152,50 +153,54 @@ def _parametric(fits: Fits, budget: float | None) -> Figure | None:
     shown.set(edgecolor="0.3", linewidth=0.4)
     contours.plot(flops, best["parameters"], color="tab:blue", label="Best size")
     if budget:
-        size = law.best(budget)["parameters"][0]
+        size = law.optimum(budget)["parameters"][0]
         contours.plot(
             budget, size, "*", color="teal", ms=12, label=f"{count_label(size)} at {flops_label(budget)}"
         )
     contours.legend(loc="upper left")
     figure.colorbar(shown, label="Loss", ticks=ticker.MaxNLocator(6), format="{x:g}").minorticks_off()
     fitted = law.loss(points.parameters, points.tokens)
-    check.plot(*[[fitted.min(), fitted.max()]] * 2, "--", color=_RED, lw=1)
+    diagonal = [fitted.min(), fitted.max()]
+    check.plot(diagonal, diagonal, "--", color=_RED, lw=1)
     check.plot(fitted, points.loss, "o", color="0.2", ms=3)
     terms = f"{law.A[0]:.3g}/N^{{{law.alpha[0]:.3f}}} + {law.B[0]:.3g}/D^{{{law.beta[0]:.3f}}}"
     figure.suptitle(f"$L = {law.E[0]:.3f} + {terms}$".replace("e+0", r"\mathrm{e}"))
     return figure
 
 
-def _envelope(fits: Fits, budget: float | None) -> Figure | None:
-    if isinstance(fit := fits.envelope, Unsupported):
+def _plot_envelope(fits: Fits, budget: float | None) -> Figure | None:
+    fit = fits.envelope
+    if isinstance(fit, Unsupported):
         return None
     figure, (curves, *panels) = _panels(("flops", "loss"), ("flops", "parameters"), ("flops", "tokens"))
-    points, labels = fits.points, clusters(fits.points.parameters)
+    points = fits.points
+    labels = clusters(points.parameters)
     shades = cm.ScalarMappable(colors.LogNorm(points.parameters.min(), points.parameters.max()), "plasma")
     for label in range(labels.max() + 1):
         runs = points.take(labels == label)
-        colour, order = shades.to_rgba(runs.parameters[:1])[0], np.argsort(runs.flops)
+        colour = shades.to_rgba(runs.parameters[:1])[0]
+        order = np.argsort(runs.flops)
         curves.plot(runs.flops[order], runs.loss[order], "o-", color=colour, ms=3, lw=1)
-        for run in runs.run if fits.curves else ():
-            assert fits.curves
-            own = fits.curves.take(fits.curves.run == run)
-            curves.plot(own.flops, own.loss, color=colour, lw=0.6, alpha=0.5)
+        if fits.curves:
+            for run in runs.run:
+                own = fits.curves.take(fits.curves.run == run)
+                curves.plot(own.flops, own.loss, color=colour, lw=0.6, alpha=0.5)
     curves.plot(fit.flops, fit.lowest["loss"], ".", color="0.2", ms=1.5)
     curves.set(xlim=(points.flops.min() / 3, None), ylim=(points.loss.min() * 0.98, points.loss.max() * 1.1))
     figure.colorbar(shades, ax=curves, label="Parameters", ticks=Ticks(), format=count_label).minorticks_off()
-    _frontier(panels, fit.frontier, fit.flops, fit.lowest, budget)
+    _plot_frontier(panels, fit.frontier, fit.flops, fit.lowest, budget)
     return figure
 
 
-def _kaplan(fits: Fits, budget: float | None) -> Figure | None:
+def _plot_kaplan(fits: Fits, budget: float | None) -> Figure | None:
     laws = {axis: fit for axis, fit in fits.kaplan.items() if not isinstance(fit, Unsupported)}
     if not laws:
         return None
     figure, panels = _panels(*((axis, "loss") for axis in laws))
     for panel, (axis, fit) in zip(panels, laws.items(), strict=True):
-        figures = fit.figures()
-        label = f"$L = (${flops_label(figures['scale'][0])}$/x)^{{{figures['alpha'][0]:.3f}}}$"
-        panel.plot(scaling_laws.along(fits.points, axis), fits.points.loss, "o", color="0.8", ms=3)
+        estimates = fit.estimates()
+        label = f"$L = (${flops_label(estimates['scale'][0])}$/x)^{{{estimates['alpha'][0]:.3f}}}$"
+        panel.plot(kaplan_x(fits.points, axis), fits.points.loss, "o", color="0.8", ms=3)
         panel.plot(fit.x, fit.loss, "o", color="tab:blue", ms=4)
         panel.plot(fit.x, fit.law(fit.x)[0], "--", color=_RED, label=label)
         panel.legend(loc="upper right")

@@ -1,4 +1,4 @@
-"""Finished runs, from a sweep's tables or from anyone's."""
+"""The data points of a fit: finished runs, read from a sweep's tables or from any CSV file."""
 
 import dataclasses
 import logging
@@ -16,15 +16,14 @@ from llm.errors import UserError, nearest
 from llm.finetune.labels import spelled
 from llm.readers.fields import listed, lookup
 from llm.readers.inputs import Entry, read_records
-from llm.scaling import config
-from llm.scaling.config import changes_validation_loss
+from llm.scaling.config import changes_validation_loss, differing_keys
 
 log = logging.getLogger(__name__)
 
-
 MAX_POINTS = 5000
-LARGEST = 1e60
-_NAMES = {
+MAX_VALUE = 1e60
+# In lower case, without punctuation.
+_COLUMN_ALIASES = {
     "parameters": "params n size modelsize numparams nparams numparameters parametercount",
     "tokens": "d trainingtokens traintokens numtokens ntokens tokencount datasetsize",
     "flops": "c flop compute trainingflop trainingflops trainflops trainingcompute",
@@ -33,16 +32,18 @@ _NAMES = {
     "non_embedding_parameters": "nonembeddingparams",
     "run": "",
 }
-_NEEDED = ("parameters", "tokens", "flops", "loss")
+_MAIN_COLUMNS = ("parameters", "tokens", "flops", "loss")
 _NO_LOSS = ("", "nan", "inf", "na", "n/a", "#n/a", "none", "null", "-")
-_SUMMARIES = ("total", "sum", "average", "mean")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3})+(\.\d+)?", re.ASCII)
+_SUMMARY_ROWS = ("total", "sum", "average", "mean")
+_WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,_' \u00a0\u202f]\d{3})+(\.\d+)?", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
+    """Which columns and runs of a table to read."""
+
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Theirs, by our name."""
+    """The table's name for a column, by ours."""
     where: Mapping[str, str] = dataclasses.field(default_factory=dict)
     max_loss: float = math.inf
     max_flops: float = math.inf
@@ -52,7 +53,7 @@ class Selection:
 
 
 class Points(NamedTuple):
-    """An array each."""
+    """One entry in each array for each run."""
 
     parameters: np.ndarray
     tokens: np.ndarray
@@ -69,8 +70,9 @@ class Points(NamedTuple):
 
 
 def clusters(numbers: np.ndarray, tolerance: float = 0.01) -> np.ndarray:
-    """Numbers the values from the smallest on. Those within `tolerance` of a cluster's first share it."""
-    labels, label, first = np.zeros(len(numbers), int), -1, -math.inf
+    """A cluster label for each value, rising from 0. Values within `tolerance` of its first share one."""
+    labels = np.zeros(len(numbers), int)
+    label, first = -1, -math.inf
     for index in np.argsort(numbers):
         if numbers[index] > first * (1 + tolerance):
             label, first = label + 1, numbers[index]
@@ -80,23 +82,26 @@ def clusters(numbers: np.ndarray, tolerance: float = 0.01) -> np.ndarray:
 
 def read_points(source: str | Path, selection: Selection, limit: int | None = MAX_POINTS) -> Points:
     """Where columns are recipe keys, a point is the best setting's loss, averaged over its seeds."""
-    rows, settings, conditions, varied = list[dict[str, Any]](), [], [], dict[str, None]()
-    for entry, row in _rows(str(source), selection):
+    rows: list[dict[str, Any]] = []
+    settings = []  # each run's values of the recipe keys, but for its seed
+    loss_settings = []
+    varied: dict[str, None] = {}
+    for entry, row in _read_rows(str(source), selection):
         if len(rows) == limit:
             raise UserError(f"{source} has over {limit:,} runs, the limit. Choose some with --where.")
         keys = [name for name in entry.fields if name.partition(".")[0] in Recipe.model_fields]
         keys = [name for name in keys if name not in selection.columns.values()]
         rows.append(row)
-        conditions.append(_conditions(entry, keys, selection))
-        varied |= dict.fromkeys(keys)
         settings.append(str([entry.fields[name] for name in keys if name != "train.seed"]))
+        loss_settings.append(_loss_settings(entry, keys, selection))
+        varied |= dict.fromkeys(keys)
     if not rows:
         raise UserError(f"{source} has no finished run, or none that the options keep.")
-    if apart := config.differing(conditions):
-        key = max(apart, key=lambda name: name.count("."))  # not a whole section
+    if differing := differing_keys(loss_settings):
+        key = max(differing, key=lambda name: name.count("."))  # not a whole section
         raise UserError(
-            f"The runs of {source} differ in {listed(apart)}, so their losses do not measure the same thing. "
-            f"Fit one value at a time, as with --where {key}={conditions[0].get(key, '')}."
+            f"The runs of {source} differ in {listed(differing)}, so their losses do not measure the same "
+            f"thing. Fit one value at a time, as with --where {key}={loss_settings[0].get(key, '')}."
         )
     points = Points(*(np.array([row[name] for row in rows]) for name in Points._fields))
     ratio = np.median(points.flops / points.parameters / points.tokens) / 6
@@ -105,16 +110,17 @@ def read_points(source: str | Path, selection: Selection, limit: int | None = MA
             f"{source}: the FLOPs are {ratio:.2g} times 6 x parameters x tokens, so the units differ. "
             "Give FLOPs as a plain count, such as 1e21."
         )
-    if varied and len((best := _best_settings(points, np.array(settings))).loss) < len(rows):
-        log.info(
-            "%d runs make %d points: for each, the best of %s, with seeds averaged. To choose, use --where.",
-            *(len(rows), len(best.loss), listed(varied)),
-        )
-        points = best
-    return points
+    best = _best_settings(points, np.array(settings)) if varied else points
+    if len(best.loss) == len(rows):
+        return points
+    log.info(
+        f"{len(rows)} runs make {len(best.loss)} points: for each, the best of {listed(varied)}, with seeds "
+        "averaged. To choose, use --where."
+    )
+    return best
 
 
-def _conditions(entry: Entry, keys: Sequence[str], selection: Selection) -> dict[str, str]:
+def _loss_settings(entry: Entry, keys: Sequence[str], selection: Selection) -> dict[str, str]:
     """The settings that change what its loss measures."""
     per_token = "bits_per_byte" not in selection.columns.get("loss", "")
     deciding = [key for key in keys if changes_validation_loss(key) or (key == "tokenizer" and per_token)]
@@ -124,29 +130,35 @@ def _conditions(entry: Entry, keys: Sequence[str], selection: Selection) -> dict
 def _best_settings(points: Points, settings: np.ndarray) -> Points:
     lengths = clusters(np.where(points.budget > 0, points.budget, points.tokens))
     groups: dict[tuple[float, int], dict[str, list[int]]] = {}
-    for index, place in enumerate(zip(points.parameters, lengths, strict=True)):
-        groups.setdefault(place, {}).setdefault(settings[index], []).append(index)
+    for index, size_and_length in enumerate(zip(points.parameters, lengths, strict=True)):
+        groups.setdefault(size_and_length, {}).setdefault(settings[index], []).append(index)
     best = [min(group.values(), key=lambda seeds: points.loss[seeds].mean()) for group in groups.values()]
     means = np.array([points.loss[seeds].mean() for seeds in best])
     return points.take([seeds[0] for seeds in best])._replace(loss=means)
 
 
-def _rows(source: str, selection: Selection) -> Iterator[tuple[Entry, dict[str, Any]]]:
-    for ours in selection.columns.keys() - _NAMES.keys():
-        raise UserError(f"--column {ours}=...: no such column. Did you mean {nearest(ours, _NAMES)}?")
-    expected, unfinished = (*selection.columns.values(), *_NEEDED, "Model Size"), []
+def _read_rows(source: str, selection: Selection) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    for ours in selection.columns:
+        if ours not in _COLUMN_ALIASES:
+            meant = nearest(ours, _COLUMN_ALIASES)
+            raise UserError(f"--column {ours}=...: no such column. Did you mean {meant}?")
+    expected = (*selection.columns.values(), *_MAIN_COLUMNS, "Model Size")
+    unfinished = []
     for entry in read_records([source], selection.encoding, header=True, expected=expected):
         fields, where = entry.fields, entry.where
-        found = (lookup(fields, name, where, "--where")[1] for name in selection.where)
-        if any(_plain(x) != _plain(y) for x, y in zip(found, selection.where.values(), strict=True)):
+        if any(
+            _normalized(lookup(fields, name, where, "--where")[1]) != _normalized(wanted)
+            for name, wanted in selection.where.items()
+        ):
             continue
-        if (first := _plain(next(iter(fields.values())))) in _SUMMARIES:
-            raise UserError(f"{where}: the row '{first}' is no run. Remove it.")
-        cells = {ours: _cell(entry, ours, selection.columns.get(ours)) for ours in _NAMES}
+        first_cell = _normalized(next(iter(fields.values())))
+        if first_cell in _SUMMARY_ROWS:
+            raise UserError(f"{where}: the row '{first_cell}' is no run. Remove it.")
+        cells = {ours: _cell(entry, ours, selection.columns.get(ours)) for ours in _COLUMN_ALIASES}
         if cells["loss"].lower() in _NO_LOSS:
             unfinished.append(where)
             continue
-        row = _row(cells, where)
+        row = _parse_row(cells, where)
         if min(row["parameters"], row["tokens"]) < 1000 and not selection.known_units:
             raise UserError(
                 f"{where}: that is {row['parameters']:g} parameters and {row['tokens']:g} tokens, so the "
@@ -158,17 +170,19 @@ def _rows(source: str, selection: Selection) -> Iterator[tuple[Entry, dict[str, 
         log.warning("Left out %d run(s) without a loss. The first: %s.", len(unfinished), unfinished[0])
 
 
-def _plain(value: Any) -> str:
+def _normalized(value: Any) -> str:
     return spelled(value).casefold()
 
 
 def _cell(entry: Entry, ours: str, theirs: str | None) -> str:
+    """The text in one of our columns. Unless `theirs` names it, the column is found by its usual names."""
+
     def bare(name: str) -> str:
         return re.sub(r"[\W_]", "", name.lower())
 
     if theirs is None:
         found = [name for name in entry.fields if bare(name) == bare(ours)]
-        found = found or [name for name in entry.fields if bare(name) in _NAMES[ours].split()]
+        found = found or [name for name in entry.fields if bare(name) in _COLUMN_ALIASES[ours].split()]
         if len(found) > 1 or (not found and ours in ("parameters", "loss")):
             problem = (
                 f"{listed(found)} could each be" if found else f"none of {listed(entry.fields)} is known as"
@@ -179,10 +193,10 @@ def _cell(entry: Entry, ours: str, theirs: str | None) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _row(cells: Mapping[str, str], where: str) -> dict[str, Any]:
+def _parse_row(cells: Mapping[str, str], where: str) -> dict[str, Any]:
     row: dict[str, Any] = {"run": cells["run"]}
     for name in cells.keys() - {"run"}:
-        row[name] = amount(cells[name], grouped=name != "loss") if cells[name] else 0.0
+        row[name] = parse_cell(cells[name], grouped=name != "loss") if cells[name] else 0.0
         if not row[name] and (cells[name] or name == "parameters"):
             raise UserError(
                 f"{where}: {name} is {cells[name]!r:.40}, not a positive number such as 2.85, 1.2e9 or 124M."
@@ -196,15 +210,17 @@ def _row(cells: Mapping[str, str], where: str) -> dict[str, Any]:
     return row
 
 
-def amount(text: str, grouped: bool = True) -> float:
+def parse_cell(text: str, grouped: bool = True) -> float:
     """A table's cell, or 0 if that is no positive number.
 
     A spreadsheet writes commas. One is a decimal point, unless it can be `grouped` thousands.
     """
     text = text.strip().upper()
-    text = re.sub(r"[^\d.]", "", text) if grouped and _GROUPED.fullmatch(text) else text.replace(",", ".")
+    text = (
+        re.sub(r"[^\d.]", "", text) if grouped and _WITH_THOUSANDS.fullmatch(text) else text.replace(",", ".")
+    )
     try:
         value = schema.parse_float(text)
     except ValueError:
         return 0.0
-    return value if 0 < value < LARGEST else 0.0
+    return value if 0 < value < MAX_VALUE else 0.0

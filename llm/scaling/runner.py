@@ -1,6 +1,6 @@
-"""Starts a sweep's runs: on this machine, each in a process of its own, or as a Slurm array.
+"""Runs a sweep: on this machine, each run in a process of its own, or as a Slurm job array.
 
-Trains runs of a sweep in this process, and records how each ends.
+Either way the processes run `llm scaling work`, which calls `train_family`.
 """
 
 import collections
@@ -22,30 +22,30 @@ from llm.distributed import hosts
 from llm.distributed.hosts import ACCELERATORS
 from llm.errors import Diverged, Fault, Preempted, UserError
 from llm.launchers import local, slurm
-from llm.launchers.job import Job, this_program
-from llm.launchers.preflight import check_devices
-from llm.launchers.supervisor import STOPPED, Failure, Group, signals
+from llm.launchers.job import JobSpec, SchedulerOptions, llm_program
+from llm.launchers.supervisor import PREEMPTED, Failure, Group, shell_status, stop_signals
 from llm.scaling.design import Trial, shared_steps
-from llm.scaling.folder import LOGS, Entry, Folder, Outcome
+from llm.scaling.folder import LOGS, Entry, Folder, RunOutcome
 from llm.training import tracking
-from llm.training.checkpoints import list_checkpoints
 from llm.training.metrics import read_log
 from llm.training.run_dir import CHECKPOINTS
 
 log = logging.getLogger(__name__)
 
-
 Families = Sequence[Sequence[Trial]]
-_GRACE, _RESTARTS = 300, 3
+TrainFn = Callable[[Recipe, str, int | None], None]
+"""Takes a recipe, the run folder, and the step at which to stop."""
 
-Train = Callable[[Recipe, str, int | None], None]
-"""Takes the run folder, and the step at which to stop."""
+_SLURM_GRACE_SECONDS = 300
+_SLURM_RESTARTS = 3
 
 
 def slurm_script(
-    folder: Folder, families: Families, jobs: int | None, processes: int, options: Mapping[str, str | None]
+    folder: Folder, families: Families, jobs: int | None, processes: int, options: SchedulerOptions
 ) -> str:
-    """A task for each family."""
+    """A job array with a task for each family."""
+    from llm.launchers.preflight import check_devices
+
     if "array" in options:
         raise UserError("--option array cannot be set. To limit the tasks that run at once, use --jobs.")
     hardware = slurm.hardware(processes, options)
@@ -54,30 +54,31 @@ def slurm_script(
             check_devices(trial.recipe, hardware, memory=True)
         except UserError as error:
             raise UserError(f"Run {trial.name}: {error}") from None
-    array = f"0-{len(families) - 1}" + (f"%{jobs}" if jobs else "")
     tasks = [",".join(trial.name for trial in family) for family in families]
-    command = [*this_program(), "scaling", "work", str(folder.path), "--array", *tasks]
-    job = Job(command, {}, _RESTARTS, name="scaling work", out=str(folder.path))
-    logs = f"{str(folder.path / LOGS).replace('%', '%%')}/slurm-%A_%a.log"
-    return slurm.script(
-        job, processes, _GRACE, {"job-name": "llm-sweep", "array": array, "output": logs, **options}
-    )
+    command = [*llm_program(), "scaling", "work", str(folder.path), "--array", *tasks]
+    job = JobSpec(command, {}, _SLURM_RESTARTS, name="scaling work", out=str(folder.path))
+    defaults = {
+        "job-name": "llm-sweep",
+        "array": f"0-{len(families) - 1}" + (f"%{jobs}" if jobs else ""),
+        "output": str(folder.path / LOGS).replace("%", "%%") + "/slurm-%A_%a.log",
+    }
+    return slurm.script(job, processes, _SLURM_GRACE_SECONDS, {**defaults, **options})
 
 
 @dataclasses.dataclass
 class _Slot:
-    """A share of the machine, which takes a family at a time."""
+    """A share of the machine's GPUs and cores, which trains one family at a time."""
 
     environment: Mapping[str, str]
     cores: set[int]
-    left: collections.deque[Trial] = dataclasses.field(default_factory=collections.deque)
+    queue: collections.deque[Trial] = dataclasses.field(default_factory=collections.deque)
     process: subprocess.Popen[bytes] | None = None
 
-    def start(self, folder: Folder, group: Group) -> None:
-        trial, trunk = self.left[0], self.left[-1]
-        command = [*this_program(), "scaling", "work", str(folder.path), trial.name, "--trunk", trunk.name]
-        with folder.log(trial).open("ab") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    def start_next(self, folder: Folder, group: Group) -> None:
+        trial, trunk = self.queue[0], self.queue[-1]
+        command = [*llm_program(), "scaling", "work", str(folder.path), trial.name, "--trunk", trunk.name]
+        with folder.log(trial).open("ab") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.process = group.start(command, env={**os.environ, **self.environment}, **streams)
         if self.cores:  # long before it counts them, to size its thread pools
             os.sched_setaffinity(self.process.pid, self.cores)
@@ -87,103 +88,116 @@ def _slots(jobs: int) -> list[_Slot]:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     each = len(cores) // jobs if jobs > 1 else 0
     slots = []
-    for n, gpus in enumerate(local.gpu_shares(os.environ, jobs)):
-        # Not JAX_LOCAL_DEVICE_IDS, which only a process that joins others reads.
-        share = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), ACCELERATORS: f"gpu:{len(gpus)}"}
-        slots.append(_Slot(share if gpus and jobs > 1 else {}, set(cores[n * each : (n + 1) * each])))
+    for index, gpus in enumerate(local.split_gpus(os.environ, jobs)):
+        environment = {}
+        if gpus and jobs > 1:
+            # Not JAX_LOCAL_DEVICE_IDS, which only a process that joins others reads.
+            environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), ACCELERATORS: f"gpu:{len(gpus)}"}
+        slots.append(_Slot(environment, set(cores[index * each : (index + 1) * each])))
     return slots
 
 
-def run_here(folder: Folder, families: Families, jobs: int, on_end: Callable[[Trial], None]) -> None:
-    waiting, slots, asked = collections.deque(families), _slots(jobs), False
-    with signals() as received, contextlib.closing(Group()) as group:
+def run_locally(folder: Folder, families: Families, jobs: int, on_end: Callable[[Trial], None]) -> None:
+    """Trains `jobs` runs at a time. After a signal all save, and it raises `Preempted`."""
+    waiting = collections.deque(families)
+    slots = _slots(jobs)
+    forwarded = False
+    with stop_signals() as received, contextlib.closing(Group()) as group:
         while received.count(signal.SIGINT) < 2:
             for slot in slots:
                 if slot.process and (status := slot.process.poll()) is not None:
                     slot.process = None
-                    if status == STOPPED:
+                    if status == PREEMPTED:
                         received.append(signal.SIGTERM)
-                    elif not (received and status):
-                        _note_a_crash(folder, slot.left[0], status)
-                        on_end(slot.left.popleft())
-                if not (slot.process or received) and (slot.left or waiting):
-                    slot.left = slot.left or collections.deque(waiting.popleft())
-                    slot.start(folder, group)
-            if not (running := [slot.process for slot in slots if slot.process]):
+                    elif status == 0 or not received:
+                        _record_if_crashed(folder, slot.queue[0], status)
+                        on_end(slot.queue.popleft())
+                if not slot.process and not received and (slot.queue or waiting):
+                    slot.queue = slot.queue or collections.deque(waiting.popleft())
+                    slot.start_next(folder, group)
+            running = [slot.process for slot in slots if slot.process]
+            if not running:
                 break
-            if received and not asked:
-                asked = True
+            if received and not forwarded:
                 for process in running:
                     process.terminate()
+                forwarded = True
             time.sleep(0.05)
-    if waiting or any(slot.left for slot in slots):
+    if waiting or any(slot.queue for slot in slots):
         raise Preempted("The sweep has stopped. Run the same command to go on.")
 
 
-def _note_a_crash(folder: Folder, trial: Trial, status: int) -> None:
+def _record_if_crashed(folder: Folder, trial: Trial, returncode: int) -> None:
     """A process that is killed, as for lack of memory, records nothing itself."""
     if not folder.outcome(trial):
-        ended = Failure(0, "Its process", status if status >= 0 else 128 - status)
-        folder.record(trial, Outcome(status="failed", reason=f"{ended}; see {folder.log(trial)}."))
+        failure = Failure(0, "Its process", shell_status(returncode))
+        folder.record(trial, RunOutcome(status="failed", reason=f"{failure}; see {folder.log(trial)}."))
 
 
-def work(folder: Folder, names: Sequence[str], trunk_name: str, train: Train) -> None:
-    """`names` are of one family, shortest first."""
+# In a worker process
+
+
+def train_family(folder: Folder, names: Sequence[str], trunk_name: str, train: TrainFn) -> None:
+    """Trains runs of one family, shortest first, and records how each ends."""
     entries = folder.entries()
     if unknown := {*names, trunk_name} - entries.keys():
         raise UserError(f"The sweep in {folder.path} has no run {min(unknown)}.")
     with contextlib.ExitStack() as stack:
         if hosts.is_process_0():
             busy = f"Another process is training {trunk_name} or its branches."
-            stack.callback(lock.acquire(folder.lock(trunk_name), busy).release)
+            stack.enter_context(lock.acquire(folder.lock(trunk_name), busy))
         for name in names:
-            if not hosts.broadcast(folder.is_settled(entries[name])):
-                _one(folder, entries[name], entries[trunk_name], train)
+            if not hosts.broadcast(folder.is_done(entries[name])):
+                _train_run(folder, entries[name], entries[trunk_name], train)
 
 
-def _one(folder: Folder, entry: Entry, trunk: Entry, train: Train) -> None:
-    def record(outcome: Outcome | None) -> None:
+def _train_run(folder: Folder, entry: Entry, trunk: Entry, train: TrainFn) -> None:
+    def record(outcome: RunOutcome | None) -> None:
         if hosts.is_process_0():
             folder.record(entry, outcome)
 
     log.info("Run %s.", entry.name)
     record(None)
     try:
-        _branch(folder, entry, trunk, train)
+        _branch_off(folder, entry, trunk, train)
         train(entry.recipe, str(folder.run(entry)), None)
     except Preempted:
         raise
     except Diverged as error:
-        record(Outcome(status="diverged", reason=str(error)))
+        record(RunOutcome(status="diverged", reason=str(error)))
     except Exception as error:
-        ours = failures.translated(error)
-        log.info("%s", ours if isinstance(ours, UserError | OSError) else traceback.format_exc())
-        record(Outcome(status="failed", reason=failures.redacted(str(ours)) or type(ours).__name__))
+        cause = failures.translated(error)
+        log.info("%s", cause if isinstance(cause, UserError | OSError) else traceback.format_exc())
+        record(RunOutcome(status="failed", reason=failures.redacted(str(cause)) or type(cause).__name__))
         # The other hosts may not have failed, and a restart may get past a fault.
-        if hosts.count() > 1 or isinstance(ours, Fault):
+        if hosts.count() > 1 or isinstance(cause, Fault):
             raise
     else:
-        record(_finished(folder, entry))
+        record(_outcome_from_log(folder, entry))
 
 
-def _branch(folder: Folder, entry: Entry, trunk: Entry, train: Train) -> None:
-    """Takes the trunk to where they part, and copies it. If the trunk is past that, the run starts afresh."""
-    step, ours, theirs = shared_steps(entry, trunk), folder.run(entry), folder.run(trunk)
-    if not step or hosts.broadcast(storage.is_dir(ours)) or max(list_checkpoints(theirs), default=0) > step:
+def _branch_off(folder: Folder, branch: Entry, trunk: Entry, train: TrainFn) -> None:
+    """Trains the trunk to where they part, and copies it. If it is past that, the branch starts afresh."""
+    from llm.training.checkpoints import list_checkpoints  # it imports Orbax, which only a worker needs
+
+    step = shared_steps(branch, trunk)
+    target, source = folder.run(branch), folder.run(trunk)
+    if not step or hosts.broadcast(storage.is_dir(target)) or max(list_checkpoints(source), default=0) > step:
         return
-    train(trunk.recipe, str(theirs), step)
+    train(trunk.recipe, str(source), step)
     if hosts.is_process_0():
-        partial = ours.with_name(f".{ours.name}.partial")
+        partial = target.with_name(f".{target.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
-        left_out = shutil.ignore_patterns(CHECKPOINTS, tracking.FOLDER, *lock.NAMES)
-        shutil.copytree(theirs, partial, ignore=left_out)
-        shutil.copytree(theirs / CHECKPOINTS / str(step), partial / CHECKPOINTS / str(step))
-        partial.rename(ours)
+        shutil.copytree(
+            source, partial, ignore=shutil.ignore_patterns(CHECKPOINTS, tracking.FOLDER, *lock.NAMES)
+        )
+        shutil.copytree(source / CHECKPOINTS / str(step), partial / CHECKPOINTS / str(step))
+        partial.rename(target)
     hosts.gather()
 
 
-def _finished(folder: Folder, entry: Entry) -> Outcome:
+def _outcome_from_log(folder: Folder, entry: Entry) -> RunOutcome:
     evaluations = [record for record in read_log(folder.run(entry)) if entry.loss(record) is not None]
     if not evaluations or evaluations[-1]["step"] != entry.steps:
-        return Outcome(status="diverged", reason="Its last validation loss is not finite.")
-    return Outcome(status="finished", evaluations=evaluations)
+        return RunOutcome(status="diverged", reason="Its last validation loss is not finite.")
+    return RunOutcome(status="finished", evaluations=evaluations)

@@ -15,11 +15,11 @@ SAVE = "echo 'Saved step 10.' >&2"
 SAVE_ON_TERM = "trap 'kill $!; exit 75' TERM; idle"
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, interval=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05 if seconds <= 60 else 0.5)
+        time.sleep(interval)
     return result
 
 

@@ -90,7 +90,7 @@ class Job:
 
     def finish(self):
         """The state, the exit status and the number of requeues."""
-        until(self.ended, 300)
+        until(self.ended, 300, interval=0.5)
         return self["JobState"], int(self["ExitCode"].partition(":")[0]), int(self["Restarts"])
 
 

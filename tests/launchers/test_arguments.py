@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.launchers.hosts import FAKE_LLM, QUICK, TRAIN
@@ -44,10 +44,16 @@ def assert_arrived(records, words):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_arguments_and_variables_arrive_unchanged(cli, records, launcher):
+    launch(cli, launcher, "--env", "NOTE=" + "".join(AWKWARD), "--", *prepare(AWKWARD))
+    assert_arrived(records, AWKWARD)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 @settings(max_examples=3, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(words=st.lists(WORDS, min_size=20, max_size=20))
-@example(words=AWKWARD)
-def test_arguments_and_variables_arrive_unchanged(cli, records, launcher, words):
+def test_random_words_arrive_unchanged(cli, records, launcher, words):
     shutil.rmtree(records.folder)
     records.folder.mkdir()
     launch(cli, launcher, "--env", "NOTE=" + "".join(words), "--", *prepare(words))

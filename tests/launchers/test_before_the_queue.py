@@ -110,7 +110,7 @@ def test_training_on_the_cpus_of_a_gpu_partition_is_refused(cli, records, monkey
 )
 def test_a_tpus_name_gives_its_devices(monkeypatch, kind, devices, chip):
     monkeypatch.setenv("TPU_TYPE", kind)
-    assert tpu_vm.Slice("me@pod", {}).hardware() == Hardware(2, devices, chip=chip)
+    assert tpu_vm.TpuVm("me@pod", {}).hardware() == Hardware(2, devices, chip=chip)
 
 
 def test_runs_of_a_sweep_that_share_a_machine_see_different_gpus(monkeypatch):

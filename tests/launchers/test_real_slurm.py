@@ -5,7 +5,7 @@ import pytest
 
 from llm.checkpoint import files
 from tests.curation import helpers as curation
-from tests.helpers import reproducible
+from tests.helpers import reproducible, thorough
 from tests.launchers import one_node
 from tests.launchers.hosts import FAKE_LLM, FAKES, LLM, SAVE, SAVE_ON_TERM, TRAIN, until
 from tests.launchers.test_arguments import AWKWARD, assert_arrived, prepare
@@ -40,12 +40,12 @@ def test_a_run_saves_at_the_time_limit_requeues_and_ends_as_an_unbroken_one(
     job = slurm.submit(tmp_path, "--program", program, "-o", "time=20", "--grace", 300, *command, run)
     # Shares the wait, since Slurm looks at time limits only twice a minute.
     cannot_save = submit("idle", "-o", "time=20")
-    until(lambda: "step " in job.log() or job.ended(), 300)
+    until(lambda: "step " in job.log() or job.ended(), 300, interval=0.5)
     records.idle("0-0", "1-0")
     job.limit(5)
     cannot_save.limit(5)
     unbroken = slurm.submit(tmp_path, *command, tmp_path / "unbroken")
-    until(lambda: job["Restarts"] == "1" or job.ended(), 120)
+    until(lambda: job["Restarts"] == "1" or job.ended(), 120, interval=0.5)
     assert "the time limit is near" in job.log() and not job.ended(), job.log()
     job.limit(20)
     (saved,) = files.saved_steps(run / "checkpoints")
@@ -85,10 +85,10 @@ def test_by_default_a_process_gets_a_whole_node(slurm, records, tmp_path):
     ("act", "end", "attempts"),
     [
         ("((start)) && exit; ((id)) || idle; after 0; kill -KILL $$", ("COMPLETED", 0, 0), 2),
-        ("exit 69", ("FAILED", 69, 0), 2),
-        ("((id)) && exit 2; sleep 1; exit 69", ("FAILED", 2, 0), 1),
-        (f"((start == 2)) && exit; {SAVE}; exit 69", ("COMPLETED", 0, 0), 3),
-        ("exit 75", ("FAILED", 69, 1), 2),
+        thorough("exit 69", ("FAILED", 69, 0), 2),
+        thorough("((id)) && exit 2; sleep 1; exit 69", ("FAILED", 2, 0), 1),
+        thorough(f"((start == 2)) && exit; {SAVE}; exit 69", ("COMPLETED", 0, 0), 3),
+        thorough("exit 75", ("FAILED", 69, 1), 2),
     ],
     ids=["killed once", "no restart left", "a mistake", "faults after checkpoints", "requeued in vain"],
 )
@@ -98,16 +98,19 @@ def test_only_faults_are_restarted(submit, records, act, end, attempts):
     assert len(records.starts()) == 2 * attempts
 
 
+@pytest.mark.thorough  # the sweep's test below requeues in this way too
 def test_a_warning_to_the_tasks_alone_requeues(slurm, submit, records):
     job = submit(SAVE_ON_TERM, "--restarts", 0)  # a preemption needs none
     records.idle("0-0", "1-0")
     slurm.run("scancel", "--signal=TERM", job.number)
-    until(lambda: job["Restarts"] == "1" or job.ended(), 120)
+    until(lambda: job["Restarts"] == "1" or job.ended(), 120, interval=0.5)
     assert job["Restarts"] == "1", job.log()
     slurm.run("scancel", job.number)
 
 
-@pytest.mark.parametrize(("flags", "state"), [([], "CANCELLED"), (["--batch", "--signal=TERM"], "FAILED")])
+@pytest.mark.parametrize(
+    ("flags", "state"), [([], "CANCELLED"), thorough(["--batch", "--signal=TERM"], "FAILED")]
+)
 def test_a_cancelled_job_saves_and_stays_stopped(slurm, submit, records, flags, state):
     job = submit("trap 'trap \"\" TERM; sleep 1; touch $RECORDS/saved$id; exit 75' TERM; idle")
     records.idle("0-0", "1-0")

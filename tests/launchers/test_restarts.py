@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm.launchers import supervisor, tpu_vm
+from tests.helpers import thorough
 from tests.launchers.hosts import FAKE_LLM, QUICK, SAVE, TRAIN, until
 from tests.launchers.test_kubernetes import action, create, parts, variables  # noqa: F401
 
@@ -140,7 +141,8 @@ def test_a_fault_that_cannot_be_noted_is_left_to_jobset_and_makes_no_folder(tmp_
 
 
 def start_pod(body, environment):
-    program = f"import os, sys, time\nfrom llm.launchers.supervisor import *\nwith supervised():\n    {body}"
+    imports = "import os, sys, time\nfrom llm.launchers.supervisor import supervising_pod"
+    program = f"{imports}\nwith supervising_pod():\n    {body}"
     return subprocess.Popen(
         [sys.executable, "-c", program], env=os.environ | environment, stdout=subprocess.PIPE
     )
@@ -151,9 +153,9 @@ def start_pod(body, environment):
     [
         ("sys.exit(1)", "FailJobSet"),  # as after a divergence
         ("1 / 0", "FailJobSet"),
-        ("sys.exit(2)", "FailJobSet"),
+        thorough("sys.exit(2)", "FailJobSet"),
         ("os._exit(1)", "RestartJobSet"),  # as JAX does when it loses a peer
-        ("os.kill(os.getpid(), 9)", "RestartJobSet"),
+        thorough("os.kill(os.getpid(), 9)", "RestartJobSet"),
         ("sys.exit(75)", "RestartJobSetAndIgnoreMaxRestarts"),
     ],
 )
@@ -168,10 +170,10 @@ def test_jobset_acts_on_what_a_pod_exits_with(create, body, outcome):  # noqa: F
 def test_a_spot_pod_that_has_no_time_to_save_costs_no_restart(trained, tmp_path):
     copy_record(trained, tmp_path, 10)
     environment = {
-        supervisor.RESTARTS: "0",
-        supervisor.RUN: str(tmp_path),
-        supervisor.JOBSET: "uid",
-        supervisor.ATTEMPT: "4",
+        supervisor.POD_RESTARTS: "0",
+        supervisor.POD_RUN: str(tmp_path),
+        supervisor.POD_JOBSET: "uid",
+        supervisor.POD_ATTEMPT: "4",
     }
     body = "import signal; signal.signal(15, lambda *_: print(flush=True))"
     body += "; print(os.getpid(), flush=True); time.sleep(99)"

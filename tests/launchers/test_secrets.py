@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from llm.cli.launch import as_launched
 from llm.launchers import job
+from tests.helpers import thorough
 from tests.launchers.hosts import FAKE_LLM, LLM, QUICK, SAVE_ON_TERM
 from tests.launchers.test_arguments import LAUNCHERS, launch, prepare
 from tests.launchers.test_kubernetes import parts
@@ -58,11 +59,11 @@ def test_secrets_arrive_and_are_written_nowhere(cli, records, monkeypatch, launc
     st.lists(st.sampled_from([SIGNED, f"a.b={SIGNED}", f"--url={SIGNED}2", "x=1", "env:HOME"]) | st.text())
 )
 def test_revealing_undoes_concealing(arguments):
-    concealed, variables = job.conceal(arguments)
+    concealed, variables = job.conceal_arguments(arguments)
     assert SECRET not in "".join(concealed)
     with pytest.MonkeyPatch.context() as host:
         host.setattr(os, "environ", variables)
-        assert job.reveal(concealed) == arguments
+        assert job.reveal_arguments(concealed) == arguments
 
 
 def test_llm_reads_an_argument_from_its_variable(cli, trained, monkeypatch):
@@ -131,7 +132,7 @@ def test_kubernetes_takes_secrets_by_name(cli):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("launcher", ["local", "tpu-vm"])
+@pytest.mark.parametrize("launcher", [thorough("local"), "tpu-vm"])
 def test_a_launcher_that_stays_takes_secrets_off_its_own_command_line(records, launcher):
     options = ["--program", FAKE_LLM, "--env", f"ACT={SAVE_ON_TERM}", f"--env=HF_TOKEN={SECRET}"]
     command = [*LLM, "launch", launcher, *LAUNCHERS[launcher], *options, "--", *prepare([SIGNED])]

@@ -6,11 +6,14 @@ import subprocess
 
 import pytest
 
-from llm.launchers.supervisor import Failure, cause
+from llm.launchers.supervisor import Failure, root_cause
+from tests.helpers import thorough
 from tests.launchers.hosts import FAKE_LLM, LLM, QUICK, SAVE_ON_TERM, alive, until
 
 LOCAL, TPU = ["local", "--processes", "2"], ["tpu-vm", "--tpu", "pod"]
 both = pytest.mark.parametrize("launcher", [LOCAL, TPU], ids=["local", "tpu-vm"])
+# Both share `supervise`, and the TPU's processes are the harder to follow.
+mainly_tpu = pytest.mark.parametrize("launcher", [thorough(LOCAL), TPU], ids=["local", "tpu-vm"])
 processes = pytest.mark.processes
 
 
@@ -50,7 +53,7 @@ def finish(process, status):
     ],
 )
 def test_the_first_failure_decides_unless_it_is_an_echo(failures, status):
-    assert cause([Failure(time, "", code) for time, code in failures]).status == status
+    assert root_cause([Failure(time, "", code) for time, code in failures]).status == status
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ def test_processes_share_the_gpus(cli, records, visible, shares):
 
 
 @processes
-@both
+@mainly_tpu
 def test_output_is_passed_on_once(start, launcher):
     output, error = finish(start(launcher, "((id)) || { echo result; printf 'a log line' >&2; }"), 0)
     assert output == "result\n" and error.count("a log line") == 1
@@ -95,15 +98,25 @@ def test_a_kill_ends_the_rest_and_all_start_again(start, records, launcher):
 
 
 @processes
-@both
+@mainly_tpu
 def test_a_mistake_on_one_host_is_not_hidden_by_the_others(start, records, launcher):
     finish(start(launcher, "((id)) && exit 2; sleep 1; exit 69"), 2)
     assert records.starts() == ["0-0", "1-0"]
 
 
 @processes
-@both
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    ("launcher", "number"),
+    [
+        (LOCAL, signal.SIGTERM),
+        (LOCAL, signal.SIGHUP),
+        (TPU, signal.SIGINT),
+        thorough(LOCAL, signal.SIGINT),
+        thorough(TPU, signal.SIGTERM),
+        thorough(TPU, signal.SIGHUP),
+    ],
+    ids=lambda x: x[0] if isinstance(x, list) else x.name,
+)
 def test_a_signal_lets_every_process_save(start, records, launcher, number):
     slowly = "trap 'kill $!; sleep $((id * 3)); echo saved; exit 75' TERM; idle"
     process = start(launcher, slowly if number == signal.SIGTERM else slowly.replace("* 3", "* 0"))
@@ -115,7 +128,7 @@ def test_a_signal_lets_every_process_save(start, records, launcher, number):
 
 
 @processes
-@both
+@mainly_tpu
 def test_a_command_that_cannot_save_is_not_restarted_after_a_signal(start, records, launcher):
     process = start(launcher, "idle")
     records.idle("0-0", "1-0")
@@ -126,7 +139,7 @@ def test_a_command_that_cannot_save_is_not_restarted_after_a_signal(start, recor
 
 
 @processes
-@both
+@mainly_tpu
 def test_a_second_ctrl_c_kills(start, records, launcher):
     process = start(launcher, "trap '' TERM; idle")
     records.idle("0-0", "1-0")

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from llm.config import loader
 from llm.data.corpus import Corpus
-from llm.reporting import page as reporting_page
 from llm.reporting import runs
-from llm.reporting.page import page
+from llm.reporting.page import binned, chart, render_page, smoothed
 from llm.tokenizer import load_tokenizer
 from testing.synthetic import prepare_texts
 from tests.helpers import metrics, stories
@@ -73,12 +72,12 @@ def like(summary, *overrides, fingerprint=None, **digests):
 
 
 def groups(*summaries):
-    found = runs.training_loss(summaries), *runs.evaluations(summaries)
+    found = runs.training_loss(summaries), *runs.eval_metrics(summaries)
     return {each.key: [group.runs for group in each.groups] for each in found}
 
 
 def test_only_losses_that_measure_the_same_share_a_group(trained):
-    (run,) = runs.summaries([str(trained)])
+    (run,) = runs.load_summaries([str(trained)])
     together, apart = [[0, 1]], [[0], [1]]
     for other, expected in (
         (like(run, "optimizer.learning_rate=1", "train.seed=5"), [together, together, together]),
@@ -95,7 +94,7 @@ def test_only_losses_that_measure_the_same_share_a_group(trained):
 
 
 def test_runs_with_other_tokenizers_are_compared_in_bits_per_byte(trained, tmp_path):
-    (run,) = runs.summaries([str(trained)])
+    (run,) = runs.load_summaries([str(trained)])
     for name, texts in (("big", stories(400, 1)), ("small", stories(12, 3))):
         prepare_texts(texts, load_tokenizer("bytes"), tmp_path / name)
     paths = [f"data.corpora.{name}.path={tmp_path / name}" for name in ("big", "small")]
@@ -107,7 +106,7 @@ def test_runs_with_other_tokenizers_are_compared_in_bits_per_byte(trained, tmp_p
         "eval/small/bits_per_byte": [[0], [1]],  # of another text
     }
     assert groups(run, like(other, big="replaced"))["eval/big/bits_per_byte"] == [[0], [1]]
-    (tmp_path / "page.html").write_text(page([run, other]))
+    (tmp_path / "page.html").write_text(render_page([run, other]))
     texts = Page(tmp_path / "page.html").texts
     bits = f"{metrics(trained)[-1]['eval/big/bits_per_byte']:.4f}"
     assert {bits, "tokenizer's fingerprint", "0123", "small/bits_per_byte (group 2)"} <= set(texts)
@@ -115,7 +114,7 @@ def test_runs_with_other_tokenizers_are_compared_in_bits_per_byte(trained, tmp_p
 
 
 def test_the_axis_of_flops_ends_at_the_run_s_cost(cli, trained):
-    (summary,) = runs.summaries([str(trained)])
+    (summary,) = runs.load_summaries([str(trained)])
     flops, losses = summary.series("flops", "loss")
     assert flops[-1] == cli("plan", trained, "--json").json["dense_train_flops"]
     assert list(losses) == [line["loss"] for line in metrics(trained)]
@@ -125,9 +124,9 @@ def test_the_axis_of_flops_ends_at_the_run_s_cost(cli, trained):
 def test_a_long_run_draws_small_and_keeps_its_spike(steps, where, logarithmic):
     values = np.ones(steps)
     values[int(where * (steps - 1))] = 50
-    at, mean, least, greatest = reporting_page.binned(np.arange(1.0, steps + 1), values, logarithmic)
+    at, mean, least, greatest = binned(np.arange(1.0, steps + 1), values, logarithmic)
     assert (
-        len(reporting_page.smoothed(mean)) == len(at) <= 250
+        len(smoothed(mean)) == len(at) <= 250
         and greatest.max() == 50
         and (np.diff(at) > 0).all()
         and (least <= mean).all()
@@ -137,12 +136,12 @@ def test_a_long_run_draws_small_and_keeps_its_spike(steps, where, logarithmic):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("evaluations", [0, 30, 300])
 def test_the_evaluation_before_the_first_step_is_drawn(trained, evaluations):
-    (summary,) = runs.summaries([str(trained)])
+    (summary,) = runs.load_summaries([str(trained)])
     later = [
         {"step": n, "tokens": 9 * n, "loss": 4.0, "eval/big/loss": 4 + 1 / n} for n in range(1, evaluations)
     ]
     summary = dataclasses.replace(summary, records=[{"step": 0, "tokens": 0, "eval/big/loss": 9.0}, *later])
-    svg = reporting_page.chart([summary], "tokens", "eval/big/loss")
+    svg = chart([summary], "tokens", "eval/big/loss")
     ticks = set(re.findall(r">([^<]+)</text>", svg))
     assert "0" in ticks and (evaluations != 30 or "9" in ticks)  # a long run's points are averaged
-    assert f"{len(later):,} of 12" in page([summary])
+    assert f"{len(later):,} of 12" in render_page([summary])

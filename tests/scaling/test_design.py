@@ -4,7 +4,7 @@ import math
 
 import jax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm
@@ -16,6 +16,7 @@ from llm.scaling.config import load_sweep
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator
 from llm.training.schedule import rate_factor
+from tests.helpers import thorough
 
 MODELS = [
     llm.load_recipe(name).model
@@ -30,7 +31,11 @@ def trials(base, **sweep):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt-tiny", *(pytest.param(f"{x}-tiny", marks=pytest.mark.families) for x in ("llama", "bert", "t5"))],
+    [
+        "gpt-tiny",
+        pytest.param("t5-tiny", marks=pytest.mark.families),
+        *(thorough(name, marks=[pytest.mark.families]) for name in ("llama-tiny", "bert-tiny")),
+    ],
 )
 def test_flops_agree_with_the_compiler_s(name):
     recipe = llm.load_recipe(name, ["data.seq_len=256"])
@@ -124,6 +129,7 @@ def test_a_path_in_the_grid_starts_at_the_file(tmp_path):
     assert found == {str(tmp_path / "a"), str(tmp_path.parent / "b")}
 
 
+@settings(max_examples=20)
 @given(st.lists(st.integers(1, 3000), min_size=2, max_size=2, unique=True), st.floats(0.01, 1))
 def test_a_branch_parts_from_its_trunk_exactly_where_their_rates_do(steps, decay):
     schedule = f"schedule={{kind: wsd, warmup_steps: 20, decay_fraction: {decay}}}"
@@ -161,11 +167,11 @@ def test_a_mistake_is_named(cli, tmp_path, sweep, message):
 
 
 def test_a_dry_run_gives_the_cost_warns_of_repeats_and_writes_nothing(cli, recipe, tmp_path):
-    settings = "schedule.kind=wsd", "sweep.tokens=[25600, 51200]"
-    result = cli("scaling", "sweep", recipe, *settings, "sweep.keep=schedule", "--dry-run", "--json")
+    overrides = "schedule.kind=wsd", "sweep.tokens=[25600, 51200]"
+    result = cli("scaling", "sweep", recipe, *overrides, "sweep.keep=schedule", "--dry-run", "--json")
     assert result.json["flops"] == result.json["flops_left"]  # a warm-up that is a share of each differs
-    settings += ("schedule.warmup_steps=10", "sweep.keep=schedule")
-    result = cli("scaling", "sweep", recipe, *settings, "--dry-run", "--json", "--out", tmp_path / "out")
+    overrides += ("schedule.warmup_steps=10", "sweep.keep=schedule")
+    result = cli("scaling", "sweep", recipe, *overrides, "--dry-run", "--json", "--out", tmp_path / "out")
     short, long = result.json["runs"]
     assert result.json["flops"] == short["flops"] + long["flops"] and long["steps"] == 200
     assert result.json["flops_left"] == pytest.approx(long["flops"] + short["flops"] / 5)

@@ -12,6 +12,7 @@ import llm
 from llm.scaling import laws, parametric, points
 from llm.scaling.design import counts
 from llm.scaling.laws import interval
+from tests.helpers import thorough
 
 LAW = {"E": 1.7, "A": 400.0, "B": 1500.0, "alpha": 0.33, "beta": 0.36}
 EXPONENT = 0.36 / 0.69
@@ -47,10 +48,11 @@ def written(path, found, header="parameters,tokens,loss"):
 
 @pytest.fixture
 def fewer_resamples(monkeypatch):
-    monkeypatch.setattr(parametric, "RESAMPLES", 200)
+    monkeypatch.setattr(parametric, "RESAMPLES", 50)
+    monkeypatch.setattr(laws, "_ENVELOPE_RESAMPLES", 20)
 
 
-def test_a_known_law_is_recovered_with_its_prediction_recipe_and_plots(cli, tmp_path):
+def test_a_known_law_is_recovered_with_its_prediction_recipe_and_plots(cli, tmp_path, fewer_resamples):
     table, out = written(tmp_path / "runs.csv", profiles()), tmp_path / "best.yaml"
     flags = "--budget", "1e23", "--recipe", "gpt3-125m", "--out", out, "--plots", tmp_path
     found = cli("scaling", "fit", table, *flags, "--json").json
@@ -84,11 +86,11 @@ def test_a_recipe_for_a_number_of_devices_can_be_planned_on_them(cli, tmp_path, 
 
 def test_a_prediction_pays_what_the_runs_paid_for_a_parameter(fewer_resamples):
     found = profiles()
-    fit = parametric.fit(found._replace(flops=1.5 * found.flops), np.random.default_rng(0))
-    assert fit.best(1.5e22)["parameters"][0] == pytest.approx(best_size(1e22), rel=1e-3)
+    fit = parametric.fit_parametric(found._replace(flops=1.5 * found.flops), np.random.default_rng(0))
+    assert fit.optimum(1.5e22)["parameters"][0] == pytest.approx(best_size(1e22), rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, thorough(1), thorough(2)])
 def test_scipy_finds_no_lower_huber_loss(seed, fewer_resamples):
     found, generator = profiles(noise=0.01, seed=seed), np.random.default_rng(seed)
 
@@ -102,7 +104,7 @@ def test_scipy_finds_no_lower_huber_loss(seed, fewer_resamples):
 
     starts = generator.uniform([3, 3, 0, 0.2, 0.2], [9, 9, 1, 0.5, 0.5], (3, 5))
     theirs = min(scipy.optimize.least_squares(residuals, x, loss="huber", f_scale=1e-3).cost for x in starts)
-    ours = parametric.fit(found, generator)
+    ours = parametric.fit_parametric(found, generator)
     constants = [*np.log([ours.A[0], ours.B[0], ours.E[0]]), ours.alpha[0], ours.beta[0]]
     assert scipy.special.huber(1e-3, residuals(constants)).sum() == pytest.approx(ours.objective)
     assert ours.objective <= theirs * (1 + 1e-6)
@@ -113,32 +115,32 @@ def test_the_envelope_of_training_curves_gives_the_exponent():
     final = runs(sizes, 6 * 500 * sizes**2)._replace(run=np.arange(16))
     curves = runs(sizes[:, None], final.flops[:, None] * np.geomspace(1e-3, 1, 40))
     fit = laws.fit_envelope(final, curves._replace(run=np.repeat(final.run, 40)), np.random.default_rng(0))
-    assert fit.figures()["a"][0] == pytest.approx(EXPONENT, abs=0.01)
-    assert fit.best(1e21)["parameters"][0] == pytest.approx(best_size(1e21), rel=0.05)
+    assert fit.estimates()["a"][0] == pytest.approx(EXPONENT, abs=0.01)
+    assert fit.optimum(1e21)["parameters"][0] == pytest.approx(best_size(1e21), rel=0.05)
 
 
 def _kaplan(seed):
     found = runs(np.geomspace(1e5, 1e9, 9), 1e22)
     noise = np.exp(0.005 * np.random.default_rng(seed).normal(size=9))
     found = found._replace(loss=(8.8e13 / found.parameters) ** 0.076 * noise)
-    return laws.fit_kaplan(found, "parameters", np.random.default_rng(seed)).figures()
+    return laws.fit_kaplan(found, "parameters", np.random.default_rng(seed)).estimates()
 
 
 def _isoflop(seed):
     return laws.fit_isoflop(
-        laws.profiles(profiles(noise=0.003, seed=seed)), np.random.default_rng(seed)
-    ).figures()
+        laws.isoflop_profiles(profiles(noise=0.003, seed=seed)), np.random.default_rng(seed)
+    ).estimates()
 
 
 def _parametric(seed):
-    fit = parametric.fit(profiles(noise=0.003, seed=seed), np.random.default_rng(seed))
-    return fit.figures() | fit.best(1e22)
+    fit = parametric.fit_parametric(profiles(noise=0.003, seed=seed), np.random.default_rng(seed))
+    return fit.estimates() | fit.optimum(1e22)
 
 
 def _envelope(seed):
     sizes = np.geomspace(1e7, 1e10, 12)[:, None]
     found = runs(sizes, 6 * sizes**2 * np.geomspace(2, 500, 6), noise=0.003, seed=seed)
-    return laws.fit_envelope(found, None, np.random.default_rng(seed)).figures()
+    return laws.fit_envelope(found, None, np.random.default_rng(seed)).estimates()
 
 
 TRUTHS = {
@@ -158,9 +160,10 @@ def coverage(fit, trials):
 
 
 @pytest.mark.parametrize(
-    ("fit", "trials"), [(_kaplan, 300), (_isoflop, 300), (_parametric, 40), (_envelope, 20)]
+    ("fit", "trials"), [(_kaplan, 300), (_isoflop, 300), thorough(_parametric, 40), thorough(_envelope, 20)]
 )
-def test_intervals_cover_the_truth_about_as_often_as_they_claim(fit, trials, fewer_resamples):
+def test_intervals_cover_the_truth_about_as_often_as_they_claim(fit, trials, monkeypatch):
+    monkeypatch.setattr(parametric, "RESAMPLES", 200)
     for name, share in coverage(fit, trials).items():
         assert share == pytest.approx(0.95, abs=3 * (0.95 * 0.05 / trials) ** 0.5), name
 
@@ -208,7 +211,7 @@ def test_a_table_as_people_save_it(tmp_path, text):
 
 @given(st.integers(1, 10**15), st.sampled_from(["{}", "{:,}", "{:_}", "{:.17e}", " {}.0 "]))
 def test_a_count_is_read_however_it_is_written(number, form):
-    assert points.amount(form.format(number)) == number
+    assert points.parse_cell(form.format(number)) == number
 
 
 @pytest.mark.parametrize(

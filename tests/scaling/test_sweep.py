@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,10 @@ import pytest
 import llm
 from llm.errors import Preempted
 from llm.scaling import design, points, runner
-from llm.scaling import folder as scaling_folder
 from llm.scaling.config import load_sweep
-from llm.scaling.folder import Folder, Outcome
-from tests.helpers import metrics
-from tests.launchers.hosts import until
+from llm.scaling.folder import CorpusCache, Folder, RunOutcome, make_entries
+from tests.helpers import metrics, thorough
+from tests.launchers.hosts import LLM, until
 from tests.test_stored import STORED
 
 WSD = "schedule={kind: wsd, warmup_steps: 2}", "sweep={tokens: [2560, 5120], keep: [schedule, eval.every]}"
@@ -34,11 +32,11 @@ def steps(monkeypatch):
     def train(recipe, out, until):
         llm.train(recipe, out, until=until, on_log=lambda record: trained.append(record["step"]))
 
-    def run_here(folder, families, jobs, on_end):
+    def run_locally(folder, families, jobs, on_end):
         for family in families:
-            runner.work(folder, [trial.name for trial in family], family[-1].name, train)
+            runner.train_family(folder, [trial.name for trial in family], family[-1].name, train)
 
-    monkeypatch.setattr(runner, "run_here", run_here)
+    monkeypatch.setattr(runner, "run_locally", run_locally)
     return trained
 
 
@@ -58,33 +56,25 @@ def test_a_branch_equals_a_run_of_its_own_and_a_sweep_only_grows(cli, recipe, st
         counted[key] for key in ("parameters", "tokens", "dense_train_flops")
     ]
 
-    before, steps[:] = table(out), []
-    assert (
-        "optimizer.weight_decay: 0.1 -> 0.2"
-        in cli(
-            "scaling",
-            "sweep",
-            recipe,
-            *WSD,
-            "optimizer.weight_decay=0.2",
-            "sweep.tokens=999",
-            "--out",
-            out,
-            status=2,
-        ).err
-    )
+    before = table(out)
+    steps.clear()
+    changed = "optimizer.weight_decay=0.2", "sweep.tokens=999"
+    error = cli("scaling", "sweep", recipe, *WSD, *changed, "--out", out, status=2).err
+    assert "optimizer.weight_decay: 0.1 -> 0.2" in error
     cli("scaling", "sweep", recipe, *WSD, "sweep.tokens=[1280, 5120]", "log.every=1", "--out", out)
     assert steps == [1, 2, 3, 4, 5] and len(table(out)) == 3
     assert {name: table(out)[name] for name in before} == before
 
 
-def test_failures_are_recorded_and_only_those_that_may_mend_are_tried_again(cli, recipe, steps, tmp_path):
-    donor = tmp_path / "donor"
-    grid = f"sweep.grid={{optimizer.learning_rate: [1e30, 6e-3], init_from: [{donor}]}}"
+def test_failures_are_recorded_and_only_those_that_may_mend_are_tried_again(
+    cli, recipe, trained, steps, tmp_path
+):
+    pretrained = tmp_path / "pretrained"
+    grid = f"sweep.grid={{optimizer.learning_rate: [1e30, 6e-3], init_from: [{pretrained}]}}"
     command = "scaling", "sweep", recipe, "faults.patience=2", grid, "--out", (out := tmp_path / "sweep")
     assert "2 run(s) failed" in cli(*command, status=1).err and not table(out)
-    assert all(str(donor) in row["reason"] for row in table(out, "failures.csv").values())
-    llm.train(llm.load_recipe(recipe), donor, until=1)
+    assert all(str(pretrained) in row["reason"] for row in table(out, "failures.csv").values())
+    shutil.copytree(trained, pretrained)
     assert sorted(run["status"] for run in cli(*command, "--json").json["runs"]) == ["diverged", "finished"]
     assert [row["optimizer.learning_rate"] for row in table(out).values()] == ["0.006"]
     steps.clear()
@@ -95,7 +85,7 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
     def stop(*arguments):
         raise Preempted
 
-    monkeypatch.setattr(runner, "run_here", stop)
+    monkeypatch.setattr(runner, "run_locally", stop)
     cli("scaling", "sweep", recipe, "sweep.grid.data.corpora.big.weight=[0, 9]", "--out", tmp_path, status=75)
     assert [entry.weights for entry in Folder(tmp_path).entries().values()] == [
         {"big": 0.75, "small": 0.25}
@@ -105,31 +95,31 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
         "held-out text of 'big'" in cli("scaling", "sweep", recipe, swapped, "--out", tmp_path, status=2).err
     )
     assert "not a sweep's folder" in cli("scaling", "sweep", recipe, *WSD, "--out", workspace, status=2).err
+    assert "Give --out" in cli("scaling", "sweep", recipe, *WSD, "--out", "", status=2).err
 
 
 @pytest.mark.processes
-def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(recipe, tmp_path):
-    settings = "train.steps=150", "eval.every=1000", "checkpoint.every=1000", "sweep.grid.train.seed=[0, 1]"
-    command = [sys.executable, "-m", "llm", "scaling", "sweep", recipe, *settings, "--out", tmp_path]
+@pytest.mark.parametrize("resumed_seeds", [[1], thorough([0, 1])], ids=["one", "two at once"])
+def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(cli, recipe, tmp_path, resumed_seeds):
+    settings = "train.steps=100", "eval.every=1000", "checkpoint.every=1000", "--out", tmp_path
+    command = "scaling", "sweep", recipe, *settings
+    log = tmp_path / "logs/seed_1.log"
 
-    def wait_for(name):
-        log = tmp_path / f"logs/{name}.log"
-        until(lambda: log.exists() and "step 2/" in log.read_text(), 300)
+    def first_worker():
+        children = Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text().split()
+        return [int(pid) for pid in children if "seed_0" in Path(f"/proc/{pid}/cmdline").read_text()]
 
-    with subprocess.Popen(command) as sweep:
+    with subprocess.Popen([*LLM, *command, "sweep.grid.train.seed=[0, 1]"]) as sweep:
         try:
-            wait_for("seed_0")
-            children = Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text().split()
-            (run,) = (pid for pid in children if "seed_0" in Path(f"/proc/{pid}/cmdline").read_text())
-            os.kill(int(run), signal.SIGKILL)
-            wait_for("seed_1")
+            os.kill(until(first_worker, 300)[0], signal.SIGKILL)
+            until(lambda: log.exists() and "step 2/" in log.read_text(), 300)
         finally:
             sweep.send_signal(signal.SIGTERM)
     assert sweep.returncode == 75 and "SIGKILL" in table(tmp_path, "failures.csv")["seed_0"]["reason"]
-    subprocess.run([*command, "--jobs", "2"], check=True)
-    assert list(table(tmp_path)) == ["seed_0", "seed_1"] and not (tmp_path / "failures.csv").exists()
-    assert "Resuming" in (tmp_path / "logs/seed_1.log").read_text()
-    assert [line["step"] for line in metrics(tmp_path / "runs/seed_1")] == list(range(1, 151))
+    cli(*command, f"sweep.grid.train.seed={resumed_seeds}", "--jobs", len(resumed_seeds))
+    assert list(table(tmp_path)) == [f"seed_{seed}" for seed in resumed_seeds]
+    assert "Resuming" in log.read_text() and not (tmp_path / "failures.csv").exists()
+    assert [line["step"] for line in metrics(tmp_path / "runs/seed_1")] == list(range(1, 101))
 
 
 def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
@@ -146,12 +136,12 @@ def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
 def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
     def entries(*overrides):
         sweep = load_sweep(str(recipe), overrides)
-        return scaling_folder.entries(sweep, design.trials(sweep), scaling_folder.Data())
+        return make_entries(sweep, design.trials(sweep), CorpusCache())
 
     for n, key in enumerate(("optimizer.weight_decay", "data.corpora.big.weight")):
         folder, (first,) = Folder(tmp_path / str(n)), entries(f"sweep.grid.{key}=[0.1]")
         folder.store([first])
-        folder.record(first, Outcome(status="diverged"))
+        folder.record(first, RunOutcome(status="diverged"))
         (second,) = entries(more := f"sweep.grid.{key}=[0.2]")
         assert len(folder.merged([second])) == 2
         with pytest.raises(llm.UserError, match="weight_decay_power: 1 -> 2"):
@@ -161,13 +151,13 @@ def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
 
 
 def test_losses_at_other_lengths_are_neither_ranked_nor_fitted_together(cli, recipe, monkeypatch, tmp_path):
-    def run_here(folder, families, jobs, on_end):
+    def run_locally(folder, families, jobs, on_end):
         for (trial,) in families:
             loss = 100 / trial.recipe.data.seq_len + trial.recipe.optimizer.weight_decay
             line = {"tokens": trial.tokens, "eval/big/loss": loss, "eval/small/loss": loss}
-            folder.record(trial, Outcome(status="finished", evaluations=[line]))
+            folder.record(trial, RunOutcome(status="finished", evaluations=[line]))
 
-    monkeypatch.setattr(runner, "run_here", run_here)
+    monkeypatch.setattr(runner, "run_locally", run_locally)
     grid = "sweep.grid={data: [{seq_len: 16}, {seq_len: 32}], optimizer.weight_decay: [0.1, 0.2]}"
     result = cli("scaling", "sweep", recipe, "train.tokens=5120", grid, "--out", tmp_path)
     assert "The runs differ in data.seq_len" in result.err
