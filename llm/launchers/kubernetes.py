@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from llm.distributed.chips import CHIPS, Tpu
+from llm.distributed.chips import GPUS, TPUS
 from llm.distributed.hosts import ACCELERATORS
 from llm.distributed.rendezvous import COORDINATOR, PROCESS_ID, PROCESSES
 from llm.errors import UserError, local_path
@@ -33,16 +33,7 @@ Patch = dict[str, dict[str, Any]]
 
 _COORDINATOR_PORT = 8476
 _IMAGE_WORKDIR = "/workspace"  # as in the Dockerfile
-_TPUS = {name: chip.design for name, chip in CHIPS.items() if isinstance(chip.design, Tpu)}
-_GKE_GPUS = {
-    "nvidia-tesla-a100": "a100-40gb",
-    "nvidia-a100-80gb": "a100",
-    "nvidia-h100-80gb": "h100",
-    "nvidia-h100-mega-80gb": "h100",
-    "nvidia-h200-141gb": "h200",
-    "nvidia-b200": "b200",
-    "nvidia-gb200": "gb200",
-}
+_GKE_GPUS = {label: name for name, gpu in GPUS.items() for label in gpu.gke_labels}
 # JobSet counts the faults that no pod could note, such as a container killed whole for its memory. That count
 # never resets, so a run gets this many times --restarts.
 _MAX_RESTARTS_FACTOR = 10
@@ -72,7 +63,7 @@ def gpu_nodes(hosts: int, gpus: int) -> Nodes:
 def tpu_slices(tpu: str, slices: int, hosts: int | None) -> Nodes:
     """`tpu` is CHIP:TOPOLOGY."""
     kind, _, topology = tpu.partition(":")
-    design = _TPUS.get(kind)
+    design = TPUS.get(kind)
     if not design or not re.fullmatch("x".join(["[1-9][0-9]*"] * design.axes), topology):
         raise UserError(
             f"--tpu takes a node pool's chip and topology, such as v5e:4x4, v6e:8x16, v4:2x2x4 or v5p:4x4x8, "
@@ -152,7 +143,7 @@ def hardware(jobset: JobSet, nodes: Nodes) -> Hardware:
     if not count.isdecimal():
         raise UserError(f"In the patch, {resource} must be a whole number.")
     if nodes.tpu:
-        return Hardware(nodes.hosts, int(count) * _TPUS[nodes.tpu].devices, nodes.slices, nodes.tpu)
+        return Hardware(nodes.hosts, int(count) * TPUS[nodes.tpu].devices, nodes.slices, nodes.tpu)
     label = pod.get("nodeSelector", {}).get("cloud.google.com/gke-accelerator")
     return Hardware(nodes.hosts, int(count) or None, chip=_GKE_GPUS.get(label))
 

@@ -13,7 +13,7 @@ import time
 import uuid
 from typing import Any
 
-from llm.distributed.chips import CHIPS, Tpu
+from llm.distributed.chips import TPUS
 from llm.errors import Fault, UserError
 from llm.launchers.job import (
     CARRIER_PREFIX,
@@ -65,8 +65,9 @@ class TpuVm:
         node = self._describe()
         workers = len(node.get("networkEndpoints", ())) or 1
         kind, _, size = node.get("acceleratorType", "").rpartition("-")
-        kind = {"v5litepod": "v5e"}.get(kind, kind)
-        if kind not in CHIPS or not isinstance(design := CHIPS[kind].design, Tpu) or not size.isdecimal():
+        kind = next((name for name, tpu in TPUS.items() if tpu.gcloud_name == kind), kind)
+        design = TPUS.get(kind)
+        if design is None or not size.isdecimal():
             return Hardware(workers, None)
         # The name counts TensorCores, of which the chips with three axes have two.
         chips = int(size) // (2 if design.axes == 3 else 1)

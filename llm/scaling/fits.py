@@ -21,7 +21,7 @@ from llm.scaling.laws import (
     IsoFlopFit,
     IsoFlopProfile,
     KaplanFit,
-    Unsupported,
+    UnsupportedFit,
     fit_envelope,
     fit_isoflop,
     fit_kaplan,
@@ -46,31 +46,31 @@ class Fits:
     points: Points
     curves: Points | None
     profiles: list[IsoFlopProfile]
-    parametric: ParametricFit | Unsupported
-    isoflop: IsoFlopFit | Unsupported
-    envelope: EnvelopeFit | Unsupported
-    kaplan: dict[str, KaplanFit | Unsupported]
+    parametric: ParametricFit | UnsupportedFit
+    isoflop: IsoFlopFit | UnsupportedFit
+    envelope: EnvelopeFit | UnsupportedFit
+    kaplan: dict[str, KaplanFit | UnsupportedFit]
 
     @property
-    def chinchilla(self) -> dict[str, ChinchillaFit | Unsupported]:
+    def chinchilla(self) -> dict[str, ChinchillaFit | UnsupportedFit]:
         """In order of preference. The first alone predicts a loss."""
         return {"parametric": self.parametric, "isoflop": self.isoflop, "envelope": self.envelope}
 
     @property
     def any_supported(self) -> bool:
         fits = [*self.chinchilla.values(), *self.kaplan.values()]
-        return not all(isinstance(fit, Unsupported) for fit in fits)
+        return not all(isinstance(fit, UnsupportedFit) for fit in fits)
 
     def summary(self, budget: float | None) -> dict[str, Any]:
         """What `llm scaling fit --json` prints."""
         summary: dict[str, Any] = {"points": len(self.points.loss)}
         summary |= {name: _summarize_fit(fit) for name, fit in self.chinchilla.items()}
         summary["kaplan"] = {axis: _summarize_fit(fit) for axis, fit in self.kaplan.items()}
-        if not isinstance(self.parametric, Unsupported):
+        if not isinstance(self.parametric, UnsupportedFit):
             summary["parametric"]["objective"] = self.parametric.objective
         summary["isoflop"]["budgets"] = [_summarize_profile(profile) for profile in self.profiles]
         for name, fit in self.chinchilla.items():
-            if budget and not isinstance(fit, Unsupported):
+            if budget and not isinstance(fit, UnsupportedFit):
                 prediction = _with_intervals(fit.optimum(budget))
                 summary[name]["prediction"] = prediction
                 summary.setdefault("prediction", {"flops": budget, "approach": name, **prediction})
@@ -78,14 +78,14 @@ class Fits:
 
 
 def fit_all(points: Points, curves: Points | None = None) -> Fits:
-    def attempt(fit: Callable[..., T], *data: Any) -> T | Unsupported:
+    def attempt(fit: Callable[..., T], *data: Any) -> T | UnsupportedFit:
         try:
             found = fit(*data, np.random.default_rng(0))
-        except Unsupported as reason:
+        except UnsupportedFit as reason:
             return reason
         low, high = interval(found.estimates().get("a", np.zeros(1))) or (0, 0)
         if high - low > _WIDEST_INTERVAL:
-            return Unsupported(
+            return UnsupportedFit(
                 f"the runs leave a anywhere from {low:.2f} to {high:.2f}; add sizes and budgets"
             )
         return found
@@ -109,8 +109,8 @@ def _with_intervals(estimates: Estimates) -> dict[str, Any]:
     return {**values, "intervals": {name: interval(samples) for name, samples in estimates.items()}}
 
 
-def _summarize_fit(fit: ChinchillaFit | KaplanFit | Unsupported) -> dict[str, Any]:
-    return {"unsupported": str(fit)} if isinstance(fit, Unsupported) else _with_intervals(fit.estimates())
+def _summarize_fit(fit: ChinchillaFit | KaplanFit | UnsupportedFit) -> dict[str, Any]:
+    return {"unsupported": str(fit)} if isinstance(fit, UnsupportedFit) else _with_intervals(fit.estimates())
 
 
 def _summarize_profile(profile: IsoFlopProfile) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def optimal_recipe(
 
     size, tokens = counts(recipe).parameters, total_tokens(recipe)
     summary = {"parameters": size, "tokens": tokens, "flops": tokens * token_flops(recipe)}
-    if not isinstance(fits.parametric, Unsupported):
+    if not isinstance(fits.parametric, UnsupportedFit):
         summary |= _with_intervals({"loss": fits.parametric.loss(float(size), float(tokens))})
     return recipe, summary
 

@@ -82,7 +82,10 @@ class Folder:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.path = local_path(location).absolute()
-        outputs.check_folder(self.path, SWEEP_RECORD, "a sweep's folder", leftovers=[".*"])
+        if not outputs.check_folder(self.path, SWEEP_RECORD, "a sweep's folder", leftovers=[".*"]):
+            for name in (SWEEP_RECORD, RESULTS, CURVES, FAILURES, LOGS, _RUNS, _OUTCOMES):
+                if (self.path / name).is_symlink():  # a dangling one, which no listing counts
+                    raise UserError(f"{self.path / name} is a link to something that is not there. Mount it.")
 
     def run(self, trial: Trial) -> Path:
         return self.path / _RUNS / trial.name

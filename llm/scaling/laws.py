@@ -20,7 +20,7 @@ _ENVELOPE_RESAMPLES = 200
 _BUDGET_SPREAD = 1.2  # of the FLOPs in one budget, where the table names none
 
 
-class Unsupported(Exception):
+class UnsupportedFit(Exception):
     """The data cannot support a fit. The message says why."""
 
 
@@ -102,7 +102,7 @@ def fit_kaplan(points: Points, axis: str, generator: np.random.Generator) -> Kap
     lowest_before = np.minimum.accumulate(np.append(np.inf, points.loss[order]))[:-1]
     front = order[points.loss[order] < lowest_before]
     if len(front) < _MIN_POINTS:
-        raise Unsupported(
+        raise UnsupportedFit(
             f"too few points: {len(front)} beat all those with fewer {axis}, and it needs {_MIN_POINTS}"
         )
     x, loss = x[front], points.loss[front]
@@ -130,7 +130,7 @@ class EnvelopeFit(NamedTuple):
 def fit_envelope(points: Points, curves: Points | None, generator: np.random.Generator) -> EnvelopeFit:
     """A size's curves are the training `curves` of its runs, and the line that joins their final losses."""
     if points.flops.max() < 1.5 * points.flops.min():
-        raise Unsupported("a single budget gives no exponent; add budgets")
+        raise UnsupportedFit("a single budget gives no exponent; add budgets")
     budgets = np.geomspace(points.flops.min(), points.flops.max(), _ENVELOPE_BUDGETS)
     run_losses = np.full((len(points.loss), _ENVELOPE_BUDGETS), np.inf)
     if curves:
@@ -139,7 +139,7 @@ def fit_envelope(points: Points, curves: Points | None, generator: np.random.Gen
     flops, lowest = _envelope(budgets, points, run_losses)
     winners = len(np.unique(lowest["parameters"]))
     if winners < _MIN_POINTS:
-        raise Unsupported(
+        raise UnsupportedFit(
             f"too few points: {winners} size(s) beat both a smaller and a larger one at some budget, and it "
             f"needs {_MIN_POINTS}"
         )
@@ -265,13 +265,13 @@ def _profile_problem(profile: IsoFlopProfile) -> str | None:
 
 def fit_isoflop(profiles: list[IsoFlopProfile], generator: np.random.Generator) -> IsoFlopFit:
     if not profiles:
-        raise Unsupported("no three runs share a budget")
+        raise UnsupportedFit("no three runs share a budget")
     if len(profiles) == 1:
-        raise Unsupported("a single budget gives no exponent; add budgets")
+        raise UnsupportedFit("a single budget gives no exponent; add budgets")
     usable = [profile for profile in profiles if not profile.problem]
     if len(usable) < 2:
         problem = next(profile.problem for profile in profiles if profile.problem)
-        raise Unsupported(
+        raise UnsupportedFit(
             f"it needs 2 budgets with a minimum, and has {len(usable)} of {len(profiles)}: {problem}"
         )
     fitted = [np.polyval(each.parabola(), np.log(each.points.parameters)) for each in usable]

@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from llm.scaling.laws import RESAMPLES, Estimates, PowerLaw, Unsupported
+from llm.scaling.laws import RESAMPLES, Estimates, PowerLaw, UnsupportedFit
 from llm.scaling.points import Points, clusters
 
 _CONSTANTS = ("E", "A", "B", "alpha", "beta")
@@ -82,24 +82,30 @@ def fit_parametric(points: Points, generator: np.random.Generator) -> Parametric
 
     for name, exponent in (("size", alpha[0]), ("tokens", beta[0])):
         if not 0.011 < exponent < 3.99:
-            raise Unsupported(f"the loss does not fall as a power of the {name}")
+            raise UnsupportedFit(f"the loss does not fall as a power of the {name}")
     return law
 
 
 def _check_supported(points: Points) -> None:
     if len(points.loss) < _MIN_POINTS:
-        raise Unsupported(
+        raise UnsupportedFit(
             f"too few points: {len(points.loss)}, and five constants need at least {_MIN_POINTS}"
         )
     for name in ("parameters", "tokens"):
         distinct = clusters(getattr(points, name), 0.05).max() + 1
         if distinct < 3:
-            raise Unsupported(f"too few points: it needs 3 different numbers of {name}, and has {distinct}")
+            raise UnsupportedFit(
+                f"too few points: it needs 3 different numbers of {name}, and has {distinct}"
+            )
     if points.flops.max() < 1.5 * points.flops.min():
-        raise Unsupported("a single budget cannot tell the effect of size from that of tokens; add budgets")
+        raise UnsupportedFit(
+            "a single budget cannot tell the effect of size from that of tokens; add budgets"
+        )
     line = PowerLaw.fit(points.parameters, points.tokens)
     if np.log(points.tokens / line(points.parameters)).std() < 0.1:
-        raise Unsupported("the tokens follow from the size in every run; train some sizes for other lengths")
+        raise UnsupportedFit(
+            "the tokens follow from the size in every run; train some sizes for other lengths"
+        )
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from llm import storage
 from llm.errors import UserError
 from llm.scaling.fits import Fits
-from llm.scaling.laws import Frontier, Unsupported, kaplan_x
+from llm.scaling.laws import Frontier, UnsupportedFit, kaplan_x
 from llm.scaling.points import clusters
 
 _MARK = "llm scaling fit"
@@ -110,7 +110,7 @@ def _plot_isoflop(fits: Fits, budget: float | None) -> Figure | None:
     if not fits.profiles:
         return None
     fit = fits.isoflop
-    rest = () if isinstance(fit, Unsupported) else (("flops", "parameters"), ("flops", "tokens"))
+    rest = () if isinstance(fit, UnsupportedFit) else (("flops", "parameters"), ("flops", "tokens"))
     figure, (valleys, *panels) = _panels(("parameters", "loss"), *rest)
     shades = colormaps["viridis"](np.linspace(0.85, 0, len(fits.profiles)))
     for profile, colour in zip(fits.profiles, shades, strict=True):
@@ -127,14 +127,14 @@ def _plot_isoflop(fits: Fits, budget: float | None) -> Figure | None:
     figure.legend(
         *valleys.get_legend_handles_labels(), title="FLOPs", loc="outside left center", frameon=False
     )
-    if not isinstance(fit, Unsupported):
+    if not isinstance(fit, UnsupportedFit):
         minima = {name: [each[name][0] for each in fit.minima.values()] for name in Frontier._fields}
         _plot_frontier(panels, fit.frontier, np.array(list(fit.minima)), minima, budget)
     return figure
 
 
 def _plot_parametric(fits: Fits, budget: float | None) -> Figure | None:
-    if isinstance(fits.parametric, Unsupported):
+    if isinstance(fits.parametric, UnsupportedFit):
         return None
     law = fits.parametric.without_resamples()
     points = fits.points
@@ -170,7 +170,7 @@ def _plot_parametric(fits: Fits, budget: float | None) -> Figure | None:
 
 def _plot_envelope(fits: Fits, budget: float | None) -> Figure | None:
     fit = fits.envelope
-    if isinstance(fit, Unsupported):
+    if isinstance(fit, UnsupportedFit):
         return None
     figure, (curves, *panels) = _panels(("flops", "loss"), ("flops", "parameters"), ("flops", "tokens"))
     points = fits.points
@@ -193,7 +193,7 @@ def _plot_envelope(fits: Fits, budget: float | None) -> Figure | None:
 
 
 def _plot_kaplan(fits: Fits, budget: float | None) -> Figure | None:
-    laws = {axis: fit for axis, fit in fits.kaplan.items() if not isinstance(fit, Unsupported)}
+    laws = {axis: fit for axis, fit in fits.kaplan.items() if not isinstance(fit, UnsupportedFit)}
     if not laws:
         return None
     figure, panels = _panels(*((axis, "loss") for axis in laws))

@@ -95,6 +95,9 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
         "held-out text of 'big'" in cli("scaling", "sweep", recipe, swapped, "--out", tmp_path, status=2).err
     )
     assert "not a sweep's folder" in cli("scaling", "sweep", recipe, *WSD, "--out", workspace, status=2).err
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "results.csv").symlink_to("on-a-disk-that-is-not-mounted")
+    assert "Mount it" in cli("scaling", "sweep", recipe, *WSD, "--out", linked, status=2).err
     assert "Give --out" in cli("scaling", "sweep", recipe, *WSD, "--out", "", status=2).err
 
 
