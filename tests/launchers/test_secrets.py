@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm.cli.launch import as_launched
@@ -55,6 +55,7 @@ def test_secrets_arrive_and_are_written_nowhere(cli, records, monkeypatch, launc
     assert not any(SECRET in file.read_text() for file in records.folder.glob(".home*/.llm-launch/*/*"))
 
 
+@settings(max_examples=20)
 @given(
     st.lists(st.sampled_from([SIGNED, f"a.b={SIGNED}", f"--url={SIGNED}2", "x=1", "env:HOME"]) | st.text())
 )

@@ -12,11 +12,16 @@ from llm.errors import Preempted
 from llm.scaling import design, points, runner
 from llm.scaling.config import load_sweep
 from llm.scaling.folder import CorpusCache, Folder, RunOutcome, make_entries
-from tests.helpers import metrics, thorough
+from tests.helpers import metrics, saved, thorough
 from tests.launchers.hosts import LLM, until
 from tests.test_stored import STORED
 
-WSD = "schedule={kind: wsd, warmup_steps: 2}", "sweep={tokens: [2560, 5120], keep: [schedule, eval.every]}"
+WSD = (
+    "schedule={kind: wsd, warmup_steps: 2}",
+    "sweep={tokens: [2560, 5120], keep: [schedule, eval.every]}",
+    "checkpoint.every=1000",
+    "eval.every=8",
+)
 
 
 def table(folder, name="results.csv"):
@@ -71,7 +76,17 @@ def test_failures_are_recorded_and_only_those_that_may_mend_are_tried_again(
 ):
     pretrained = tmp_path / "pretrained"
     grid = f"sweep.grid={{optimizer.learning_rate: [1e30, 6e-3], init_from: [{pretrained}]}}"
-    command = "scaling", "sweep", recipe, "faults.patience=2", grid, "--out", (out := tmp_path / "sweep")
+    command = (
+        "scaling",
+        "sweep",
+        recipe,
+        "faults.patience=2",
+        "checkpoint.every=1000",
+        "eval.every=12",
+        grid,
+        "--out",
+        (out := tmp_path / "sweep"),
+    )
     assert "2 run(s) failed" in cli(*command, status=1).err and not table(out)
     assert all(str(pretrained) in row["reason"] for row in table(out, "failures.csv").values())
     shutil.copytree(trained, pretrained)
@@ -102,8 +117,10 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("resumed_seeds", [[1], thorough([0, 1])], ids=["one", "two at once"])
-def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(cli, recipe, tmp_path, resumed_seeds):
+@pytest.mark.parametrize("resumed_seeds", [[1], thorough([0, 1])], ids=["in this process", "two at once"])
+def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(
+    request, cli, recipe, tmp_path, resumed_seeds
+):
     settings = "train.steps=100", "eval.every=1000", "checkpoint.every=1000", "--out", tmp_path
     command = "scaling", "sweep", recipe, *settings
     log = tmp_path / "logs/seed_1.log"
@@ -119,9 +136,14 @@ def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(cli, recipe, t
         finally:
             sweep.send_signal(signal.SIGTERM)
     assert sweep.returncode == 75 and "SIGKILL" in table(tmp_path, "failures.csv")["seed_0"]["reason"]
+    stopped_at = max(saved(tmp_path / "runs/seed_1"))
+    if len(resumed_seeds) == 1:
+        request.getfixturevalue("steps")
+    before = metrics(tmp_path / "runs/seed_1")
     cli(*command, f"sweep.grid.train.seed={resumed_seeds}", "--jobs", len(resumed_seeds))
+    assert 0 < stopped_at < 100 and metrics(tmp_path / "runs/seed_1")[:stopped_at] == before
     assert list(table(tmp_path)) == [f"seed_{seed}" for seed in resumed_seeds]
-    assert "Resuming" in log.read_text() and not (tmp_path / "failures.csv").exists()
+    assert not (tmp_path / "failures.csv").exists()
     assert [line["step"] for line in metrics(tmp_path / "runs/seed_1")] == list(range(1, 101))
 
 
