@@ -27,13 +27,13 @@ def _data(context: typer.Context) -> None:
     take_part(on_all_hosts=context.invoked_subcommand == "prepare")
 
 
-app.command()(prepare)
-app.command()(curate)
+app.command(short_help="Tokenize text into a corpus.")(prepare)
+app.command(short_help="Filter, deduplicate and decontaminate text.")(curate)
 
 
 @app.command()
 def cat(corpus: CorpusName) -> None:
-    """Print a corpus's documents or pairs as JSON Lines, in input order, verifying its checksums."""
+    """Print a corpus's documents or pairs as JSON Lines. They come in input order, and are verified."""
     from llm.data.corpus import Corpus
     from llm.prepare.special_tokens import spell
 
@@ -56,7 +56,7 @@ def cat(corpus: CorpusName) -> None:
 
 @app.command()
 def verify(corpus: CorpusName, as_json: options.Json = False) -> None:
-    """Check every file of a corpus against its checksum, and name all that are damaged."""
+    """Check a corpus against its checksums. It names every damaged file."""
     from llm.data.corpus import Corpus
     from llm.prepare import inspection
 
@@ -100,7 +100,7 @@ def stats(corpus: CorpusName, as_json: options.Json = False) -> None:
 def mixture(
     recipe: options.RecipeName, overrides: options.Overrides = None, as_json: options.Json = False
 ) -> None:
-    """Print each corpus's size, its weight in the mixture, and its epochs over the run."""
+    """Print each corpus's size, weight and epochs in a run's mixture."""
     from llm.replay import mixture_shares
 
     table = mixture_shares(recipe, overrides or ())
@@ -122,7 +122,7 @@ def show(
     count: Annotated[int, typer.Option(min=1, help="How many steps.")] = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Print the batch of any step, masks and targets included, without running the steps before it."""
+    """Print any step's batch, with its masks and targets. It skips the steps before it."""
     from llm.replay import inputs_by_step
 
     steps = inputs_by_step(recipe, overrides or (), range(step, step + count))

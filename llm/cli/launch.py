@@ -93,7 +93,7 @@ def slurm(
     env: Env = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Submit a Slurm job that saves before its time limit and requeues itself."""
+    """Submit a Slurm job. It saves before its time limit and requeues itself."""
     from llm.launchers import slurm
 
     job = _job_spec(context, [program] if program else llm_program(), arguments, env, restarts)
@@ -182,7 +182,7 @@ def tpu_vm(
     env: Env = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Run on all the workers of a Cloud TPU slice, and follow their output."""
+    """Run on all the workers of a Cloud TPU slice. It follows their output."""
     from llm.launchers import tpu_vm
 
     reexec_without_secrets(env or (), arguments)

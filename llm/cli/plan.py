@@ -21,7 +21,7 @@ def plan(
     recipe: options.RecipeName,
     overrides: options.Overrides = None,
     target: Annotated[
-        str | None, typer.Option(help="The hardware to plan for, such as v5p-1024, v5e-256x4 or h100-64.")
+        str | None, typer.Option(help="Plan the mesh on this hardware: v5p-1024, v5e-256x4, h100-64...")
     ] = None,
     compiled: Annotated[
         bool,
@@ -36,7 +36,7 @@ def plan(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Count parameters and FLOPs; with --target, plan the mesh, memory and cost. Needs no data or devices."""
+    """Estimate a recipe's size, FLOPs, memory and cost. It needs no data or accelerator."""
     from llm.api import load_recipe
     from llm.distributed.runtime import stay_on_cpu
     from llm.planning.counts import plan
@@ -156,7 +156,7 @@ def check(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Test a recipe on these devices, corpora and storage before a long run."""
+    """Test a recipe on these devices, corpora and storage. Run it before a long run."""
     from llm.api import load_recipe
     from llm.checks.suite import run_checks
 
@@ -181,12 +181,12 @@ def check(
 
 def tune(
     recipe: options.RecipeName,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The recipe to write, which must not exist.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new file for the fastest recipe.")],
     overrides: options.Overrides = None,
     seconds: Annotated[float, typer.Option(help="The time limit, compiling included.")] = 1200,
     as_json: options.Json = False,
 ) -> None:
-    """Autotune microbatch size, remat, kernels and XLA flags here, and write the fastest recipe."""
+    """Autotune a recipe for these devices. It times microbatch sizes, remat, kernels and XLA flags."""
     if not 0 < seconds < math.inf:
         raise UserError(f"--seconds is {seconds:g}, but must be a number above 0.")
     from llm.autotune.tune import tune

@@ -236,7 +236,7 @@ def fit(
     encoding: options.Encoding = "utf-8",
     as_json: options.Json = False,
 ) -> None:
-    """Fit Chinchilla and Kaplan scaling laws to finished runs, and predict the best run for a budget."""
+    """Fit Chinchilla and Kaplan scaling laws to runs. They predict the best run for a --budget."""
     from llm.scaling import folder, points
     from llm.scaling.fits import fit_all
 

@@ -127,7 +127,7 @@ def finetune(
     step: options.Step = None,
     until: options.Until = None,
 ) -> None:
-    """Fine-tune a model on labelled files, or resume the run in --out."""
+    """Fine-tune a model on labelled files. The same command resumes the run in --out."""
     from llm.api import finetuning_recipe, load_recipe
     from llm.config.loader import as_overrides
     from llm.config.schema import is_within
@@ -154,7 +154,7 @@ def finetune(
 
 
 def status(run: RunArgument, as_json: options.Json = False) -> None:
-    """Say whether a run is running, stopped, finished or diverged, and at which step."""
+    """Show a run's state, step and loss. It is running, stopped, finished or diverged."""
     from llm.training.run_dir import run_status
 
     found = run_status(storage.resolve(run))
@@ -246,7 +246,7 @@ def quickstart(
     encoding: options.Encoding = "utf-8",
     special_tokens: options.SpecialTokens = None,
 ) -> None:
-    """Go from raw text to a trained model and a sample, in a few minutes on a CPU."""
+    """Go from raw text to a trained model. It ends with a sample, after a few minutes on a CPU."""
     from llm import quickstart
     from llm.data.corpus_format import MANIFEST, UNFINISHED
     from llm.quickstart import write_python_text

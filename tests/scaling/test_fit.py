@@ -75,7 +75,7 @@ def test_a_recipe_for_a_number_of_devices_can_be_planned_on_them(cli, tmp_path, 
     table, plain, even = written(tmp_path / "runs.csv", profiles()), tmp_path / "a.yaml", tmp_path / "b.yaml"
     command = "scaling", "fit", table, "--budget", budget, "--recipe", "gpt3-125m", "--out"
     cli(*command, plain)
-    assert llm.load_recipe(plain).train.batch_size % 256
+    assert "No mesh spreads" in cli("plan", plain, "--target", "v6e-256", status=2).err
     assert "fewer devices" not in cli(*command, even, "--devices", 256).err
     recipe, plan = llm.load_recipe(even), cli("plan", even, "--target", "v6e-256", "--json").json
     assert plan["fits"] and plan["dense_train_flops"] == pytest.approx(budget, rel=1e-3)
