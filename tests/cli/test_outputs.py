@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llm import load_recipe, outputs
-from llm.autotune.tune import Output
+from llm.autotune.tune import TunedRecipe
 from llm.curation.job import Job
 from llm.errors import Fault
 from llm.scaling import parametric
@@ -82,8 +82,8 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(cli, out, mo
 def test_tune_keeps_its_result_in_the_log_and_no_part_of_its_recipe(recipe, out, caplog):
     arguments = str(out / "tuned.yaml"), str(recipe), (), load_recipe(recipe)
     with full_after(10), pytest.raises(Fault, match=r"tuned\.yaml.*Make room"):
-        Output(*arguments)
-    output = Output(*arguments)
+        TunedRecipe(*arguments)
+    output = TunedRecipe(*arguments)
     with full_after(10), pytest.raises(Fault, match=r"tuned\.yaml.*Make room"):
         output.write({"execution.remat": "full"}, "")
     assert "execution.remat" in caplog.text and list(out.iterdir()) == []
