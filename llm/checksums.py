@@ -18,22 +18,25 @@ _BUFFER = 1 << 15
 
 
 def of_tree(tree: Any, plain: bool = False) -> dict[str, int]:
-    """On the devices. All hosts call it."""
+    """Each array's checksum by its path, computed on the devices. All hosts call it."""
     sums = {}
     for path, array in jax.tree.leaves_with_path(tree):
-        total = sums[jax.tree_util.keystr(path, simple=True, separator="/")] = _sum(array, plain)
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        sums[name] = _sum(array, plain)
         if jax.default_backend() == "cpu":  # it would run several at once, each with a copy of its array
-            total.block_until_ready()
+            sums[name].block_until_ready()
     fetched = jax.device_get(sums)
     return {name: int(fetched[name]) for name in sums}
 
 
-def of_part(part: np.ndarray, cuts: Sequence[slice], shape: Sequence[int], plain: bool = False) -> int:
-    """What the part `cuts` of an array adds to its checksum. On the host, a little at a time."""
+def of_part(part: np.ndarray, slices: Sequence[slice], shape: Sequence[int], plain: bool = False) -> int:
+    """What the part `slices` of an array adds to its checksum. On the host, a little at a time."""
     if plain:
         return int(_bits(part).sum(dtype=np.uint32))
-    indices = np.ix_(*(np.arange(cut.start, cut.stop) for cut in cuts))
-    offsets = [index.astype(np.uint32) * step for index, step in zip(indices, _steps(shape), strict=True)]
+    indices = np.ix_(*(np.arange(each.start, each.stop) for each in slices))
+    offsets = [
+        index.astype(np.uint32) * stride for index, stride in zip(indices, _index_strides(shape), strict=True)
+    ]
     pieces = np.nditer(
         [_bits(part), np.uint32(0), *offsets], ["external_loop", "buffered"], buffersize=_BUFFER
     )
@@ -45,8 +48,8 @@ def _sum(array: jax.Array, plain: bool) -> Any:
     """Compiled for one array, as many share a shape, and a CPU would copy a whole tree at once."""
     if plain:
         return _bits(array).sum(dtype=np.uint32)
-    steps = enumerate(_steps(array.shape))
-    offsets = (jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * step for axis, step in steps)
+    strides = enumerate(_index_strides(array.shape))
+    offsets = (jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * stride for axis, stride in strides)
     return _mixed_sum(_bits(array), *offsets)
 
 
@@ -54,7 +57,7 @@ def _bits(array: Any) -> Any:
     return array.view(f"uint{8 * array.dtype.itemsize}")
 
 
-def _steps(shape: Sequence[int]) -> list[np.uint32]:
+def _index_strides(shape: Sequence[int]) -> list[np.uint32]:
     """What a step along each axis adds to the row-major index, times an odd constant that spreads it."""
     return [np.uint32(0x9E3779B1 * math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape))]
 
@@ -66,5 +69,5 @@ def _mixed_sum(bits: Any, *offsets: Any) -> Any:
 def mixed(x: Any) -> Any:
     """MurmurHash3's finalizer, on uint32 in NumPy or JAX. Checksums and dropout masks depend on it."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ x >> shift) * np.uint32(multiplier)
-    return x ^ x >> 16
+        x = (x ^ (x >> shift)) * np.uint32(multiplier)
+    return x ^ (x >> 16)

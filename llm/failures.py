@@ -1,4 +1,4 @@
-"""Error classification and retries: the one place that says whether a failure may pass.
+"""Error classification and retries: the one place that says whether a failure is transient.
 
 The clients' errors are known by their classes' names, since most clients are optional and slow to import.
 """
@@ -22,9 +22,9 @@ T = TypeVar("T")
 RETRY_SECONDS = 60.0  # of waiting, in all; LLM_RETRY_SECONDS replaces it
 _RETRIES = 6
 
-_FULL = {"ENOSPC", "EDQUOT", "EFBIG"}
+_FULL_ERRNOS = {"ENOSPC", "EDQUOT", "EFBIG"}
 # NFS gives ESTALE and ETIMEDOUT, Lustre ESHUTDOWN after an eviction, and FUSE ENOTCONN without its daemon.
-_PASSING = {
+_TRANSIENT_ERRNOS = {
     *("EIO", "ESTALE", "EREMOTEIO", "EBUSY", "EAGAIN", "EINTR", "ENOMEM", "ENOBUFS", "ENFILE", "ENOLCK"),
     *("ETIMEDOUT", "ESHUTDOWN", "ENOTCONN", "ECOMM", "ENOLINK", "ECONNRESET", "ECONNREFUSED"),
     *("ECONNABORTED", "ENETDOWN", "ENETUNREACH", "ENETRESET", "EHOSTDOWN", "EHOSTUNREACH"),
@@ -47,10 +47,10 @@ _CREDENTIAL_ERRORS = {
     *("UnknownCredentialError", "ProfileNotFound", "NoAuthTokenError", "TokenRetrievalError"),
     *("SSOError", "LoginError"),
 }
-_PASSING_S3_CODES = {"RequestTimeout", "SlowDown", "Throttling", "OperationAborted", "IncompleteBody"}
+_TRANSIENT_S3_CODES = {"RequestTimeout", "SlowDown", "Throttling", "OperationAborted", "IncompleteBody"}
 
 # Abseil's status codes, with which TensorStore's and XLA's messages begin.
-_PASSING_CODES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED", "RESOURCE_EXHAUSTED"}
+_TRANSIENT_CODES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED", "RESOURCE_EXHAUSTED"}
 _REFUSED_CODES = {"PERMISSION_DENIED", "UNAUTHENTICATED"}
 
 
@@ -59,6 +59,9 @@ class Kind(enum.Enum):
     TRANSIENT = enum.auto()  # the same command may succeed later: exit status 69
     DAMAGE = enum.auto()  # the bytes were read, and are wrong: exit status 2
     UNKNOWN = enum.auto()  # a bug: a traceback
+
+
+# Classification.
 
 
 def classify(error: BaseException) -> Kind:
@@ -98,7 +101,10 @@ def is_refusal(error: BaseException) -> bool:
 
 def is_full(error: BaseException) -> bool:
     """Whether a disk or a quota is used up."""
-    return any(_errno_name(link) in _FULL for link in _chain(error))
+    return any(_errno_name(link) in _FULL_ERRNOS for link in _chain(error))
+
+
+# Retries.
 
 
 def retrying(action: Callable[[], T], what: str) -> T:
@@ -114,7 +120,8 @@ def retrying(action: Callable[[], T], what: str) -> T:
         except Exception as error:
             if isinstance(error, Fault) or classify(error) is not Kind.TRANSIENT:
                 raise
-            total, first_failure = _retry_seconds(), first_failure or time.monotonic()
+            total = _retry_seconds()
+            first_failure = first_failure or time.monotonic()
             # A client's own retries use up the same time, so that the two kinds of wait do not multiply.
             late = time.monotonic() - first_failure > max(total, 10)
             if retry == _RETRIES or late or not _worth_retrying(error):
@@ -125,13 +132,31 @@ def retrying(action: Callable[[], T], what: str) -> T:
     raise AssertionError("The last attempt returns or raises.")
 
 
+def _retry_seconds() -> float:
+    value = os.environ.get("LLM_RETRY_SECONDS") or str(RETRY_SECONDS)
+    if not re.fullmatch(r"\d+(\.\d*)?", value):
+        log.warning("LLM_RETRY_SECONDS is %r, which is no number of seconds. It is ignored.", value)
+        return RETRY_SECONDS
+    return float(value)
+
+
+def _worth_retrying(error: BaseException) -> bool:
+    """A full disk needs a person, a failed device a new process, and a `Fault` has had its retries."""
+    hopeless = any(isinstance(link, Fault) or _is_device_error(link) for link in _chain(error))
+    return not hopeless and not is_full(error)
+
+
+# Messages.
+
+
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
     """Raises `Fault` or `UserError` in place of a library's error, without retries. Bugs pass unchanged."""
     try:
         yield
     except Exception as error:
-        if (ours := translated(error, what)) is error:
+        ours = translated(error, what)
+        if ours is error:
             raise
         raise ours from error
 
@@ -164,7 +189,8 @@ def for_another_process(error: Exception, worker: str) -> Exception:
 def fault(error: BaseException, what: str) -> Fault:
     """The `Fault` for a transient `error` at the path or URL `what`."""
     chain = _chain(error)
-    if ours := [link for link in chain if isinstance(link, Fault)]:
+    ours = [link for link in chain if isinstance(link, Fault)]
+    if ours:
         return Fault(str(ours[0]))
     if any(map(_is_device_error, chain)):
         return Fault(f"A device or another host has failed. {cause(error)}")
@@ -174,8 +200,8 @@ def fault(error: BaseException, what: str) -> Fault:
         fix = "Check the network, the address and the service"
     else:
         fix = "Check the storage and its mount"
-    place = f"{redacted(what)}: " if what else ""
-    return Fault(f"{place}{cause(error)}. {fix}, and run the same command again.")
+    location = f"{redacted(what)}: " if what else ""
+    return Fault(f"{location}{cause(error)}. {fix}, and run the same command again.")
 
 
 def cause(error: BaseException) -> str:
@@ -189,16 +215,6 @@ def cause(error: BaseException) -> str:
     text = re.split(r" \[[\w ]+='", str(root))[0]  # TensorStore's messages end in bracketed details
     text = redacted(" ".join(text.split())).rstrip(".") or type(root).__name__
     return text if len(text) < 300 else f"{text[:100]} ... {text[-200:]}"
-
-
-def is_secret(variable: str) -> bool:
-    """Whether an environment variable's name says that its value is a credential."""
-    words = variable.upper().split("_")
-    if words[-1] in ("FILE", "PATH", "DIR", "URL", "NAME"):
-        return False
-    return words[-1] == "KEY" or any(
-        word.endswith(("TOKEN", "SECRET", "PASSWORD", "PASSWD", "APIKEY")) for word in words
-    )
 
 
 def redacted(text: str) -> str:
@@ -215,18 +231,17 @@ def redacted(text: str) -> str:
     return text
 
 
-def _retry_seconds() -> float:
-    value = os.environ.get("LLM_RETRY_SECONDS") or str(RETRY_SECONDS)
-    if not re.fullmatch(r"\d+(\.\d*)?", value):
-        log.warning("LLM_RETRY_SECONDS is %r, which is no number of seconds. It is ignored.", value)
-        return RETRY_SECONDS
-    return float(value)
+def is_secret(variable: str) -> bool:
+    """Whether an environment variable's name says that its value is a credential."""
+    words = variable.upper().split("_")
+    if words[-1] in ("FILE", "PATH", "DIR", "URL", "NAME"):
+        return False
+    return words[-1] == "KEY" or any(
+        word.endswith(("TOKEN", "SECRET", "PASSWORD", "PASSWD", "APIKEY")) for word in words
+    )
 
 
-def _worth_retrying(error: BaseException) -> bool:
-    """A full disk needs a person, a failed device a new process, and a `Fault` has had its retries."""
-    hopeless = any(isinstance(link, Fault) or _is_device_error(link) for link in _chain(error))
-    return not hopeless and not is_full(error)
+# Reading libraries' errors.
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -249,16 +264,16 @@ def _own_kind(error: BaseException) -> Kind | None:
     if names & _SETUP_ERRORS:
         return Kind.MISTAKE
     if status := _http_status(error):
-        passing = status in (408, 429) or (status >= 500 and status != 501)
-        return Kind.TRANSIENT if passing or _s3_code(error) in _PASSING_S3_CODES else Kind.MISTAKE
-    if _errno_name(error) in _PASSING | _FULL or getattr(error, "retryable", False) is True:
+        transient = status in (408, 429) or (status >= 500 and status != 501)
+        return Kind.TRANSIENT if transient or _s3_code(error) in _TRANSIENT_S3_CODES else Kind.MISTAKE
+    if _errno_name(error) in _TRANSIENT_ERRNOS | _FULL_ERRNOS or getattr(error, "retryable", False) is True:
         return Kind.TRANSIENT
     if names & _NETWORK_ERRORS and not isinstance(error, BrokenPipeError):  # as after `llm ... | head`
         return Kind.TRANSIENT
     code = _status_code(error)
     if _is_refusal(error) or (code and _errno_name(error)) or code == "NOT_FOUND":
         return Kind.MISTAKE
-    if code in _PASSING_CODES or (code and "[curl_code='" in str(error)):
+    if code in _TRANSIENT_CODES or (code and "[curl_code='" in str(error)):
         return Kind.TRANSIENT
     if code == "DATA_LOSS" or (code == "OUT_OF_RANGE" and "is not valid for value of size" in str(error)):
         return Kind.DAMAGE

@@ -10,44 +10,13 @@ from llm import failures, storage
 from llm.errors import Fault, UserError
 
 PREFIX = "hf:"
-CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
+CONFIG = "config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 MAX_BYTES = 1 << 24
 TOKENIZER_FILES = (
     *("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
-
-
-@functools.cache
-def commit(name: str, revision: str) -> str:
-    """Looked up once, so that settings, weights and tokenizer belong together even if the branch moves."""
-    import huggingface_hub
-
-    return huggingface_hub.resolve_revision(name, revision=revision or None)
-
-
-@functools.cache
-def _served_commit(name: str, revision: str) -> str | None:
-    """That of `config.json`, as transformers takes it. A mirror may describe one commit and hold another."""
-    import huggingface_hub
-
-    url = huggingface_hub.hf_hub_url(name, CONFIG, revision=revision or None)
-    return huggingface_hub.get_hf_file_metadata(url).commit_hash
-
-
-def _check_listed(name: str, snapshot: Path) -> None:
-    """If the hub refuses to list a commit, the library returns whatever part of it is in the cache."""
-    import huggingface_hub
-    from huggingface_hub.errors import HfHubHTTPError
-
-    if (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file():
-        return
-    try:
-        huggingface_hub.list_repo_files(name, revision=snapshot.name)
-    except HfHubHTTPError:
-        raise
-    except Exception:  # offline, the cache is all that there is
-        return
 
 
 def fetch(location: str, files: Sequence[str]) -> Path:
@@ -92,11 +61,44 @@ def fetch(location: str, files: Sequence[str]) -> Path:
         ) from None
 
 
+@functools.cache
+def commit(name: str, revision: str) -> str:
+    """A revision's commit, looked up once: settings, weights and tokenizer match even if a branch moves."""
+    import huggingface_hub
+
+    return huggingface_hub.resolve_revision(name, revision=revision or None)
+
+
+@functools.cache
+def _served_commit(name: str, revision: str) -> str | None:
+    """That of `config.json`, as transformers takes it. A mirror may describe one commit and hold another."""
+    import huggingface_hub
+
+    url = huggingface_hub.hf_hub_url(name, CONFIG, revision=revision or None)
+    return huggingface_hub.get_hf_file_metadata(url).commit_hash
+
+
+def _check_listed(name: str, snapshot: Path) -> None:
+    """If the hub refuses to list a commit, the library returns whatever part of it is in the cache."""
+    import huggingface_hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    if (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file():
+        return
+    try:
+        huggingface_hub.list_repo_files(name, revision=snapshot.name)
+    except HfHubHTTPError:
+        raise
+    except Exception:  # offline, the cache is all that there is
+        return
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """A file that holds one JSON object. Empty if there is no such file."""
     if not storage.is_file(path):
         return {}
-    if len(text := storage.read(path, 0, MAX_BYTES + 1)) > MAX_BYTES:
+    text = storage.read(path, 0, MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a file of settings.")
     try:
         settings = json.loads(text)

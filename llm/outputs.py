@@ -17,6 +17,7 @@ from llm.errors import UserError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (".jsonl", *_DELIMITERS)
+# What a spreadsheet would compute: text that starts like a formula, and is not just a number.
 _FORMULA = re.compile(r"(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@])")
 
 Records = Sequence[Mapping[str, Any]]
@@ -34,8 +35,10 @@ def check_folder(out: Path, marker: str, what: str, leftovers: Collection[str] =
     ignored = (*lock.NAMES, f".{marker}.*", *leftovers)
     has_contents = any(not any(fnmatch.fnmatch(name, each) for each in ignored) for name in names)
     with storage.explained(out):
-        if has_contents or (out.is_file() if storage.is_remote(out) else storage.is_file(out)):
-            raise UserError(f"{out} already exists and is not {what}. Choose another --out.")
+        # In a bucket, access may be limited to the prefix, and then `stat` of its bare name is refused.
+        is_file = out.is_file() if storage.is_remote(out) else storage.is_file(out)
+    if has_contents or is_file:
+        raise UserError(f"{out} already exists and is not {what}. Choose another --out.")
     return False
 
 
@@ -55,6 +58,7 @@ def busy_message(out: Path) -> str:
 
 
 def new_file(name: str, flag: str, suffixes: Collection[str] = ()) -> Path:
+    """The path of an output file, checked before the work begins. `flag` is the option that names it."""
     path = storage.resolve(name)
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"{flag} {name}: the name must end in {' or '.join(suffixes)}.")
@@ -75,13 +79,13 @@ def is_taken(path: Path) -> bool:
 
 
 def check_writable(folder: Path, flag: str) -> None:
-    """Before the work whose result would be lost."""
+    """Call it before the work whose result would be lost."""
     if not os.access(folder, os.W_OK | os.X_OK):
         raise UserError(f"You may not write in {folder}. Change its permissions, or give another {flag}.")
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """`value` with None in place of NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -96,23 +100,26 @@ def json_lines(records: Records, escape: bool = False) -> Iterator[str]:
 
 
 def encoded(records: Records, suffix: str, spread: str = "") -> bytes:
-    """In a table, each part of the field `spread` gets a column."""
-    if not (delimiter := _DELIMITERS.get(suffix.lower())):
+    """A file of records, as JSONL, CSV or TSV. In a table, each part of the field `spread` gets a column."""
+    delimiter = _DELIMITERS.get(suffix.lower())
+    if not delimiter:
         return "".join(json_lines(records)).encode()
     rows = [
         {name: x for name, x in record.items() if name != spread}
         | {f"{spread}.{name}": x for name, x in (record.get(spread) or {}).items()}
         for record in records
     ]
-    names, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text, delimiter=delimiter).writerows(map(_cell, line) for line in lines)
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter)
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would compute text that starts like a formula. An apostrophe keeps it text."""
+    """Guards against CSV injection: an apostrophe keeps a formula text."""
     if isinstance(value, list | tuple | Mapping):
         return json.dumps(finite(value), ensure_ascii=False, default=str)
     text = "" if value is None else str(value)
-    return "'" * bool(_FORMULA.match(text)) + text
+    return f"'{text}" if _FORMULA.match(text) else text

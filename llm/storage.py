@@ -1,6 +1,7 @@
-"""Paths that may be in object storage. Each function here retries transient errors by itself.
+"""Storage: one set of file operations for a local disk, Google Cloud Storage and S3.
 
-A file for reading that survives transient errors: it is opened again, and read on from the same byte.
+Each retries transient errors by itself, and says in an error what to mend. `write` and `replacing` are the
+package's atomic writes.
 """
 
 import atexit
@@ -25,7 +26,7 @@ from llm.errors import Fault, UserError, install_hint, local_path
 
 T = TypeVar("T")
 
-_ONE_REQUEST = 1 << 23  # bytes
+_ONE_REQUEST_BYTES = 1 << 23
 
 
 class _Service(NamedTuple):
@@ -54,18 +55,23 @@ _SERVICES = {
 }
 
 
+# Paths.
+
+
 def resolve(location: str | os.PathLike[str]) -> Path:
     """A local path, or for a URL an object with the same methods, which `str` turns back into the URL.
 
     The first use of a remote folder costs one request, which shows that it can be listed.
     """
     name = str(location)
-    if "://" not in name:
-        if (scheme := name.partition(":/")[0]) in _SERVICES and name != scheme:
+    if not is_remote(name):
+        scheme = name.partition(":/")[0]
+        if scheme in _SERVICES and name != scheme:
             raise UserError(f"{name} lacks a slash. Write {scheme}://BUCKET/FOLDER.")
         return local_path(name)
     scheme, rest = name.split("://", 1)
-    if (service := _SERVICES.get(scheme)) is None:
+    service = _SERVICES.get(scheme)
+    if service is None:
         raise UserError(f"{name}: use a local folder, or a URL that starts with gs:// or s3://.")
     if not rest.partition("/")[0]:
         raise UserError(f"{name} names no bucket. Write {scheme}://BUCKET/FOLDER.")
@@ -80,23 +86,14 @@ def resolve(location: str | os.PathLike[str]) -> Path:
     return path
 
 
-def is_remote(path: Path) -> bool:
-    return "://" in str(path)
-
-
-def _remote(path: Path) -> tuple[Any, str]:
-    """The fsspec file system, and the path within it."""
-    return cast(Any, path).fs, cast(Any, path).path
-
-
 @functools.cache
 def _probe(folder: Path) -> None:
-    # Listings hide a missing bucket, and `exists` a refusal. The prefix counts, since access may end there.
+    """Listings hide a missing bucket, and `exists` a refusal. The prefix counts: access may end there."""
     scheme, _, bucket, *parts = str(folder).rstrip("/").split("/")
     prefix = "".join(f"{part}/" for part in parts)
 
     def request() -> None:
-        system, _ = _remote(folder)
+        system, _ = filesystem(folder)
         if scheme == "gs:":
             system.call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
         else:
@@ -107,6 +104,35 @@ def _probe(folder: Path) -> None:
     except FileNotFoundError:
         create = f"{_SERVICES[scheme[:-1]].create} {scheme}//{bucket}"
         raise UserError(f"There is no bucket {scheme}//{bucket}. Check its name, or run: {create}") from None
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a URL."""
+    return "://" in str(path)
+
+
+def absolute(path: Path) -> str:
+    """A name for `path` that does not depend on the current folder."""
+    return str(path) if is_remote(path) else os.path.abspath(path)
+
+
+def filesystem(path: Path) -> tuple[Any, str]:
+    """A remote path's fsspec file system, and its name within that."""
+    return cast(Any, path).fs, cast(Any, path).path
+
+
+def cache_folder(name: str) -> Path:
+    """One of our caches in the user's home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llm", name)
+
+
+def bundled(folder: str) -> Path:
+    """`configs` or `launch`. A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+# Errors.
 
 
 def retrying(action: Callable[[], T], path: Path) -> T:
@@ -144,6 +170,9 @@ def explained(path: Path) -> Iterator[None]:
         ) from error
 
 
+# Reading.
+
+
 def status(path: Path) -> os.stat_result | None:
     """`stat` of a local path, or None if nothing is there.
 
@@ -166,12 +195,12 @@ def is_dir(path: Path) -> bool:
 
 
 def sizes(folder: Path) -> dict[str, int]:
-    """What is directly in a folder, if there is one. Remotely, it takes a request for each 1,000 names."""
+    """Lists a folder, if there is one: each name with its bytes. Remotely, a request gives 1,000 names."""
     try:
         if not is_remote(folder):
             names = retrying(lambda: os.listdir(folder), folder)
             return {name: found.st_size for name in names if (found := status(folder / name))}
-        system, name = _remote(folder)
+        system, name = filesystem(folder)
         entries = retrying(lambda: system.ls(name, detail=True), folder)
     except (FileNotFoundError, NotADirectoryError):
         return {}
@@ -192,7 +221,7 @@ def read(path: Path, start: int = 0, end: int | None = None) -> bytes:
             return file.read(-1 if end is None else end - start)
 
     def from_bucket() -> bytes:
-        system, name = _remote(path)
+        system, name = filesystem(path)
         if end is not None and start >= end:
             return b""
         try:
@@ -203,85 +232,6 @@ def read(path: Path, start: int = 0, end: int | None = None) -> bytes:
             raise
 
     return retrying(from_bucket if is_remote(path) else from_disk, path)
-
-
-def write(path: Path, data: bytes) -> None:
-    """All or nothing: whenever the process dies, `path` has what it had before, or all of `data`."""
-
-    def to_disk() -> None:
-        with replacing(path) as file:
-            file.write(data)
-
-    def to_bucket() -> None:
-        system, name = _remote(path)
-        if str(path).startswith("gs:") and data.endswith(b"\r"):
-            # gcsfs would follow it with LF and a MIME boundary, and a server may drop the two as CRLF.
-            bucket, _, key = name.partition("/")
-            address = system.base.replace("/storage/v1/", "/upload/storage/v1/") + "b/{}/o"
-            system.call("POST", address, bucket, uploadType="media", name=key, data=data)
-        else:
-            system.pipe_file(name, data)
-
-    retrying(to_bucket if is_remote(path) else to_disk, path)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A local file to write to, which takes the place of `path` once it is whole. It is not retried."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        partial.replace(path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):  # the first error is the one to report
-            partial.unlink()
-        if isinstance(error, OSError) and error.errno and error.filename in (None, str(partial)):
-            error.filename = str(path)
-        raise
-    sync_folder(path.parent)
-
-
-def sync_folder(folder: Path) -> None:
-    """fsync of a local folder, without which a rename in it may not survive a power cut."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:  # one may write in a folder that one may not read
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> None:
-    """With its parents, unless it exists. A bucket needs none."""
-    if not is_remote(folder):
-        retrying(lambda: folder.mkdir(parents=True, exist_ok=True), folder)
-
-
-def upload(source: Path, path: Path) -> None:
-    """Copies a local file of any size to a remote `path`, where it appears once it is whole."""
-    if retrying(source.stat, source).st_size <= _ONE_REQUEST:
-        return write(path, read(source))
-    system, name = _remote(path)
-    retrying(lambda: system.put_file(str(source), name), path)
-
-
-def remove(paths: Iterable[Path]) -> None:
-    """Deletes files, in order. One that is already gone is no error."""
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            if is_remote(path):
-                system, name = _remote(path)
-                retrying(functools.partial(system.rm_file, name), path)
-            else:
-                retrying(path.unlink, path)
 
 
 def local_folder(folder: Path, patterns: Iterable[str]) -> Path:
@@ -302,68 +252,22 @@ def local_folder(folder: Path, patterns: Iterable[str]) -> Path:
     return copy
 
 
-def remove_tree(folder: Path) -> None:
-    """Deletes a folder and all in it. One that is already gone is no error."""
-    if not is_remote(folder):
-        return retrying(lambda: shutil.rmtree(folder) if status(folder) else None, folder)
-    system, name = _remote(folder)
-    if str(folder).startswith("gs:"):
-        return retrying(lambda: _remove_gcs_tree(system, name), folder)
-    remove(folder / os.path.relpath(found, name) for found in retrying(lambda: system.find(name), folder))
-
-
-def _remove_gcs_tree(system: Any, name: str) -> None:
-    """A bucket with a hierarchical namespace keeps empty folders, and Orbax will not save where one is.
-
-    This uses the JSON API, since gcsfs deletes folders only in its later versions, and only over gRPC.
-    """
-    bucket, _, key = name.rstrip("/").partition("/")
-
-    def listed(resource: str, field: str, **query: str) -> list[Any]:
-        found, page = [], dict[str, str]()
-        while True:
-            answer = system.call("GET", f"b/{{}}/{resource}", bucket, json_out=True, **query, **page)
-            found += answer.get(field, [])
-            if not answer.get("nextPageToken"):
-                return found
-            page = {"pageToken": answer["nextPageToken"]}
-
-    def delete(resource: str, names: Iterable[str]) -> None:
-        for each in names:
-            with contextlib.suppress(FileNotFoundError):
-                system.call("DELETE", f"b/{{}}/{resource}/{{}}", bucket, each)
-
-    delete("o", [item["name"] for item in listed("o", "items", prefix=f"{key}/")])
-    if f"{key}/" in listed("o", "prefixes", prefix=key, delimiter="/", includeFoldersAsPrefixes="true"):
-        folders = {f"{key}/", *(item["name"] for item in listed("folders", "items", prefix=f"{key}/"))}
-        delete("folders", sorted(folders, reverse=True))  # each before its parent
-
-
-def copy_tree(folder: Path, to: Path) -> None:
-    """Within one object store, which copies without sending the bytes here."""
-    system, name = _remote(folder)
-    for found in retrying(lambda: system.find(name), folder):
-        retrying(functools.partial(system.cp_file, found, _remote(to)[1] + found.removeprefix(name)), folder)
-
-
-def cache_folder(name: str) -> Path:
-    """One of our caches in the user's home."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "llm", name)
-
-
 def open_retrying(opener: Callable[[bool], IO[bytes]], what: str) -> IO[bytes]:
-    """`opener` is told whether it has opened the file before. Then it must check that the file is the same.
+    """A file that survives transient errors: it is opened again, and read on from the same byte.
 
-    A stale NFS handle often means that the file was replaced, and two files' bytes must not be joined.
+    `opener` is told whether it has opened the file before. Then it must check that the file is the same:
+    a stale NFS handle often means that the file was replaced, and two files' bytes must not be joined.
     """
-    return io.BufferedReader(_Reopening(opener, what))
+    return io.BufferedReader(_ReopeningFile(opener, what))
 
 
-class _Reopening(io.RawIOBase):
+class _ReopeningFile(io.RawIOBase):
     def __init__(self, opener: Callable[[bool], IO[bytes]], what: str) -> None:
-        self._opener, self._what = opener, what
+        self._opener = opener
+        self._what = what
         self._file: IO[bytes] | None = None
-        self._position, self._opened = 0, False
+        self._position = 0
+        self._opened = False
         self._retrying(lambda file: None)
 
     def readable(self) -> bool:
@@ -400,7 +304,8 @@ class _Reopening(io.RawIOBase):
         def attempt() -> T:
             try:
                 if self._file is None:
-                    self._file, self._opened = self._opener(self._opened), True
+                    self._file = self._opener(self._opened)
+                    self._opened = True
                     _advance(self._file, self._position)
                 return action(self._file)
             except Exception:
@@ -425,7 +330,139 @@ def _advance(file: IO[bytes], position: int) -> None:
             position -= len(skipped)
 
 
-def bundled(folder: str) -> Path:
-    """`configs` or `launch`. A wheel has them inside the package, and a checkout beside it."""
-    package = Path(__file__).parent
-    return package / folder if (package / folder).is_dir() else package.parent / folder
+# Writing.
+
+
+def write(path: Path, data: bytes) -> None:
+    """An atomic write: whenever the process dies, `path` has what it had before, or all of `data`."""
+
+    def to_disk() -> None:
+        with replacing(path) as file:
+            file.write(data)
+
+    def to_bucket() -> None:
+        if str(path).startswith("gs:") and data.endswith(b"\r"):
+            # gcsfs would follow it with LF and a MIME boundary, and a server may drop the two as CRLF.
+            gcs_upload(path, data)
+        else:
+            system, name = filesystem(path)
+            system.pipe_file(name, data)
+
+    retrying(to_bucket if is_remote(path) else to_disk, path)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """An atomic write in parts: a local file that replaces `path` once it is whole. It is not retried."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+        partial.replace(path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # the first error is the one to report
+            partial.unlink()
+        if isinstance(error, OSError) and error.errno and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """fsync of a local folder, without which a rename in it may not survive a power cut."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # one may write in a folder that one may not read
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def gcs_upload(path: Path, data: bytes, **options: Any) -> None:
+    """One plain request to the JSON API, without retries. `options` are gcsfs's, or go into the query."""
+    system, name = filesystem(path)
+    bucket, _, key = name.partition("/")
+    address = system.base.replace("/storage/v1/", "/upload/storage/v1/") + "b/{}/o"
+    system.call("POST", address, bucket, uploadType="media", name=key, data=data, **options)
+
+
+def upload(source: Path, path: Path) -> None:
+    """Copies a local file of any size to a remote `path`, where it appears once it is whole."""
+    if retrying(source.stat, source).st_size <= _ONE_REQUEST_BYTES:
+        write(path, read(source))
+        return
+    system, name = filesystem(path)
+    retrying(lambda: system.put_file(str(source), name), path)
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents, unless it exists. A bucket needs none."""
+    if not is_remote(folder):
+        retrying(lambda: folder.mkdir(parents=True, exist_ok=True), folder)
+
+
+def copy_tree(folder: Path, to: Path) -> None:
+    """Within one object store, which copies without sending the bytes here."""
+    system, source = filesystem(folder)
+    _, target = filesystem(to)
+    for file in retrying(lambda: system.find(source), folder):
+        retrying(functools.partial(system.cp_file, file, target + file.removeprefix(source)), folder)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    """Deletes files, in order. One that is already gone is no error."""
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            if is_remote(path):
+                system, name = filesystem(path)
+                retrying(functools.partial(system.rm_file, name), path)
+            else:
+                retrying(path.unlink, path)
+
+
+def remove_tree(folder: Path) -> None:
+    """Deletes a folder and all in it. One that is already gone is no error."""
+    if not is_remote(folder):
+        retrying(lambda: shutil.rmtree(folder) if status(folder) else None, folder)
+        return
+    system, name = filesystem(folder)
+    if str(folder).startswith("gs:"):
+        retrying(lambda: _remove_gcs_tree(system, name), folder)
+    else:
+        files = retrying(lambda: system.find(name), folder)
+        remove(folder / os.path.relpath(file, name) for file in files)
+
+
+def _remove_gcs_tree(system: Any, name: str) -> None:
+    """A bucket with a hierarchical namespace keeps empty folders, and Orbax will not save where one is.
+
+    This uses the JSON API, since gcsfs deletes folders only in its later versions, and only over gRPC.
+    """
+    bucket, _, key = name.rstrip("/").partition("/")
+
+    def listed(resource: str, field: str, **query: str) -> list[Any]:
+        found = []
+        page: dict[str, str] = {}
+        while True:
+            answer = system.call("GET", f"b/{{}}/{resource}", bucket, json_out=True, **query, **page)
+            found += answer.get(field, [])
+            if not answer.get("nextPageToken"):
+                return found
+            page = {"pageToken": answer["nextPageToken"]}
+
+    def delete(resource: str, names: Iterable[str]) -> None:
+        for each in names:
+            with contextlib.suppress(FileNotFoundError):
+                system.call("DELETE", f"b/{{}}/{resource}/{{}}", bucket, each)
+
+    delete("o", [item["name"] for item in listed("o", "items", prefix=f"{key}/")])
+    if f"{key}/" in listed("o", "prefixes", prefix=key, delimiter="/", includeFoldersAsPrefixes="true"):
+        folders = {f"{key}/", *(item["name"] for item in listed("folders", "items", prefix=f"{key}/"))}
+        delete("folders", sorted(folders, reverse=True))  # each before its parent

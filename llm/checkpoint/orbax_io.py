@@ -1,22 +1,17 @@
-"""What a failure means for a checkpoint: when it is proof of damage, and what all hosts raise for it.
+"""Orbax's reader and writer of one tree, with our changes to how it fails.
 
-Orbax's reader and writer of one tree, with two changes to its private code for when storage fails.
-
-Orbax abandons its other reads and writes at the first error, and they go on unwatched; here they are awaited.
-It never repeats a write, and only it holds the copy of the arrays that a retry needs; here it does.
+Orbax leaves the other hosts waiting for one that has failed; `together` tells them. It abandons its other
+reads and writes at the first error, and they go on unwatched; here they are awaited. It never repeats a
+write, and only it holds the copy of the arrays that a retry needs; here it does. Those two are patches to its
+private code, applied when this module is imported.
 """
 
 import asyncio
 import contextvars
 import dataclasses
-import errno
 import functools
 import itertools
-import json
 import logging
-import os
-import re
-import stat
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from pathlib import Path
@@ -30,15 +25,12 @@ from orbax.checkpoint._src.path import async_path
 from orbax.checkpoint._src.serialization import jax_array_handlers, serialization
 
 from llm import failures, storage
+from llm.checkpoint.files import Unreadable
 from llm.distributed import hosts
-from llm.errors import Damaged, Fault, UserError
+from llm.errors import Fault, UserError
 from llm.failures import Kind
 
 T = TypeVar("T")
-
-_MOVE_IT = "move it out of its folder, and the step before it will be used."
-# TensorStore's words for bytes that it has read and cannot decode.
-_UNDECODABLE = re.compile(r"Invalid JSON|Error decoding|Error reading .*: (Zstd|ZSTD)|Not enough data")
 
 CHUNK_BYTES = 1 << 26  # a restore reads a chunk whole, so this bounds what it needs beside its result
 
@@ -47,84 +39,8 @@ _Async = Callable[..., Coroutine[Any, Any, Any]]
 _retries: contextvars.ContextVar[tuple[asyncio.Lock, list[Exception]]] = contextvars.ContextVar("retries")
 
 
-class Unreadable(Damaged):
-    """Of a checkpoint that is proven to be damaged. On several hosts, `restore` raises it on all."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}\nIt is damaged. Restore it from a copy, or {_MOVE_IT}")
-        self.what = what
-
-
-def unreadable(path: Path, cause: str) -> Unreadable:
-    return Unreadable(f"The checkpoint {path} cannot be read: {cause}.")
-
-
-def reading(path: Path, read: Callable[[], T]) -> T:
-    """Calls `read`, with retries. Damage must show twice, on storage that works in between."""
-    suspected = False
-
-    def attempt() -> T:
-        nonlocal suspected
-        try:
-            return read()
-        except Exception as error:
-            if not _looks_like_damage(error):
-                raise
-            cause = failures.cause(error)
-        check_storage(path)
-        if suspected:
-            raise unreadable(path, cause)
-        suspected = True
-        raise OSError(errno.EAGAIN, cause)
-
-    try:
-        with failures.explained(str(path)):
-            return failures.retrying(attempt, str(path))
-    except Exception as error:
-        if failures.classify(error) is Kind.UNKNOWN:
-            error.add_note(f"This came of reading the checkpoint {path}. If that is damaged, {_MOVE_IT}")
-        raise
-
-
-def _looks_like_damage(error: Exception) -> bool:
-    kind = failures.classify(error)
-    if kind is Kind.UNKNOWN:
-        root = error.__cause__ or error
-        undecodable = isinstance(root, json.JSONDecodeError | UnicodeDecodeError)
-        return undecodable or bool(_UNDECODABLE.search(str(root)))
-    return kind is Kind.DAMAGE or failures.is_missing(error)
-
-
-def check_storage(path: Path) -> None:
-    """Raises unless every file that the checkpoint lists can be opened, and empties their page cache.
-
-    Orbax takes a file for missing whenever `stat` fails, and a network file system may hide one for a moment.
-    """
-    try:
-        if path.name not in storage.sizes(path.parent):
-            raise Fault(
-                f"The checkpoint {path} is gone. A run in progress may have deleted it, or its storage is "
-                "not mounted. Run the command again."
-            )
-        if not storage.is_remote(path):
-            _reopen(path)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise OSError(errno.ESTALE, f"{error.filename} is listed, and cannot be opened") from None
-
-
-def _reopen(folder: Path) -> None:
-    for path in folder.iterdir():
-        if stat.S_ISDIR(path.stat().st_mode):
-            _reopen(path)
-            continue
-        with path.open("rb", buffering=0) as file:
-            file.read(1)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-# Damage comes last: it is not proven while any host has another failure.
-_RAISED = {
+# In order of priority. Damage comes last: it is not proven while any host has another failure.
+_ERROR_CLASSES = {
     Kind.MISTAKE: UserError,
     Kind.TRANSIENT: Fault,
     Kind.UNKNOWN: RuntimeError,
@@ -137,20 +53,20 @@ def together(action: Callable[[], T], key: str | None = None) -> T:
 
     `key` is `hosts.gather`'s, for a background thread.
     """
-    failure, report = None, None
+    failure = report = None
     try:
         result = action()
     except Exception as error:
         failure = error
-        kind = failures.classify(error)
-        report = [list(_RAISED).index(kind), getattr(error, "what", str(error)), hosts.name()]
+        priority = list(_ERROR_CLASSES).index(failures.classify(error))
+        report = [priority, getattr(error, "what", str(error)), hosts.name()]
     reports = [each for each in hosts.gather(report, key) if each]
     if not reports:
         return result
-    rank, text, host = min(reports)
-    if failure and report and report[0] == rank:
+    priority, text, host = min(reports)
+    if failure and report and report[0] == priority:
         raise failure
-    raise list(_RAISED.values())[rank](f"On {host}: {text}")
+    raise list(_ERROR_CLASSES.values())[priority](f"On {host}: {text}")
 
 
 def orbax_path(path: Path) -> epath.Path:
@@ -164,7 +80,7 @@ def handler(**options: Any) -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
 
 
-class Writer:
+class OrbaxWriter:
     """This host's part of one save."""
 
     def __init__(self, trees: Sequence[Any]) -> None:
@@ -200,6 +116,9 @@ def _no_traceback(record: logging.LogRecord) -> bool:
     return not record.exc_info
 
 
+# The patches.
+
+
 def _awaiting_all(run_sync: Callable[[Any], Any]) -> Callable[[Any], Any]:
     async def to_the_end(coroutine: Coroutine[Any, Any, Any]) -> Any:
         _retries.set((asyncio.Lock(), []))
@@ -226,7 +145,7 @@ def _retried(write: _Async) -> _Async:
         try:
             return await write(*arguments, **options)
         except Exception as error:
-            if failures.classify(error) is not failures.Kind.TRANSIENT or not _retries.get(None):
+            if failures.classify(error) is not Kind.TRANSIENT or not _retries.get(None):
                 raise
         turn, given_up = _retries.get()
         async with turn:
@@ -258,8 +177,10 @@ def _by_chunk(write: _Async) -> _Async:
 
 def _chunks(shard: Any, sides: Sequence[int]) -> Iterator[Any]:
     """Views of one of Orbax's `ReplicaSlice`s."""
-    data, origin = shard.unsliced_data, [cut.start or 0 for cut in shard.index]
-    for corner in itertools.product(*map(range, itertools.repeat(0), data.shape, sides)):
+    data = shard.unsliced_data
+    origin = [cut.start or 0 for cut in shard.index]
+    starts = (range(0, size, side) for size, side in zip(data.shape, sides, strict=True))
+    for corner in itertools.product(*starts):
         within = tuple(slice(at, at + side) for at, side in zip(corner, sides, strict=True))
         index = tuple(slice(at + cut.start, at + cut.stop) for at, cut in zip(origin, within, strict=True))
         yield dataclasses.replace(shard, index=index, unsliced_data=data[within])

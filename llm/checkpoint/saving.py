@@ -19,15 +19,7 @@ import jax
 
 from llm import checksums, storage
 from llm.checkpoint import files, orbax_io
-from llm.checkpoint.files import (
-    COMMITTED,
-    NOTES,
-    NOTES_FILE,
-    STEP_METADATA,
-    SUMS,
-    check_renames,
-    clear_unfinished,
-)
+from llm.checkpoint.files import COMMITTED, NOTES, NOTES_FILE, STEP_METADATA, SUMS
 from llm.checkpoint.orbax_io import together
 from llm.distributed import hosts
 from llm.distributed.malloc import release_freed
@@ -51,8 +43,7 @@ class Saver:
 
     def _prepare(self) -> None:
         if hosts.is_process_0():
-            clear_unfinished(self._folder)
-            check_renames(self._folder)
+            files.commit_protocol(self._folder).prepare(self._folder)
 
     def save(
         self,
@@ -96,15 +87,18 @@ class _Save:
     """One checkpoint, from its folder to its commit."""
 
     def __init__(self, path: Path, trees: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-        self._path, self._notes = path, json.dumps(notes)
-        self._has_arrays = {name: bool(jax.tree.leaves(tree)) for name, tree in trees.items()}
-        self._writer = orbax_io.Writer(list(trees.values()))
+        self._path = path
+        self._notes = json.dumps(notes)
+        self._protocol = files.commit_protocol(path)
+        self._names = list(trees)
+        self._names_with_arrays = [name for name, tree in trees.items() if jax.tree.leaves(tree)]
+        self._writer = orbax_io.OrbaxWriter(list(trees.values()))
         name, self._key = hosts.broadcast([together(self._begin), f"save-{uuid.uuid4().hex}"])
         self._staged = path.parent / name
 
     def _begin(self) -> str | None:
         with self._explained():
-            return files.begin(self._path, list(self._has_arrays)) if hosts.is_process_0() else None
+            return self._protocol.begin(self._path, self._names) if hosts.is_process_0() else None
 
     def start(self, trees: Mapping[str, Any]) -> None:
         with self._explained():
@@ -125,7 +119,7 @@ class _Save:
         with contextlib.suppress(Exception):  # the first error is the one to report
             self._writer.wait()
         if hosts.is_process_0():
-            files.abandon(self._staged)
+            self._protocol.abandon(self._staged)
 
     def _wait(self) -> None:
         with self._explained():
@@ -135,16 +129,16 @@ class _Save:
     def _commit(self) -> None:
         if not hosts.is_process_0():
             return
-        handlers = dict.fromkeys(self._has_arrays, _TREE_HANDLER) | {NOTES: _JSON_HANDLER}
+        handlers = dict.fromkeys(self._names, _TREE_HANDLER) | {NOTES: _JSON_HANDLER}
         metadata = {"item_handlers": handlers, "commit_timestamp_nsecs": time.time_ns()}
         with self._explained():
-            for name in filter(self._has_arrays.get, self._has_arrays):
+            for name in self._names_with_arrays:
                 storage.retrying(functools.partial(self._merge, self._staged / name), self._staged / name)
             storage.write(self._staged / NOTES_FILE, self._notes.encode())
             storage.write(self._staged / STEP_METADATA, json.dumps(metadata).encode())
             for name in handlers:  # by which Orbax's own readers know an item to be whole
                 storage.write(self._staged / name / COMMITTED, b"")
-            files.commit(self._staged, self._path)
+            self._protocol.commit(self._staged, self._path)
 
     def _merge(self, tree: Path) -> None:
         self._writer.merge(tree)
@@ -159,7 +153,7 @@ class _Save:
             raise
         except Exception as error:  # Orbax and TensorStore raise many kinds
             what = f"Step {self._path.name} could not be saved in {self._path.parent}"
-            ours = files.failure(error, what, "The checkpoints before it are intact. ")
+            ours = files.write_error(error, what, "The checkpoints before it are intact. ")
             if ours is error:
                 raise
             raise ours from error

@@ -9,22 +9,24 @@ import pydantic
 from llm.config.schema import Config, Count, CountOrZero
 
 Weight = Annotated[float, pydantic.Field(ge=0)]
-
-
 SpecialTokenMode = Literal["text", "parse"] | None
 """`--special-tokens`. Unset is `text`, except that a file written in special tokens is refused."""
 
 
 class CorpusConfig(Config):
+    """One dataset of the mixture."""
+
     paths = ("path",)
     names = ("language", "target_language")
 
     path: str | None = None
-    """A folder made by `llm data prepare`. Needed to train."""
+    """A tokenized dataset: a folder made by `llm data prepare`. Needed to train."""
     weight: Weight = 1.0
-    """Share of the run's tokens, relative to the other corpora. At 0 the corpus is only evaluated."""
+    """Mixture weight: the share of the run's tokens, relative to the other corpora. At 0 the corpus is only
+    evaluated."""
     schedule: tuple[tuple[Count, Weight], ...] | None = None
-    """Later weights: with `[[8e9, 20]]`, the weight is 20 once the run has trained on 8B tokens."""
+    """Later weights, for a curriculum or annealing: with `[[8e9, 20]]`, the weight is 20 once the run has
+    trained on 8B tokens."""
     tokens: Count | None = None
     """Published size, which `llm data mixture` uses while there is no path."""
     language: str | None = None
@@ -40,7 +42,7 @@ class CorpusConfig(Config):
 
     @property
     def weights(self) -> tuple[tuple[int, float], ...]:
-        """Each weight, after the tokens from which it holds."""
+        """The whole schedule, as (tokens, weight) from 0 tokens on."""
         return (0, self.weight), *(self.schedule or ())
 
     @property
@@ -53,24 +55,27 @@ class CorpusConfig(Config):
 
 
 class DataConfig(Config):
+    """The data mixture, and how it is cut into sequences."""
+
     names = ("languages",)
 
     seq_len: Count
-    """Tokens in a row, as the model reads it. For an encoder-decoder, on the encoder's side."""
+    """Sequence length, or context length, in tokens. For an encoder-decoder, the encoder's."""
     target_len: Count | None = None
-    """Tokens on an encoder-decoder's other side. Unset: what the noise needs, or `seq_len` for pairs."""
+    """An encoder-decoder's target length. Unset: what the noise needs, or `seq_len` for pairs."""
     corpora: dict[str, CorpusConfig] = pydantic.Field(default_factory=dict)
-    """The mixture, by name. A file replaces the inherited corpora; an override edits one, or removes it
-    with `null`."""
+    """The datasets of the mixture, by name. A file replaces the inherited corpora; an override edits one, or
+    removes it with `null`."""
     temperature: Annotated[float, pydantic.Field(ge=0.1)] | None = None
-    """Multiplies each weight by the corpus's tokens to the power of 1 / temperature. At 1, equal weights
-    give shares in proportion to size; higher values even them out. Unset: size does not count."""
+    """Temperature sampling: multiplies each weight by the corpus's tokens to the power of 1 / temperature.
+    At 1, equal weights give shares in proportion to size; higher values even them out. Unset: size does not
+    count."""
     size_limit: Count | None = None
-    """With `temperature`, a corpus counts as at most this many tokens."""
+    """With `temperature`, a corpus counts as at most this many tokens, as with T5's limit K."""
     languages: tuple[str, ...] | None = None
-    """Numbers the languages. Unset: in the order in which the corpora name them."""
+    """The languages, in the order of their ids. Unset: in the order in which the corpora name them."""
     mask_documents: bool = True
-    """Keep attention inside each document, and restart positions with it."""
+    """Document masking: in a packed sequence, attention stays inside each document, and positions restart."""
     workers: CountOrZero | None = None
     """The data loader's worker processes on each host; 0 for a thread of the trainer alone. It changes no
     sample. Unset: workers are added while the devices wait for data, up to one for each core, or 16."""
@@ -100,6 +105,7 @@ class DataConfig(Config):
 
     @property
     def longest(self) -> int:
+        """The longer of the two sequence lengths."""
         return max(self.seq_len, self.target_len or 0)
 
     @property

@@ -10,6 +10,7 @@ from llm.config.schema import Config, Count, CountOrZero, Positive, Share
 
 Rate = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
+# The objectives that can train each family of models.
 KINDS = {
     "decoder": ("causal", "prefix"),
     "encoder": ("masked", "replaced_token", "permutation"),
@@ -21,6 +22,8 @@ _REPLACEMENTS = ("mask_token_share", "random_token_share")
 
 
 class DenoiserConfig(Config):
+    """One noise of a mixture of denoisers."""
+
     only = {  # noqa: RUF012
         "spans": ("mean_span",),
         "infill": ("mean_span", "whole_words", "shuffle_sentences", "rotate"),
@@ -31,23 +34,23 @@ class DenoiserConfig(Config):
     names = ("tag",)
 
     kind: Literal["spans", "prefix", "fragment", "infill", "mask", "delete"] = "spans"
-    """The decoder writes what is missing after `spans` become sentinels, only a `prefix` is kept, or one
-    `fragment` is masked. It writes the whole text after spans become one mask each (`infill`), or tokens
-    are masked (`mask`) or deleted (`delete`)."""
+    """The target is what is missing after T5's span corruption (`spans`), a prefix LM's cut (`prefix`), or
+    the masking of one `fragment`, as in MASS. It is the whole text after BART's text infilling (`infill`),
+    token masking (`mask`) or token deletion (`delete`)."""
     weight: Positive = 1.0
-    """How often a row gets this noise, relative to the others."""
+    """How often a sample gets this noise, relative to the others."""
     rate: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.15
-    """Share of the tokens that are corrupted. For `prefix`, its mean."""
+    """Corruption rate, or noise density: the share of tokens that are corrupted. For `prefix`, its mean."""
     mean_span: Annotated[float, pydantic.Field(ge=1, le=512)] = 3.0
     """Mean length of a span."""
     whole_words: bool = False
     """Count the rate and the spans in words."""
     shuffle_sentences: bool = False
-    """Also put each document's sentences in a random order."""
+    """Sentence permutation: also put each document's sentences in a random order."""
     rotate: bool = False
-    """Also start each document at a random token."""
+    """Document rotation: also start each document at a random token."""
     tag: str | None = None
-    """A special token that opens the input, such as `[NLU]`."""
+    """A mode token that opens the input, such as UL2's `[NLU]`."""
 
     @pydantic.model_validator(mode="after")
     def _corrupts(self) -> Self:
@@ -57,6 +60,8 @@ class DenoiserConfig(Config):
 
 
 class ObjectiveConfig(Config):
+    """The pretraining objective. Most keys are for some kinds only."""
+
     only = {  # noqa: RUF012
         "masked": (*_MASKS, *_REPLACEMENTS, "mask_copies", "sentence_task", "language_types"),
         "replaced_token": (*_MASKS, *_REPLACEMENTS, "generator_size", "discriminator_weight"),
@@ -79,55 +84,59 @@ class ObjectiveConfig(Config):
         "custom",
         "finetune",
     ] = "causal"
-    """For a decoder: `causal` or `prefix`. For an encoder: `masked`, `replaced_token` or `permutation`. For
-    an encoder-decoder: `denoising` or `pairs`. For embeddings alone: `skipgram` or `cbow`. `custom` marks a
-    run whose objective came from Python, and `finetune` one that has that section."""
+    """For a decoder: `causal` (next-token prediction) or `prefix` (prefix LM). For an encoder: `masked`
+    (MLM), `replaced_token` (ELECTRA) or `permutation` (XLNet). For an encoder-decoder: `denoising` or `pairs`
+    (sequence to sequence). For embeddings alone: Word2Vec's `skipgram` or `cbow`. `custom` marks a run whose
+    objective came from Python, and `finetune` one that has that section."""
     z_loss: Annotated[float, pydantic.Field(ge=0)] = 0.0
-    """Adds this times (log Z)² to the training loss, where Z normalises the softmax. PaLM uses 1e-4."""
+    """Z-loss: adds this times (log Z)² to the training loss; Z normalises the softmax. PaLM uses 1e-4."""
     label_smoothing: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.0
-    """Share of each training target that is spread evenly over the vocabulary."""
+    """Label smoothing: the share of each training target that is spread evenly over the vocabulary."""
     mask_rate: Rate = 0.15
-    """Share of the tokens that an encoder predicts."""
+    """Masking probability: the share of the tokens that an encoder predicts."""
     whole_words: bool = False
-    """Pick all of a word's tokens together."""
+    """Whole word masking: pick all of a word's tokens together."""
     longest_span: Annotated[Count, pydantic.Field(le=32)] = 1
-    """Pick runs of up to this many tokens, or words; a length of n has a chance in proportion to 1/n."""
+    """N-gram masking: pick spans of up to this many tokens, or words. A length of n has a probability in
+    proportion to 1/n."""
     mask_token_share: Share = 0.8
     """Share of the picked tokens that become the mask token."""
     random_token_share: Share = 0.1
     """Share that become a random token. The rest stay."""
     mask_copies: Count | None = None
-    """A row's masks repeat after this many epochs. Unset: never."""
+    """Static masking, BERT's `dupe_factor`: a sample's masks repeat after this many epochs. Unset: dynamic
+    masking."""
     sentence_task: Literal["next", "order"] | None = None
-    """Also tell whether a row's second half follows its first: half of the time it is from elsewhere
-    (`next`), or the two are swapped (`order`)."""
+    """Also tell whether a sample's second text follows its first. Half of the time it is random text
+    (`next`, next-sentence prediction), or the two are swapped (`order`, sentence-order prediction)."""
     language_types: bool = False
-    """Give each token its language as its type, for `token_types`."""
+    """Language embeddings: give each token its language as its type, for `token_types`."""
     generator_size: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.25
-    """The generator's heads, width and MLP, as a share of the encoder's, rounded to whole heads."""
+    """ELECTRA's generator: its heads, width and MLP, as a share of the encoder's, in whole heads."""
     discriminator_weight: Positive = 50.0
-    """Multiplies the loss of telling replaced tokens from original ones."""
+    """ELECTRA's λ: multiplies the loss of telling replaced tokens from original ones."""
     parts: Count = 1
-    """Equal parts into which a row is cut. Attention stays within a part and its memory."""
+    """XLNet's segments: equal parts of a sequence. Attention stays within a part and its memory."""
     memory: CountOrZero = 0
-    """Tokens from earlier parts of the row whose hidden states a part sees, without gradient."""
+    """XLNet's `mem_len`: tokens from earlier parts whose hidden states a part sees, without gradient."""
     both_directions: bool = False
-    """Read half of the rows backwards, so that their memory is the text that follows."""
+    """XLNet's `bi_data`: read half of the samples backwards, so their memory is the text that follows."""
     denoisers: dict[str, DenoiserConfig] = pydantic.Field(default_factory=dict)
-    """The noises of `denoising`, by name; each row gets one. A file replaces the inherited ones, and an
+    """The mixture of denoisers, by name; each sample gets one. A file replaces the inherited ones, and an
     override edits one."""
     framing: Literal["plain", "bos", "language"] = "plain"
-    """`plain`: each side ends in end-of-text, and the decoder starts from `<pad>`. `bos`: each side also
-    opens with `<s>`, and the decoder starts from end-of-text. `language`: the input ends in its language's
-    tag, and the decoder starts from the target's."""
+    """The special-token template. `plain` (T5): each side ends in EOS, and the decoder starts from `<pad>`.
+    `bos` (BART): each side also opens with `<s>`, and the decoder starts from EOS. `language` (mBART): the
+    input ends in its language's tag, and the decoder starts from the target's."""
     truncate_source: Literal["end", "start"] = "end"
     """What a pair's source loses if it is too long. A dialogue's context should lose its `start`."""
     window: Annotated[Count, pydantic.Field(le=32)] = 5
-    """The most words to each side that are a word's neighbours. Each word draws its own reach, from 1 up."""
+    """Word2Vec's context window: the most words to each side. Each word draws its own reach, from 1 up."""
     negatives: Annotated[Count, pydantic.Field(le=1024)] | None = 5
-    """Noise words for each true one; `null` for the full softmax."""
+    """Negative sampling: noise words for each true one; `null` for the full softmax."""
     subsample: Rate | None = 1e-3
-    """Words with a larger share of the text than about this are dropped at random; `null` keeps all."""
+    """Subsampling of frequent words: those with a larger share of the text than about this are dropped at
+    random; `null` keeps all."""
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -145,17 +154,23 @@ class ObjectiveConfig(Config):
         return self.language_types or self.framing == "language"
 
     def generator(self, model: ModelConfig) -> ModelConfig:
-        """The masked language model that replaces tokens: as deep as the model, and narrower."""
-        stack, (heads, groups, _) = model.last, model.heads(model.last)
+        """ELECTRA's generator, the masked language model that replaces tokens: as deep, and narrower."""
+        stack = model.last
+        heads, kv_heads, _ = model.heads(stack)
         heads = max(1, round(heads * self.generator_size))
         narrow = stack.replace(
             heads=heads,
-            kv_heads=stack.kv_heads and math.gcd(heads, groups),
+            kv_heads=stack.kv_heads and math.gcd(heads, kv_heads),
             mlp_width=max(1, model.mlp_width(stack) * heads // stack.heads),
         )
         width = model.width * heads // stack.heads
-        outputs = {"tie_embeddings": True, "output_transform": True, "output_bias": True}
         mup = model.mup and model.mup.replace(base_width=max(1, round(width / model.growth)))
         return model.replace(
-            width=width, embedding_width=model.table_width, encoder=narrow, mup=mup, **outputs
+            width=width,
+            embedding_width=model.table_width,
+            encoder=narrow,
+            mup=mup,
+            tie_embeddings=True,
+            output_transform=True,
+            output_bias=True,
         )

@@ -1,4 +1,8 @@
-"""A stored corpus, in a local folder or in object storage."""
+"""A tokenized corpus, in a local folder or in object storage: its training text and its validation split.
+
+Held-out documents stay among the others in the shards. The training text is the corpus with those left out,
+so an offset into it is translated, first past the held-out documents before it, and then into a shard.
+"""
 
 import array
 import bisect
@@ -14,12 +18,12 @@ from typing import IO, TypeVar
 import numpy as np
 
 from llm import storage
-from llm.data.block_cache import Files
 from llm.data.corpus_format import (
     FORMAT,
     MANIFEST,
     TOKENIZER_FILES,
     UNFINISHED,
+    CorpusFiles,
     Manifest,
     damaged,
     read_index,
@@ -31,8 +35,8 @@ from llm.tokenizer import Tokenizer, load_stored
 
 T = TypeVar("T")
 
+_PAIR_CHUNK = 1 << 20  # no sample spans two chunks, so this is part of the run format
 _CORPORA_AT_ONCE = 16
-_PAIR_CHUNK = 1 << 20
 _INDEXES_AT_ONCE = 16
 _DOCUMENTS_AHEAD = 1 << 10
 _TOKENS_AHEAD = 16 * BLOCK_TOKENS
@@ -44,61 +48,34 @@ class Corpus:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = storage.resolve(path)
         self.remote = storage.is_remote(self.path)
-        found = storage.sizes(self.path)
-        self.manifest = manifest = self._read_manifest(found)
+        sizes = storage.sizes(self.path)
+        self.manifest = manifest = self._read_manifest(sizes)
         self.dtype = np.dtype(manifest.dtype)
         self.paired = manifest.paired
         if self.paired and any(shard.documents % 2 for shard in manifest.shards):
             raise damaged(self.path / MANIFEST, "has a source without a target")
-        self.documents = sum(shard.documents for shard in manifest.shards) // (2 if self.paired else 1)
-        """In a paired corpus, the number of pairs."""
-        self.bytes = sum(shard.bytes for shard in manifest.shards)
+        self.files = CorpusFiles(self.path, manifest, sizes)
+        self.digest = _digest(manifest)
+
         self._shard_starts = [0, *itertools.accumulate(shard.tokens for shard in manifest.shards)]
         self.tokens = self._shard_starts[-1]
-
+        self.bytes = sum(shard.bytes for shard in manifest.shards)
+        self.documents = sum(shard.documents for shard in manifest.shards) // (2 if self.paired else 1)
+        """In a paired corpus, the number of pairs."""
         self.has_inner_ends = any(shard.inner_ends for shard in manifest.shards)
         self._document_ends: dict[int, np.ndarray] = {}
 
-        self.files = Files(self.path, manifest, found)
-        files = [manifest.validation, *(f for shard in manifest.shards for f in (shard.ids, shard.index))]
-        contents = "".join(file.sha256 for file in files) + ("paired" if self.paired else "")
-        self.digest = hashlib.sha256(contents.encode()).hexdigest()[:16]
-
+        # Each held-out document is a gap in the training text. These are `array`s, since lists would take
+        # five times the memory, and NumPy's scalars are slow to compare.
         held_out = self.held_out
-        self.evaluated_tokens = int(np.diff(held_out[: manifest.evaluated, :2]).sum())
-        # The training text is the corpus with the held-out documents closed up.
         starts, ends = np.sort(held_out[:, :2], axis=0).T
         skipped = np.append(0, np.cumsum(ends - starts))
-        # Lists would take five times the memory, and NumPy's scalars are slow to compare.
         self._skipped = array.array("q", skipped.tobytes())
+        """Entry `n` is the tokens in the first `n` gaps."""
         self._gap_starts = array.array("q", (starts - skipped[:-1]).tobytes())
+        """As offsets into the training text."""
         self.train_tokens = self.tokens - self._skipped[-1]
-
-    @property
-    def held_out(self) -> np.ndarray:
-        """`Manifest.validation`'s entries. They are read at each use, since a run may have many corpora."""
-        with self.files.open(self.manifest.validation) as file:
-            return read_index(file).reshape(-1, 3)
-
-    @property
-    def evaluated(self) -> np.ndarray:
-        """The held-out documents without their copies."""
-        return self.held_out[: self.manifest.evaluated]
-
-    def _read_manifest(self, found: dict[str, int]) -> Manifest:
-        if UNFINISHED in found:
-            raise UserError(f"The corpus {self.path} is unfinished. Run its `llm data prepare` again.")
-        if MANIFEST not in found:
-            raise UserError(
-                f"There is no corpus at {self.path} (no {MANIFEST}). Check the path, or make one with "
-                "`llm data prepare`."
-            )
-        try:
-            stored = json.loads(storage.read(self.path / MANIFEST, 0, found[MANIFEST]))
-            check_format(stored["format"], FORMAT, f"The corpus {self.path}")
-            return Manifest.model_validate(stored)
-        except (ValueError, KeyError, TypeError):
-            raise damaged(self.path / MANIFEST, "is not a corpus manifest") from None
+        self.evaluated_tokens = int(np.diff(held_out[: manifest.evaluated, :2]).sum())
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that made the corpus."""
@@ -118,53 +95,66 @@ class Corpus:
 
     def read_train(self, start: int, end: int, scattered: bool = False) -> np.ndarray:
         """Tokens `start` to `end` of the training text, with `INNER_END` for an EOS inside a document."""
-        parts = [self._read_marked(*span, scattered) for span in self._around_gaps(start, end)]
+        parts = [self._read_with_inner_ends(*span, scattered) for span in self._around_gaps(start, end)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def _read_marked(self, start: int, end: int, scattered: bool) -> np.ndarray:
-        ids = self.read(start, end, scattered)
-        if not self.has_inner_ends:
-            return ids
-        ids[ids == self.manifest.eos] = INNER_END
-        for shard, first, stop in self._in_shards(start, end):
-            ends = self._ends_in(shard)
-            within = ends[slice(*np.searchsorted(ends, [first, stop], "right"))]
-            ids[self._shard_starts[shard] + within - 1 - start] = self.manifest.eos
-        return ids
-
-    def _ends_in(self, shard: int) -> np.ndarray:
-        if shard not in self._document_ends:
-            with self.files.open(self.manifest.shards[shard].index) as file:
-                self._document_ends[shard] = read_index(file)[::2].copy()
-        return self._document_ends[shard]
 
     def prefetch(self, start: int, end: int, scattered: bool = False) -> None:
         """Starts to fetch what `read_train` needs for the same arguments. Any thread may call it."""
         for span in self._around_gaps(start, min(end, self.train_tokens)):
             self._prefetch(*span, scattered)
 
-    def _prefetch(self, start: int, end: int, scattered: bool = False) -> None:
-        if self.remote:
-            for span in self._in_shards(start, min(end, self.tokens)):
-                self.files.prefetch(*span, scattered)
+    @property
+    def held_out(self) -> np.ndarray:
+        """`Manifest.validation`'s entries. They are read at each use, since a run may have many corpora."""
+        with self.files.open(self.manifest.validation) as file:
+            return read_index(file).reshape(-1, 3)
 
-    def _in_shards(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-        while start < end:
-            shard = bisect.bisect_right(self._shard_starts, start) - 1
-            first, stop = self._shard_starts[shard], min(end, self._shard_starts[shard + 1])
-            yield shard, start - first, stop - first
-            start = stop
+    @property
+    def evaluated(self) -> np.ndarray:
+        """The held-out documents without their copies."""
+        return self.held_out[: self.manifest.evaluated]
 
-    def _around_gaps(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """A span of the training text, as spans of the whole corpus."""
-        while start < end:
-            gaps = bisect.bisect_right(self._gap_starts, start)
-            stop = min(end, self._gap_starts[gaps]) if gaps < len(self._gap_starts) else end
-            yield start + self._skipped[gaps], stop + self._skipped[gaps]
-            start = stop
+    def read_validation(self, limit: int) -> tuple[np.ndarray, float]:
+        """Up to `limit` held-out tokens, and their bytes of text (pro rata for a document cut short).
+
+        A pair is never cut short, and the first is read whatever the limit. The ids are as `read_train`'s.
+        """
+        evaluated = self.evaluated
+        if self.paired and len(evaluated):
+            ends = np.cumsum(evaluated[:, 1] - evaluated[:, 0])
+            limit = int(ends[ends <= limit].max(initial=ends[0]))
+        spans = []
+        size = 0.0
+        for start, end, text_bytes in evaluated.tolist():
+            taken = min(limit, end - start)
+            if taken == 0:
+                break
+            spans.append((start, start + taken))
+            size += text_bytes * taken / (end - start)
+            limit -= taken
+        parts = [np.empty(0, np.int32)]
+        for first in range(0, len(spans), _DOCUMENTS_AHEAD):
+            group = spans[first : first + _DOCUMENTS_AHEAD]
+            for span in group:
+                self._prefetch(*span, scattered=True)
+            parts += [self._read_with_inner_ends(*span, scattered=True) for span in group]
+        return np.concatenate(parts), size
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """Every document's ids in input order, without EOS. Verifies the checksums."""
+        start = fetched = 0
+        for shard, file in enumerate(self.indexes()):
+            if not self.files.verifies_reads:
+                self.files.verify(shard)
+            for end in map(int, self._shard_starts[shard] + read_index(file)[::2]):
+                if end + _TOKENS_AHEAD // 2 > fetched:
+                    fetched = end + _TOKENS_AHEAD
+                    self._prefetch(start, fetched)
+                yield self.read(start, end)[:-1]
+                start = end
 
     def indexes(self) -> Iterator[IO[bytes]]:
-        """Each shard's, verified and open until the next is asked for."""
+        """Each shard's index, verified and open until the next is asked for."""
         files = [shard.index for shard in self.manifest.shards]
         for first in range(0, len(files), _INDEXES_AT_ONCE):
             with contextlib.ExitStack() as stack:
@@ -174,20 +164,24 @@ class Corpus:
                 yield from opened
 
     def train_pairs(self) -> Iterator[np.ndarray]:
-        """The lengths of each training pair's source and target, end-of-text ids included, in order.
+        """The lengths of each training pair's source and target, EOS included, in order.
 
         The arrays have the shape (n, 2), where n is 2**20 in all but the last, whatever the shards.
         """
         if not self.paired:
             raise ValueError(f"{self.path} is not a paired corpus")
-        chunk, filled = np.empty((_PAIR_CHUNK, 2), np.int64), 0
+        chunk = np.empty((_PAIR_CHUNK, 2), np.int64)
+        filled = 0
         for lengths in self._train_pair_blocks():
             while len(lengths):
                 taken = min(len(lengths), _PAIR_CHUNK - filled)
-                chunk[filled : filled + taken], lengths = lengths[:taken], lengths[taken:]
-                if (filled := filled + taken) == _PAIR_CHUNK:
+                chunk[filled : filled + taken] = lengths[:taken]
+                lengths = lengths[taken:]
+                filled += taken
+                if filled == _PAIR_CHUNK:
                     yield chunk
-                    chunk, filled = np.empty_like(chunk), 0
+                    chunk = np.empty_like(chunk)
+                    filled = 0
         if filled:
             yield chunk[:filled].copy()
 
@@ -201,54 +195,78 @@ class Corpus:
                 yield np.delete(lengths, np.searchsorted(ends, held) // 2, axis=0)
                 start = ends[-1]
 
-    def read_validation(self, limit: int) -> tuple[np.ndarray, float]:
-        """Up to `limit` held-out tokens, and their bytes of text (pro rata for a document cut short).
+    def _read_manifest(self, sizes: dict[str, int]) -> Manifest:
+        if UNFINISHED in sizes:
+            raise UserError(f"The corpus {self.path} is unfinished. Run its `llm data prepare` again.")
+        if MANIFEST not in sizes:
+            raise UserError(
+                f"There is no corpus at {self.path} (no {MANIFEST}). Check the path, or make one with "
+                "`llm data prepare`."
+            )
+        try:
+            stored = json.loads(storage.read(self.path / MANIFEST, 0, sizes[MANIFEST]))
+            check_format(stored["format"], FORMAT, f"The corpus {self.path}")
+            return Manifest.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise damaged(self.path / MANIFEST, "is not a corpus manifest") from None
 
-        A pair is never cut short, and the first is read whatever the limit. The ids are as `read_train`'s.
-        """
-        evaluated = self.evaluated
-        if self.paired and len(evaluated):
-            ends = np.cumsum(evaluated[:, 1] - evaluated[:, 0])
-            limit = int(ends[ends <= limit].max(initial=ends[0]))
-        spans, size = [], 0.0
-        for start, end, text_bytes in evaluated.tolist():
-            if (taken := min(limit, end - start)) == 0:
-                break
-            spans.append((start, start + taken))
-            size += text_bytes * taken / (end - start)
-            limit -= taken
-        parts = [np.empty(0, np.int32)]
-        for first in range(0, len(spans), _DOCUMENTS_AHEAD):
-            for span in (group := spans[first : first + _DOCUMENTS_AHEAD]):
-                self._prefetch(*span, scattered=True)
-            parts += [self._read_marked(*span, scattered=True) for span in group]
-        return np.concatenate(parts), size
+    def _read_with_inner_ends(self, start: int, end: int, scattered: bool) -> np.ndarray:
+        """`read`, with `INNER_END` for each EOS at which the index has no document's end."""
+        ids = self.read(start, end, scattered)
+        if not self.has_inner_ends:
+            return ids
+        ids[ids == self.manifest.eos] = INNER_END
+        for shard, first, stop in self._in_shards(start, end):
+            if shard not in self._document_ends:
+                with self.files.open(self.manifest.shards[shard].index) as file:
+                    self._document_ends[shard] = read_index(file)[::2].copy()
+            ends = self._document_ends[shard]
+            within = ends[slice(*np.searchsorted(ends, [first, stop], "right"))]
+            ids[self._shard_starts[shard] + within - 1 - start] = self.manifest.eos
+        return ids
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        """Every document's ids in input order, without the end-of-text id. Verifies the checksums."""
-        start = fetched = 0
-        for shard, file in enumerate(self.indexes()):
-            if not self.files.checked:
-                self.files.verify(shard)
-            for end in map(int, self._shard_starts[shard] + read_index(file)[::2]):
-                if end + _TOKENS_AHEAD // 2 > fetched:
-                    self._prefetch(start, fetched := end + _TOKENS_AHEAD)
-                yield self.read(start, end)[:-1]
-                start = end
+    def _prefetch(self, start: int, end: int, scattered: bool = False) -> None:
+        if self.remote:
+            for span in self._in_shards(start, min(end, self.tokens)):
+                self.files.prefetch(*span, scattered)
+
+    def _around_gaps(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """A span of the training text, as spans of the whole corpus."""
+        while start < end:
+            gaps = bisect.bisect_right(self._gap_starts, start)
+            stop = min(end, self._gap_starts[gaps]) if gaps < len(self._gap_starts) else end
+            yield start + self._skipped[gaps], stop + self._skipped[gaps]
+            start = stop
+
+    def _in_shards(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """A span of the whole corpus, as shards with a span of each."""
+        while start < end:
+            shard = bisect.bisect_right(self._shard_starts, start) - 1
+            first = self._shard_starts[shard]
+            stop = min(end, self._shard_starts[shard + 1])
+            yield shard, start - first, stop - first
+            start = stop
+
+
+def _digest(manifest: Manifest) -> str:
+    """A hash of the contents, by which a resumed run knows its corpus wherever that has moved."""
+    files = [manifest.validation, *(file for shard in manifest.shards for file in (shard.ids, shard.index))]
+    contents = "".join(file.sha256 for file in files) + ("paired" if manifest.paired else "")
+    return hashlib.sha256(contents.encode()).hexdigest()[:16]
 
 
 def open_all(paths: Mapping[str, str]) -> dict[str, Corpus]:
     return concurrently(lambda name: Corpus(paths[name]), paths)
 
 
-def for_each(corpora: Mapping[str, Corpus], read: Callable[[str], T]) -> dict[str, T]:
-    """What `read` gives for each corpus's name."""
-    return concurrently(read, {name: str(corpus.path) for name, corpus in corpora.items()})
+def map_corpora(read: Callable[[Corpus], T], corpora: Mapping[str, Corpus]) -> dict[str, T]:
+    paths = {name: str(corpus.path) for name, corpus in corpora.items()}
+    return concurrently(lambda name: read(corpora[name]), paths)
 
 
 def concurrently(read: Callable[[str], T], paths: Mapping[str, str]) -> dict[str, T]:
     """What `read` gives for each name, on threads if a path is in a bucket. The first name's error wins."""
-    if len(paths) == 1 or not any("://" in path for path in paths.values()):
+    if len(paths) == 1 or not any(map(storage.is_remote, paths.values())):
         return {name: read(name) for name in paths}
     with ThreadPoolExecutor(_CORPORA_AT_ONCE) as pool:
         return dict(zip(paths, pool.map(read, paths), strict=True))

@@ -1,34 +1,44 @@
-"""The files of a stored corpus. `docs/data.md` describes them.
+"""The files of a stored corpus: its manifest, its checksums, and reads that verify every byte.
 
-Checksums with which any span of a shard is verified without reading the rest.
-
-They are the file's running CRC-32 at its start, and at the end of each page. So one call checks any run of
-pages. Each is XORed with the start of the file's SHA-256, which ties them to the manifest.
+A corpus is `corpus.json`, a copy of its tokenizer, and shards. A shard has a file of ids, an index of its
+documents, and a file of checksums.
 """
 
+import contextlib
 import hashlib
+import logging
+import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal, cast
 
 import numpy as np
 import pydantic
 
+from llm import storage
+from llm.data.block_cache import Reader, block_readers, scattered_reader
 from llm.errors import Damaged
+
+log = logging.getLogger(__name__)
 
 FORMAT = 2  # only a corpus with `inner_ends` needs it; the others are written as format 1
 MANIFEST = "corpus.json"
-UNFINISHED = "UNFINISHED"  # present from the first byte written until the manifest is in place
-RECEIPT = ".receipt"  # beside each finished shard of an unfinished corpus
-CANDIDATES = ".candidates"  # likewise: its documents that may be held out
 HELD_OUT = "validation.index"
 TOKENIZER_FILES = ("tokenizer.*", "tokenizer_config.json")
+SUFFIX = ".checksums"
 INDEX_DTYPE = np.dtype("<i8")
 
-PAGE = 1 << 11
-WIDTH = 4
-SUFFIX = ".checksums"
+# Only in a corpus that is still being prepared.
+UNFINISHED = "UNFINISHED"  # present from the first byte written until the manifest is in place
+RECEIPT = ".receipt"  # the done marker beside each finished shard
+CANDIDATES = ".candidates"  # beside each finished shard: its documents that may be held out
+
+PAGE = 1 << 11  # bytes of ids to a checksum
+_CHECKSUM_BYTES = 4
+# Without stored checksums, a corpus up to this size has each shard hashed when it is first read.
+_HASHED_BYTES = 1 << 30
+_CHUNK_BYTES = 1 << 24
 
 
 class StoredFile(pydantic.BaseModel):
@@ -38,19 +48,21 @@ class StoredFile(pydantic.BaseModel):
 
 
 class Shard(pydantic.BaseModel):
-    """Whole documents, each followed by the end-of-text id."""
+    """Whole documents, each followed by EOS."""
 
     documents: int
     tokens: int
     bytes: int
     inner_ends: int = 0
-    """End-of-text ids that end no document, such as those after a conversation's turns."""
+    """EOS ids that end no document, such as those after a conversation's turns."""
     ids: StoredFile
     index: StoredFile
     """For each document: where it ends in the shard's tokens, and in its bytes of text."""
 
 
 class CandidateFile(pydantic.BaseModel):
+    """A shard's candidates for the validation split."""
+
     name: str = pydantic.Field(pattern=r"^\w[\w.]*$")
     size: int
     limit: int
@@ -58,6 +70,8 @@ class CandidateFile(pydantic.BaseModel):
 
 
 class Manifest(pydantic.BaseModel):
+    """`corpus.json`."""
+
     format: int = 1
     dtype: str = pydantic.Field(pattern="^<u[24]$")
     tokenizer: str
@@ -92,17 +106,23 @@ def damaged(path: Path, how: str) -> Damaged:
     return Damaged(f"{path} {how}. The corpus is damaged: copy or prepare it again.")
 
 
+# A shard's checksums verify any span of it without reading the rest. They are its running CRC-32 at its start
+# and at the end of each page, so one call checks any run of pages. Each is XORed with the start of the file's
+# SHA-256, which ties them to the manifest.
+
+
 def checksums_name(file: StoredFile) -> str:
     return file.name.partition(".")[0] + SUFFIX
 
 
 def checksums_size(file: StoredFile) -> int:
-    return WIDTH * (1 + -(-file.size // PAGE))
+    return _CHECKSUM_BYTES * (1 + -(-file.size // PAGE))
 
 
 def compute_checksums(chunks: Iterable[bytes]) -> tuple[str, bytes]:
     """A file's SHA-256 and checksums. Each chunk but the last is whole pages."""
-    digest, sums = hashlib.sha256(), [0]
+    digest = hashlib.sha256()
+    sums = [0]
     for chunk in (memoryview(each) for each in chunks):
         digest.update(chunk)
         for start in range(0, len(chunk), PAGE):
@@ -110,12 +130,148 @@ def compute_checksums(chunks: Iterable[bytes]) -> tuple[str, bytes]:
     return digest.hexdigest(), (np.array(sums) ^ _salt(digest.hexdigest())).astype("<u4").tobytes()
 
 
-def checksums_match(file: StoredFile, pages: bytes, sums: bytes) -> bool:
+def _checksums_match(file: StoredFile, pages: bytes, sums: bytes) -> bool:
     """`sums` go from the start of the first page to the end of the last."""
     salt = _salt(file.sha256)
-    before, after = int.from_bytes(sums[:WIDTH], "little"), int.from_bytes(sums[-WIDTH:], "little")
+    before = int.from_bytes(sums[:_CHECKSUM_BYTES], "little")
+    after = int.from_bytes(sums[-_CHECKSUM_BYTES:], "little")
     return zlib.crc32(pages, before ^ salt) == after ^ salt
 
 
 def _salt(sha256: str) -> int:
     return int(sha256[:8], 16)
+
+
+class CorpusFiles:
+    """Verified reads of a corpus's files, on a disk or in object storage."""
+
+    def __init__(self, folder: Path, manifest: Manifest, sizes: Mapping[str, int]) -> None:
+        """`sizes` is the folder's listing. It must have every file of the manifest, at its size."""
+        self._folder = folder
+        self._manifest = manifest
+        self._dtype = np.dtype(manifest.dtype)
+        self._remote = storage.is_remote(folder)
+        shard_bytes = [shard.ids.size for shard in manifest.shards]
+        self._checksum_names = [checksums_name(shard.ids) for shard in manifest.shards]
+        self._has_checksums = any(name in sizes for name in self._checksum_names)
+        self._computed_checksums: dict[int, bytes] = {}
+        self._check_sizes(sizes)
+
+        self.verifies_reads = self._has_checksums or sum(shard_bytes) <= _HASHED_BYTES
+        """Whether `ids` finds every change."""
+        if not self.verifies_reads:
+            log.warning(
+                f"The corpus {folder} has no {SUFFIX} files, so damage to its text may go unseen. "
+                "`llm data verify` checks it, and preparing it again adds them."
+            )
+        self._checksum_reader = scattered_reader(folder)
+        self._reader, self._scattered_reader = block_readers(folder, shard_bytes, self._dtype.itemsize)
+
+    def ids(self, shard: int, start: int, end: int, scattered: bool) -> np.ndarray:
+        """Tokens `start` to `end` of a shard."""
+        if self._remote:
+            self.prefetch(shard, start, end, scattered)  # so that the requests overlap
+        file = self._manifest.shards[shard].ids
+        first_page, end_page = self._pages(start, end)
+        first_byte, end_byte = first_page * PAGE, min(file.size, end_page * PAGE)
+        reader = self._scattered_reader if scattered else self._reader
+        pages = self._read(reader, file.name, first_byte, end_byte)
+        ids = np.frombuffer(pages, self._dtype, end - start, start * self._dtype.itemsize - first_byte)
+        if ids.max() >= self._manifest.vocab_size:
+            raise damaged(self._folder / file.name, "holds ids outside the vocabulary")
+        if self.verifies_reads and not _checksums_match(
+            file, pages, self._checksums(shard, first_page, end_page)
+        ):
+            stored = f" in {self._checksum_names[shard]}" if self._has_checksums else ""
+            where = f"between bytes {first_byte:,} and {end_byte:,}"
+            raise damaged(self._folder / file.name, f"does not match its checksum{stored}, {where}")
+        return ids
+
+    def prefetch(self, shard: int, start: int, end: int, scattered: bool) -> None:
+        """Starts to download what `ids` needs for the same arguments."""
+        file = self._manifest.shards[shard].ids
+        first_page, end_page = self._pages(start, end)
+        if self._has_checksums:
+            self._checksum_reader.prefetch(self._checksum_names[shard], *_checksum_span(first_page, end_page))
+        reader = self._scattered_reader if scattered else self._reader
+        reader.prefetch(file.name, first_page * PAGE, min(file.size, end_page * PAGE))
+
+    def open(self, file: StoredFile) -> IO[bytes]:
+        """A whole file, verified. A remote one is copied to the local disk, until it is closed."""
+        return storage.open_retrying(lambda again: self._open_verified(file), str(self._folder / file.name))
+
+    def verify(self, shard: int) -> bytes:
+        """Reads a whole shard, compares its SHA-256, and returns its checksums."""
+        file = self._manifest.shards[shard].ids
+        self._reader.prefetch(file.name, 0, min(file.size, _HASHED_BYTES))
+        digest, sums = compute_checksums(self._read(self._reader, file.name, *span) for span in _chunks(file))
+        if digest != file.sha256:
+            raise damaged(self._folder / file.name, "does not match its checksum")
+        return sums
+
+    def audit(self, shard: int) -> None:
+        """Verifies a whole shard, and its stored checksums too."""
+        sums = self.verify(shard)
+        path = self._folder / self._checksum_names[shard]
+        if self._has_checksums and storage.read(path, 0, len(sums)) != sums:
+            raise damaged(path, "does not match its shard")
+
+    def _check_sizes(self, sizes: Mapping[str, int]) -> None:
+        expected = {self._manifest.validation.name: self._manifest.validation.size}
+        for shard in self._manifest.shards:
+            implied = shard.tokens * self._dtype.itemsize, shard.documents * 2 * INDEX_DTYPE.itemsize
+            if implied != (shard.ids.size, shard.index.size):
+                raise damaged(self._folder / MANIFEST, f"contradicts itself about {shard.ids.name}")
+            expected |= {shard.ids.name: shard.ids.size, shard.index.name: shard.index.size}
+            if self._has_checksums:
+                expected[checksums_name(shard.ids)] = checksums_size(shard.ids)
+        for name, size in expected.items():
+            if sizes.get(name) != size:
+                raise damaged(self._folder / name, f"is missing, or is not {size:,} bytes long")
+
+    def _pages(self, start: int, end: int) -> tuple[int, int]:
+        """The range of pages that holds a range of tokens."""
+        return start * self._dtype.itemsize // PAGE, -(-end * self._dtype.itemsize // PAGE)
+
+    def _checksums(self, shard: int, first_page: int, end_page: int) -> bytes:
+        start, end = _checksum_span(first_page, end_page)
+        if self._has_checksums:
+            return self._read(self._checksum_reader, self._checksum_names[shard], start, end)
+        if shard not in self._computed_checksums:
+            self._computed_checksums[shard] = self.verify(shard)
+        return self._computed_checksums[shard][start:end]
+
+    def _read(self, reader: Reader, name: str, start: int, end: int) -> bytes:
+        try:
+            data = reader.read(name, start, end)
+        except FileNotFoundError:
+            raise damaged(self._folder / name, "is missing") from None
+        if len(data) != end - start:
+            raise damaged(self._folder / name, "has been cut short")
+        return data
+
+    def _open_verified(self, file: StoredFile) -> IO[bytes]:
+        path = self._folder / file.name
+        with contextlib.ExitStack() as stack:
+            try:
+                if self._remote:
+                    opened: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+                    opened.writelines(storage.read(path, *span) for span in _chunks(file))
+                else:
+                    opened = stack.enter_context(path.open("rb"))
+            except FileNotFoundError:
+                raise damaged(path, "is missing") from None
+            opened.seek(0)
+            if hashlib.file_digest(cast(Any, opened), "sha256").hexdigest() != file.sha256:
+                raise damaged(path, "does not match its checksum")
+            opened.seek(0)
+            stack.pop_all()
+        return opened
+
+
+def _checksum_span(first_page: int, end_page: int) -> tuple[int, int]:
+    return first_page * _CHECKSUM_BYTES, (end_page + 1) * _CHECKSUM_BYTES
+
+
+def _chunks(file: StoredFile) -> Iterator[tuple[int, int]]:
+    return ((start, min(file.size, start + _CHUNK_BYTES)) for start in range(0, file.size, _CHUNK_BYTES))

@@ -1,6 +1,7 @@
-"""Runs inside packed rows: documents, sentences, words. Everything works on all the rows at once.
+"""Sequence packing: segment ids and positions for documents, whole pairs in a sample, and array routines.
 
-Packing a corpus's pairs into rows. Part of the run format, like `order.py`.
+The routines treat all the sequences of a batch at once, as (B, T) arrays. A run is a stretch of tokens, such
+as a document, a sentence or a word. It is given by a boolean array, `opens_BT`, that is true at first tokens.
 """
 
 import math
@@ -13,152 +14,189 @@ from llm.data.corpus import Corpus
 from llm.data.rows import PADDING, PairShape, RowShape
 from llm.types import Tokens
 
-_packed: "weakref.WeakKeyDictionary[Corpus, dict[PairShape, PairPacking]]" = weakref.WeakKeyDictionary()
+Fill = int | tuple[int, ...]
+"""The value of padding. A tuple is for arrays with one more axis."""
 
 
-def places(x_BT: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(np.arange(x_BT.shape[1], dtype=np.int32), x_BT.shape[:2])
-
-
-def previous(x_BT: np.ndarray, first: int) -> np.ndarray:
-    return np.concatenate([np.full_like(x_BT[:, :1], first), x_BT[:, :-1]], axis=1)
-
-
-def changes(x_BT: np.ndarray) -> np.ndarray:
-    """Where a run of equal values opens."""
-    return (x_BT != previous(x_BT, 0)) | (places(x_BT) == 0)
-
-
-def starts(opens_BT: np.ndarray) -> np.ndarray:
-    """The place where each token's run opens."""
-    return np.maximum.accumulate(places(opens_BT) * opens_BT, axis=1)
-
-
-def sizes(opens_BT: np.ndarray) -> np.ndarray:
-    """The length of each token's run."""
-    closes_BT = np.roll(opens_BT, -1, axis=1)
-    return opens_BT.shape[1] - starts(closes_BT[:, ::-1])[:, ::-1] - starts(opens_BT)
-
-
-def at(x_BT: np.ndarray, index_BP: np.ndarray) -> np.ndarray:
-    """Each row's values at its own places, which are clipped to the row."""
-    B, T = x_BT.shape
-    return x_BT.take(np.clip(index_BP, 0, T - 1) + np.arange(B)[:, None] * T)
-
-
-def filled(shape: tuple[int, int], fill: int | tuple[int, ...], dtype: Any = np.int32) -> np.ndarray:
-    """`np.full`, which is slow for a tuple. That adds a last axis."""
-    return np.tile(np.array(fill, dtype), math.prod(shape)).reshape(*shape, *np.shape(fill))
-
-
-def compact(kept_BT: np.ndarray, x_BT: np.ndarray, width: int, fill: int | tuple[int, ...]) -> np.ndarray:
-    """Each row's first `width` kept values, and then `fill`. The values may have one more axis."""
-    return interleave(width, fill, (kept_BT, x_BT))
-
-
-def interleave(width: int, fill: int | tuple[int, ...], *slots: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """Each place gives, in turn, the values of those slots that it keeps: a way to insert and delete."""
-    counts_BT = sum((kept_BT for kept_BT, _ in slots[1:]), slots[0][0].astype(np.int32))
-    next_BT = counts_BT.cumsum(1, dtype=np.int32) - counts_BT
-    firsts_B1 = np.arange(len(next_BT))[:, None] * width
-    result = filled((len(next_BT), width), fill, np.result_type(*(x for _, x in slots)))
-    for kept_BT, x_BT in slots:
-        sources = np.flatnonzero(kept_BT & (next_BT < width))
-        _items(result)[(firsts_B1 + next_BT).take(sources)] = _items(x_BT, result.dtype).take(sources)
-        next_BT += kept_BT
-    return result
-
-
-def _items(x_BT: np.ndarray, dtype: Any = None) -> np.ndarray:
-    """One element for each place, whatever axes follow: NumPy is slow over a short last axis."""
-    x_BT = np.ascontiguousarray(x_BT, dtype)
-    return x_BT.reshape(-1).view(f"V{x_BT.itemsize * math.prod(x_BT.shape[2:])}")
-
-
-def documents(ids_BT: np.ndarray, eos: int) -> np.ndarray:
-    """Segments from 1, each closed by its end-of-text id; 0 for padding."""
-    return previous(ids_BT == eos, True).cumsum(1, dtype=np.int32) * (ids_BT != PADDING)
+# Documents.
 
 
 def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = None) -> Tokens:
-    """Positions and segments for a decoder's rows.
+    """A decoder's input from packed documents. With document masking, each has its own segment and positions.
 
-    An end-of-text token opens the document after it. So it predicts that document's first token, the last
-    token predicts the next end-of-text, and no target needs anything outside its own segment.
+    An EOS opens the document after it. So it predicts that document's first token, the last token predicts
+    the next EOS, and no target needs anything outside its own segment.
 
-    A model with a `bos` token reads that in its place, and in place of each row's first token, since it
+    A model with a `bos` token reads that in place of EOS, and of each sequence's first token, since it
     never runs without one. The targets are the same either way.
     """
-    places_BT, real_BT = places(ids_BT), ids_BT != PADDING
+    index_BT = places(ids_BT)
+    real_BT = ids_BT != PADDING
     ids_BT = np.where(real_BT, ids_BT, eos)
-    opens_BT = (ids_BT == eos) | (places_BT == 0)
+    opens_BT = (ids_BT == eos) | (index_BT == 0)
     if bos is not None:
         ids_BT[opens_BT] = bos
     if not mask_documents:
-        return Tokens(ids_BT, places_BT)
-    return Tokens(ids_BT, places_BT - starts(opens_BT), np.cumsum(opens_BT, axis=1, dtype=np.int32) * real_BT)
+        return Tokens(ids_BT, index_BT)
+    segments_BT = np.cumsum(opens_BT, axis=1, dtype=np.int32) * real_BT
+    return Tokens(ids_BT, index_in_run(opens_BT), segments_BT)
+
+
+def document_segments(ids_BT: np.ndarray, eos: int) -> np.ndarray:
+    """Segment ids from 1, where an EOS closes its document, as for an encoder. Padding has 0."""
+    return shift_right(ids_BT == eos, True).cumsum(1, dtype=np.int32) * (ids_BT != PADDING)
 
 
 def validation_rows(ids: np.ndarray, eos: int, shape: RowShape) -> np.ndarray:
-    """Rows shaped like the stream's. With an overlap of one, each of `ids` is a target exactly once."""
+    """Cuts text into samples as the dataset does. With an overlap of one, each id is a target just once."""
     if shape.overlap == 1:
-        ids, rows = np.concatenate([[eos], ids]), -(-len(ids) // shape.stride)
+        count = -(-len(ids) // shape.stride)
+        ids = np.concatenate([[eos], ids])
     else:
-        rows = max(1, (len(ids) - shape.overlap) // shape.stride)  # padding only if there is no whole row
+        count = max(1, (len(ids) - shape.overlap) // shape.stride)  # padding only if no sample is whole
     text = np.pad(ids.astype(np.int32), (0, shape.text), constant_values=PADDING)
-    text_BT = text[np.arange(rows)[:, None] * shape.stride + np.arange(shape.text)]
+    text_BT = text[np.arange(count)[:, None] * shape.stride + np.arange(shape.text)]
     return np.pad(text_BT, ((0, 0), (0, shape.width - shape.text)), constant_values=PADDING)
+
+
+# Source-target pairs. How they are packed is part of the run format.
 
 
 class PairPacking(NamedTuple):
     starts: np.ndarray
-    """Where each row starts in the training text, and where the last one ends."""
+    """Where each sample starts in the training text, and where the last one ends."""
     cut: int
-    """Pairs with a side that is too long."""
+    """How many pairs have a side that is truncated."""
+
+
+_pair_packings: "weakref.WeakKeyDictionary[Corpus, dict[PairShape, PairPacking]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def pair_packing(corpus: Corpus, shape: PairShape) -> PairPacking:
-    """Each row takes the next pairs, in input order, for as long as they fit. Kept as long as the corpus."""
-    known = _packed.setdefault(corpus, {})
-    if shape not in known:
-        known[shape] = _pack(corpus, shape)
-    return known[shape]
+    """Next-fit packing: a sample takes the next pairs, in input order, for as long as they fit. Cached."""
+    cache = _pair_packings.setdefault(corpus, {})
+    if shape not in cache:
+        starts = [np.zeros(1, np.int64)]
+        truncated = 0
+        for lengths_N2 in corpus.train_pairs():
+            starts.append(starts[-1][-1] + _sample_ends(lengths_N2, shape))
+            truncated += int((lengths_N2 + shape.added_tokens > shape.room).any(1).sum())
+        cache[shape] = PairPacking(np.concatenate(starts), truncated)
+    return cache[shape]
 
 
-def _pack(corpus: Corpus, shape: PairShape) -> PairPacking:
-    starts, cut = [np.zeros(1, np.int64)], 0
-    for lengths_N2 in corpus.train_pairs():
-        starts.append(starts[-1][-1] + _row_ends(lengths_N2, shape))
-        cut += int((lengths_N2 + shape.framing > shape.room).any(1).sum())
-    return PairPacking(np.concatenate(starts), cut)
+def pack_pairs(ids: np.ndarray, eos: int, shape: PairShape, width: int) -> np.ndarray:
+    """(B, width): the pairs in `ids`, packed as a corpus's are."""
+    lengths_N2 = np.diff(np.flatnonzero(ids == eos), prepend=-1).reshape(-1, 2)
+    samples = [truncate_pairs(x, eos, shape) for x in np.split(ids, _sample_ends(lengths_N2, shape)[:-1])]
+    return np.stack([np.pad(x, (0, width - len(x)), constant_values=PADDING) for x in samples])
 
 
-def _row_ends(lengths_N2: np.ndarray, shape: PairShape) -> np.ndarray:
-    sizes, room = np.minimum(lengths_N2 + shape.framing, shape.room), np.array(shape.room)
+def truncate_pairs(ids: np.ndarray, eos: int, shape: PairShape) -> np.ndarray:
+    """One sample's pairs, with each side that is too long truncated. It keeps its EOS."""
+    ends = np.flatnonzero(ids == eos)
+    lengths = np.diff(ends, prepend=-1)
+    excess = lengths - np.resize(np.subtract(shape.room, shape.added_tokens), len(ends))
+    kept = np.ones(len(ids), bool)
+    for side in np.flatnonzero(excess > 0):
+        loses_start = shape.truncate_source_start and side % 2 == 0
+        first = ends[side] - (lengths[side] - 1 if loses_start else excess[side])
+        kept[first : first + excess[side]] = False
+    return ids[kept]
+
+
+def _sample_ends(lengths_N2: np.ndarray, shape: PairShape) -> np.ndarray:
+    """The token after each sample's last, given the lengths of the pairs."""
+    sizes = np.minimum(lengths_N2 + shape.added_tokens, shape.room)
+    capacity = np.array(shape.room)
     if shape.shared:
-        sizes, room = sizes.sum(1, keepdims=True), room.sum(keepdims=True)
-    sums = sizes.cumsum(0)
-    reaches = [np.searchsorted(sums[:, n], (sums - sizes + room)[:, n], "right") for n in range(len(room))]
-    following, ends = np.min(reaches, axis=0).tolist(), [0]
+        sizes = sizes.sum(1, keepdims=True)
+        capacity = capacity.sum(keepdims=True)
+    # For each pair: the first that would not fit a sample which starts with it.
+    totals = sizes.cumsum(0)
+    limits = totals - sizes + capacity
+    by_side = [np.searchsorted(totals[:, side], limits[:, side], "right") for side in range(len(capacity))]
+    following = np.min(by_side, axis=0).tolist()
+    ends = [0]
     while ends[-1] < len(following):
         ends.append(following[ends[-1]])
     return lengths_N2.sum(1).cumsum()[np.array(ends[1:]) - 1]
 
 
-def truncate_pairs(ids: np.ndarray, eos: int, shape: PairShape) -> np.ndarray:
-    """One row's pairs, with each side that is too long cut."""
-    ends = np.flatnonzero(ids == eos)
-    lengths = np.diff(ends, prepend=-1)
-    excess = lengths - np.resize(np.subtract(shape.room, shape.framing), len(ends))
-    kept = np.ones(len(ids), bool)
-    for n in np.flatnonzero(excess > 0):
-        first = ends[n] - (lengths[n] - 1 if shape.cut_source_start and n % 2 == 0 else excess[n])
-        kept[first : first + excess[n]] = False
-    return ids[kept]
+# Array routines.
 
 
-def pack_pairs(ids: np.ndarray, eos: int, shape: PairShape, width: int) -> np.ndarray:
-    """Whole pairs, packed as a corpus's are."""
-    lengths_N2 = np.diff(np.flatnonzero(ids == eos), prepend=-1).reshape(-1, 2)
-    rows = [truncate_pairs(row, eos, shape) for row in np.split(ids, _row_ends(lengths_N2, shape)[:-1])]
-    return np.stack([np.pad(row, (0, width - len(row)), constant_values=PADDING) for row in rows])
+def places(x_BT: np.ndarray) -> np.ndarray:
+    """(B, T): each token's index in its sequence."""
+    return np.broadcast_to(np.arange(x_BT.shape[1], dtype=np.int32), x_BT.shape[:2])
+
+
+def at(x_BT: np.ndarray, index_BP: np.ndarray) -> np.ndarray:
+    """`np.take_along_axis` on axis 1, but faster, and with the indices clipped to the sequence."""
+    B, T = x_BT.shape
+    return x_BT.take(np.clip(index_BP, 0, T - 1) + np.arange(B)[:, None] * T)
+
+
+def shift_right(x_BT: np.ndarray, first: int) -> np.ndarray:
+    return np.concatenate([np.full_like(x_BT[:, :1], first), x_BT[:, :-1]], axis=1)
+
+
+def opens_run(x_BT: np.ndarray) -> np.ndarray:
+    """True at the first token of each run of equal values."""
+    return (x_BT != shift_right(x_BT, 0)) | (places(x_BT) == 0)
+
+
+def closes_run(opens_BT: np.ndarray) -> np.ndarray:
+    """True at the last token of each run."""
+    return np.roll(opens_BT, -1, axis=1)
+
+
+def run_starts(opens_BT: np.ndarray) -> np.ndarray:
+    """For each token, the index of its run's first."""
+    return np.maximum.accumulate(places(opens_BT) * opens_BT, axis=1)
+
+
+def run_lengths(opens_BT: np.ndarray) -> np.ndarray:
+    """For each token, the length of its run."""
+    tokens_after_BT = run_starts(closes_run(opens_BT)[:, ::-1])[:, ::-1]
+    return opens_BT.shape[1] - tokens_after_BT - run_starts(opens_BT)
+
+
+def index_in_run(opens_BT: np.ndarray) -> np.ndarray:
+    """Positions that restart from 0 with each run."""
+    return places(opens_BT) - run_starts(opens_BT)
+
+
+def filled(shape: tuple[int, int], fill: Fill, dtype: Any = np.int32) -> np.ndarray:
+    """`np.full`, which is slow for a tuple."""
+    return np.tile(np.array(fill, dtype), math.prod(shape)).reshape(*shape, *np.shape(fill))
+
+
+def compact(kept_BT: np.ndarray, x_BT: np.ndarray, width: int, fill: Fill) -> np.ndarray:
+    """Each sequence's first `width` kept values, moved to the left, and then `fill`."""
+    return interleave(width, fill, (kept_BT, x_BT))
+
+
+def interleave(width: int, fill: Fill, *slots: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """Inserts and deletes tokens. A slot is a mask and values, and the result is (B, width).
+
+    Each index of a sequence gives, in turn, the values of those slots whose masks keep it.
+    """
+    counts_BT = sum((kept_BT for kept_BT, _ in slots[1:]), slots[0][0].astype(np.int32))
+    next_BT = counts_BT.cumsum(1, dtype=np.int32) - counts_BT  # where each index writes its next value
+    offsets_B1 = np.arange(len(next_BT))[:, None] * width
+    result = filled((len(next_BT), width), fill, np.result_type(*(x for _, x in slots)))
+    for kept_BT, x_BT in slots:
+        sources = np.flatnonzero(kept_BT & (next_BT < width))
+        destinations = (offsets_B1 + next_BT).take(sources)
+        _flat_tokens(result)[destinations] = _flat_tokens(x_BT, result.dtype).take(sources)
+        next_BT += kept_BT
+    return result
+
+
+def _flat_tokens(x_BT: np.ndarray, dtype: Any = None) -> np.ndarray:
+    """A view with one element for each token, whatever axes follow: NumPy is slow over a short last axis."""
+    x_BT = np.ascontiguousarray(x_BT, dtype)
+    return x_BT.reshape(-1).view(f"V{x_BT.itemsize * math.prod(x_BT.shape[2:])}")

@@ -1,4 +1,4 @@
-"""The order in which a corpus's rows are drawn.
+"""A block shuffle with random access: the order in which a corpus's samples are drawn.
 
 Runs resume by arithmetic on this order, so it is part of the run format: nothing here may change, and
 nothing here uses a library's random numbers, which may.
@@ -9,23 +9,52 @@ import functools
 import hashlib
 import math
 
-BLOCK_TOKENS = 1 << 18  # adjacent rows that one request to object storage can fetch
-WINDOW_BLOCKS = 1 << 10  # blocks whose rows are shuffled together
+BLOCK_TOKENS = 1 << 18  # adjacent samples that one request to object storage can fetch
+WINDOW_BLOCKS = 1 << 10  # blocks whose samples are shuffled together
 
 _ROUNDS = 8
 _MASK = (1 << 64) - 1
 
 
-@functools.lru_cache(maxsize=1024)
-def _round_keys(key: tuple[int | str, ...]) -> tuple[int, ...]:
-    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8 * _ROUNDS).digest()
-    return tuple(int.from_bytes(digest[8 * n : 8 * n + 8], "little") for n in range(_ROUNDS))
+@dataclasses.dataclass(frozen=True)
+class Shuffle:
+    """Each epoch shuffles the blocks, deals them into windows, and shuffles the samples of each window.
+
+    A window acts as a shuffle buffer: only its blocks need to be cached.
+    """
+
+    size: int
+    """Samples in an epoch."""
+    block_rows: int
+    """Samples in a block."""
+    seed: int
+    name: str
+    """Of the corpus, so that each has an order of its own."""
+    window_blocks: int = WINDOW_BLOCKS
+
+    def __getitem__(self, draw: int) -> int:
+        """The index of the sample that the corpus gives after it has given `draw` others."""
+        epoch, index = divmod(draw, self.size)
+        blocks = self.size // self.block_rows
+
+        # Windows are equal to within a block. The samples after the last whole block join the last window.
+        windows = max(1, -(-blocks // self.window_blocks))
+        window = min(windows - 1, ((index // self.block_rows + 1) * windows - 1) // max(1, blocks))
+        start = window * blocks // windows * self.block_rows
+        end = self.size if window == windows - 1 else (window + 1) * blocks // windows * self.block_rows
+        index = start + permute(index - start, end - start, "rows", self.seed, epoch, window, self.name)
+
+        block, offset = divmod(index, self.block_rows)
+        if block < blocks:
+            block = _permute_block(block, blocks, "blocks", self.seed, epoch, self.name)
+        return block * self.block_rows + offset
 
 
 def permute(index: int, size: int, *key: int | str) -> int:
     """Element `index` of the permutation of `range(size)` that `key` picks, in constant time and memory.
 
-    A Feistel network permutes the smallest square that holds `size`; results outside go round again.
+    A Feistel network with cycle walking: it permutes the smallest square that holds `size`, and a result
+    outside `size` goes round again.
     """
     side = math.isqrt(size - 1) + 1
     while True:
@@ -39,30 +68,10 @@ def permute(index: int, size: int, *key: int | str) -> int:
             return index
 
 
-_permute_block = functools.lru_cache(maxsize=1 << 15)(permute)  # a window's rows share its few blocks
+_permute_block = functools.lru_cache(maxsize=1 << 15)(permute)  # a window's samples share its few blocks
 
 
-@dataclasses.dataclass(frozen=True)
-class Shuffle:
-    """Each epoch shuffles the blocks, deals them into windows, and shuffles the rows of each window."""
-
-    rows: int
-    block_rows: int
-    seed: int
-    name: str
-    window_blocks: int = WINDOW_BLOCKS
-
-    def __getitem__(self, draw: int) -> int:
-        """The row that the corpus gives the `draw`th time that it is asked, counting from 0."""
-        epoch, place = divmod(draw, self.rows)
-        blocks = self.rows // self.block_rows
-        # Windows are equal to within a block. The rows after the last whole block join the last window.
-        windows = max(1, -(-blocks // self.window_blocks))
-        window = min(windows - 1, ((place // self.block_rows + 1) * windows - 1) // max(1, blocks))
-        start = window * blocks // windows * self.block_rows
-        end = self.rows if window == windows - 1 else (window + 1) * blocks // windows * self.block_rows
-        place = start + permute(place - start, end - start, "rows", self.seed, epoch, window, self.name)
-        block, offset = divmod(place, self.block_rows)
-        if block < blocks:
-            block = _permute_block(block, blocks, "blocks", self.seed, epoch, self.name)
-        return block * self.block_rows + offset
+@functools.lru_cache(maxsize=1024)
+def _round_keys(key: tuple[int | str, ...]) -> tuple[int, ...]:
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8 * _ROUNDS).digest()
+    return tuple(int.from_bytes(digest[8 * n : 8 * n + 8], "little") for n in range(_ROUNDS))

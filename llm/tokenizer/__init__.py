@@ -1,4 +1,4 @@
-"""Text to ids and back: SentencePiece, Hugging Face `tokenizer.json`, or bytes."""
+"""Tokenizers: SentencePiece, Hugging Face's `tokenizer.json`, or bytes. This module opens them."""
 
 import contextlib
 from collections.abc import Mapping
@@ -31,27 +31,10 @@ def load_tokenizer(name: str) -> Tokenizer:
         path = path.parent
     if not path.is_dir():
         return _from_file(path, name)
-    if found := find_tokenizer(path, _CONFIGS.get(name.partition("@")[0])):
-        return found
-    raise UserError(f"{name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
-
-
-def _local(name: str) -> Path:
-    """A file or folder in object storage is copied."""
-    path = storage.resolve(name)
-    if not storage.is_remote(path) or storage.sizes(path):
-        return storage.local_folder(path, _FILES)
-    beside = _FILES if path.name == HuggingFace.stored_name else (path.name, hub.TOKENIZER_CONFIG)
-    return storage.local_folder(path.parent, beside) / path.name
-
-
-def _from_file(path: Path, name: str) -> Tokenizer:
-    if not path.is_file():
-        raise UserError(
-            f"There is no tokenizer file at {name}. Give a SentencePiece model (`llm tokenizer train` "
-            "makes one), a tokenizer.json, a model's folder, hf:NAME or bytes."
-        )
-    return HuggingFace.from_file(path) if path.suffix.lower() == ".json" else SentencePiece.from_file(path)
+    tokenizer = find_tokenizer(path, _CONFIGS.get(name.partition("@")[0]))
+    if tokenizer is None:
+        raise UserError(f"{name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
+    return tokenizer
 
 
 def find_tokenizer(folder: Path, config: Mapping[str, Any] | None = None) -> Tokenizer | None:
@@ -78,3 +61,21 @@ def load_stored(folder: Path, name: str) -> Tokenizer:
         return Bytes()
     path = str(folder / Path(name).name)
     return _from_file(_local(path), path)
+
+
+def _local(name: str) -> Path:
+    """A local path for a file or folder. One in object storage is copied."""
+    path = storage.resolve(name)
+    if not storage.is_remote(path) or storage.sizes(path):
+        return storage.local_folder(path, _FILES)
+    beside = _FILES if path.name == HuggingFace.stored_name else (path.name, hub.TOKENIZER_CONFIG)
+    return storage.local_folder(path.parent, beside) / path.name
+
+
+def _from_file(path: Path, name: str) -> Tokenizer:
+    if not path.is_file():
+        raise UserError(
+            f"There is no tokenizer file at {name}. Give a SentencePiece model (`llm tokenizer train` "
+            "makes one), a tokenizer.json, a model's folder, hf:NAME or bytes."
+        )
+    return HuggingFace.from_file(path) if path.suffix.lower() == ".json" else SentencePiece.from_file(path)

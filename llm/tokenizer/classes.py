@@ -1,8 +1,7 @@
 """The tokenizer classes of transformers 5: which one a folder asks for, and the pipeline that it builds.
 
-A class takes only the vocabulary from a folder. It builds the other steps anew, from the folder's settings.
-
-The vocabulary of a Hugging Face folder that has no `tokenizer.json`.
+A class takes only the vocabulary from a folder: from its `tokenizer.json`, or else from the older files, such
+as `vocab.txt`. It builds the other steps anew, from the folder's settings.
 """
 
 import base64
@@ -14,26 +13,32 @@ from typing import Any
 
 from llm import hub
 from llm.errors import UserError
-from llm.tokenizer import huggingface
-from llm.tokenizer.huggingface import decoder, is_byte_level, replace, token_text
-from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse
+from llm.tokenizer.huggingface import (
+    byte_fallback_decoder,
+    is_byte_level,
+    replace_step,
+    specification,
+    token_text,
+)
+from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse_proto
 
 Spec = dict[str, Any]
 Settings = Mapping[str, Any]
 GENERIC = "PreTrainedTokenizerFast"  # takes a tokenizer.json as it is
 
-
 _BPE = {"type": "BPE"}
 _UNIGRAM = {"type": "Unigram", "byte_fallback": False}
-_END = "<|endoftext|>"
-_MASKED = ("masked", {"cls": "cls", "sep": "sep"})
+_END_OF_TEXT = "<|endoftext|>"
+_BERT_FRAME = ("masked", {"cls": "cls", "sep": "sep"})
 # The value of add_prefix_space with which a class builds a pipeline that tokenizers 1.0 cannot run.
 UNSUPPORTED_PREFIX_SPACE = (("Qwen2", True), ("Qwen3_5", True), ("Albert", False), ("XLMRoberta", False))
 _ALIASES = {"DistilBert": "Bert", "Electra": "Bert", "Bart": "Roberta"}
 _GENERIC_NAMES = ("PreTrained", "TokenizersBackend", "PythonBackend", "Bloom")
 
-_WORD_PIECES, _IDS, _MERGES = "vocab.txt", "vocab.json", "merges.txt"
-_MODELS = (SentencePiece.stored_name, "spiece.model", "sentencepiece.bpe.model")
+_VOCAB_TXT = "vocab.txt"
+_VOCAB_JSON = "vocab.json"
+_MERGES_TXT = "merges.txt"
+_SENTENCEPIECE_FILES = (SentencePiece.stored_name, "spiece.model", "sentencepiece.bpe.model")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,9 @@ class TokenizerClass:
     """The name of its own frame, with the role of each token in it. Unset: the folder's."""
 
 
+# Each class's pipeline.
+
+
 def _normalizers(*steps: Spec | None) -> Spec:
     return {"type": "Sequence", "normalizers": [step for step in steps if step]}
 
@@ -56,7 +64,7 @@ def _pre_tokenizers(*steps: Spec) -> Spec:
     return {"type": "Sequence", "pretokenizers": list(steps)}
 
 
-def metaspace(scheme: str, split: bool) -> Spec:
+def _metaspace(scheme: str, split: bool) -> Spec:
     return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
 
 
@@ -105,21 +113,21 @@ def _llama(settings: Settings) -> Spec:
     scheme = "always" if settings.get("legacy") else "first"
     return {
         "normalizer": None,
-        "pre_tokenizer": metaspace(scheme if spaced else "never", split=False),
-        "decoder": decoder(spaces=True, prefixed=spaced),
+        "pre_tokenizer": _metaspace(scheme if spaced else "never", split=False),
+        "decoder": byte_fallback_decoder(spaces=True, prefixed=spaced),
     }
 
 
 def _gemma(settings: Settings) -> Spec:
     return {
-        "normalizer": replace(" ", SPACE),
+        "normalizer": replace_step(" ", SPACE),
         "pre_tokenizer": None,
-        "decoder": decoder(spaces=True, prefixed=False),
+        "decoder": byte_fallback_decoder(spaces=True, prefixed=False),
     }
 
 
 def _unigram(settings: Settings, *first: Spec | None) -> Spec:
-    spaces = metaspace("always", split=True)
+    spaces = _metaspace("always", split=True)
     return {
         "normalizer": _normalizers(*first, settings.get("precompiled")),
         "pre_tokenizer": _pre_tokenizers({"type": "WhitespaceSplit"}, spaces),
@@ -128,7 +136,7 @@ def _unigram(settings: Settings, *first: Spec | None) -> Spec:
 
 
 def _albert(settings: Settings) -> Spec:
-    steps = [replace("``", '"'), replace("''", '"')]
+    steps = [replace_step("``", '"'), replace_step("''", '"')]
     if not settings.get("keep_accents"):
         steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
     if settings.get("do_lower_case", True):
@@ -143,50 +151,54 @@ def _xlnet(settings: Settings) -> Spec:
     )
 
 
-def _named(**tokens: Any) -> dict[str, Any]:
+def _special_tokens(**tokens: Any) -> dict[str, Any]:
     return {f"{role}_token": token for role, token in tokens.items()}
 
 
-_FALLBACK = _BPE | {"fuse_unk": True, "byte_fallback": True}
-_GPT = _named(bos=_END, eos=_END, unk=_END, pad=None)
-_QWEN = _named(eos=_END, unk=_END, pad=_END)
-_LLAMA = _named(bos="<s>", eos="</s>", unk="<unk>")
-_ROBERTA = _LLAMA | _named(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
-_BERT = _named(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+_BYTE_FALLBACK_BPE = _BPE | {"fuse_unk": True, "byte_fallback": True}
+_GPT = _special_tokens(bos=_END_OF_TEXT, eos=_END_OF_TEXT, unk=_END_OF_TEXT, pad=None)
+_QWEN = _special_tokens(eos=_END_OF_TEXT, unk=_END_OF_TEXT, pad=_END_OF_TEXT)
+_LLAMA = _special_tokens(bos="<s>", eos="</s>", unk="<unk>")
+_ROBERTA = _LLAMA | _special_tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_BERT = _special_tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 
 CLASSES = {
     "Bert": TokenizerClass(
         {"type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
         _bert,
         _BERT,
-        _MASKED,
+        _BERT_FRAME,
     ),
-    "OpenAIGPT": TokenizerClass(_BPE | {"end_of_word_suffix": "</w>"}, _first_gpt, _named(unk="<unk>")),
+    "OpenAIGPT": TokenizerClass(
+        _BPE | {"end_of_word_suffix": "</w>"}, _first_gpt, _special_tokens(unk="<unk>")
+    ),
     "GPT2": TokenizerClass(_BPE, _gpt2, _GPT),
-    "GPTNeoX": TokenizerClass(_BPE, _neox, _GPT | _named(pad="<|padding|>")),
+    "GPTNeoX": TokenizerClass(_BPE, _neox, _GPT | _special_tokens(pad="<|padding|>")),
     "Roberta": TokenizerClass(_BPE, _gpt2, _ROBERTA, ("bos", {"bos": "cls", "eos": "sep"})),
     "Qwen2": TokenizerClass(_BPE, _qwen, _QWEN),
     "Qwen3_5": TokenizerClass(_BPE, lambda settings: _qwen(settings, r"\p{M}"), _QWEN),
-    "Llama": TokenizerClass(_FALLBACK, _llama, _LLAMA),
+    "Llama": TokenizerClass(_BYTE_FALLBACK_BPE, _llama, _LLAMA),
     "Gemma": TokenizerClass(
-        _FALLBACK, _gemma, _named(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+        _BYTE_FALLBACK_BPE,
+        _gemma,
+        _special_tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>"),
     ),
     "T5": TokenizerClass(
         _UNIGRAM | {"unk_id": 2},
         _unigram,
-        _named(eos="</s>", unk="<unk>", pad="<pad>"),
+        _special_tokens(eos="</s>", unk="<unk>", pad="<pad>"),
         ("plain", {"eos": "eos"}),
     ),
     "Albert": TokenizerClass(
         _UNIGRAM | {"unk_id": 1},
         _albert,
-        _BERT | _named(bos="[CLS]", eos="[SEP]", unk="<unk>", pad="<pad>"),
-        _MASKED,
+        _BERT | _special_tokens(bos="[CLS]", eos="[SEP]", unk="<unk>", pad="<pad>"),
+        _BERT_FRAME,
     ),
     "XLNet": TokenizerClass(
         _UNIGRAM | {"unk_id": 0},
         _xlnet,
-        _ROBERTA | _named(sep="<sep>", cls="<cls>"),
+        _ROBERTA | _special_tokens(sep="<sep>", cls="<cls>"),
         ("permutation", {"cls": "cls", "sep": "sep"}),
     ),
     "XLMRoberta": TokenizerClass(
@@ -218,10 +230,8 @@ _OVERRULING_TYPES = {
     "ministral ministral3 mistral mistral3 mixtral modernbert modernbert-decoder nemotron olmo2 olmo3 "
     "olmo_hybrid persimmon phi3 phimoe pixtral smolvlm stablelm umt5 xlm-roberta-xl",
 }
-MODEL_TYPES, OVERRULING_TYPES = (
-    {model_type: name for name, types in table.items() for model_type in types.split()}
-    for table in (_MODEL_TYPES, _OVERRULING_TYPES)
-)
+MODEL_TYPES = {each: name for name, types in _MODEL_TYPES.items() for each in types.split()}
+OVERRULING_TYPES = {each: name for name, types in _OVERRULING_TYPES.items() for each in types.split()}
 
 
 def choose(settings: Settings, config: Settings, stored: Spec | None) -> tuple[str, str]:
@@ -278,15 +288,19 @@ def conflict(source: Spec, rebuilt: Spec) -> str | None:
     return None
 
 
+# The vocabulary of a folder that has no tokenizer.json.
+
+
 def has_vocabulary_files(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (_WORD_PIECES, _MERGES, *_MODELS))
+    return any((folder / name).is_file() for name in (_VOCAB_TXT, _MERGES_TXT, *_SENTENCEPIECE_FILES))
 
 
 def guess_class(folder: Path) -> str | None:
     """For a folder that names neither a class nor a model type."""
-    if (folder / _WORD_PIECES).is_file():
+    if (folder / _VOCAB_TXT).is_file():
         return "Bert"
-    if "Ġ" in (ids := hub.read_settings(folder / _IDS)):
+    ids = hub.read_settings(folder / _VOCAB_JSON)
+    if "Ġ" in ids:
         return "Roberta" if "</s>" in ids else "GPT2"
     return None
 
@@ -294,16 +308,19 @@ def guess_class(folder: Path) -> str | None:
 def read_vocabulary_files(folder: Path, name: str, settings: Settings) -> tuple[Spec, dict[str, Any]]:
     """What the class `name` finds of a `tokenizer.json`, and `settings` with what the files imply."""
     kind = CLASSES[name].model if name in CLASSES else {}
-    path = next((folder / each for each in _MODELS if (folder / each).is_file()), None)
-    if kind.get("type") == "WordPiece" and (folder / _WORD_PIECES).is_file():
-        model: Spec = {"vocab": {piece.rstrip(): i for i, piece in enumerate(_lines(folder / _WORD_PIECES))}}
-    elif kind.get("type") == "BPE" and (folder / _MERGES).is_file() and (folder / _IDS).is_file():
-        lines = [line for line in _lines(folder / _MERGES) if line and not line.startswith("#version")]
-        model = {"vocab": hub.read_settings(folder / _IDS), "merges": [line.split(" ") for line in lines]}
+    path = next((folder / each for each in _SENTENCEPIECE_FILES if (folder / each).is_file()), None)
+    if kind.get("type") == "WordPiece" and (folder / _VOCAB_TXT).is_file():
+        model: Spec = {"vocab": {piece.rstrip(): i for i, piece in enumerate(_lines(folder / _VOCAB_TXT))}}
+    elif kind.get("type") == "BPE" and (folder / _MERGES_TXT).is_file() and (folder / _VOCAB_JSON).is_file():
+        lines = [line for line in _lines(folder / _MERGES_TXT) if line and not line.startswith("#version")]
+        model = {
+            "vocab": hub.read_settings(folder / _VOCAB_JSON),
+            "merges": [line.split(" ") for line in lines],
+        }
     elif path and (name in ("Llama", "Gemma") or kind.get("type") == "Unigram"):
-        return _for_class(parse(SentencePiece.read(path).serialised), name, settings)
+        return _sentencepiece_for_class(parse_proto(SentencePiece.read(path).serialised), name, settings)
     elif path and path.name == SentencePiece.stored_name and not kind:
-        return _generic(SentencePiece.read(path), settings)
+        return _sentencepiece_as_it_is(SentencePiece.read(path), settings)
     else:
         raise UserError(
             f'{folder} has no tokenizer.json, and not the vocabulary files of its "tokenizer_class". '
@@ -325,16 +342,17 @@ def _merges(pieces: list[str]) -> list[list[str]]:
 
 def _symbols(proto: Any, user_defined: bool) -> dict[str, Any]:
     """The setting that makes added tokens of the control symbols."""
-    kinds = [proto.SentencePiece.CONTROL, *[proto.SentencePiece.USER_DEFINED] * user_defined]
+    control = proto.SentencePiece.CONTROL
+    kinds = (control, proto.SentencePiece.USER_DEFINED) if user_defined else (control,)
     tokens = [
-        {"content": each.piece, "normalized": False, "special": each.type == kinds[0]}
+        {"content": each.piece, "normalized": False, "special": each.type == control}
         for each in proto.pieces
         if each.type in kinds
     ]
     return {"additional_special_tokens": tokens}
 
 
-def _for_class(proto: Any, name: str, settings: Settings) -> tuple[Spec, dict[str, Any]]:
+def _sentencepiece_for_class(proto: Any, name: str, settings: Settings) -> tuple[Spec, dict[str, Any]]:
     trainer, charsmap = proto.trainer_spec, proto.normalizer_spec.precompiled_charsmap
     pieces = [each.piece for each in proto.pieces]
     scored = [[each.piece, each.score] for each in proto.pieces]
@@ -356,9 +374,10 @@ def _for_class(proto: Any, name: str, settings: Settings) -> tuple[Spec, dict[st
     return spec, {**settings, **_symbols(proto, user_defined=model["type"] == "BPE")}
 
 
-def _generic(tokenizer: SentencePiece, settings: Settings) -> tuple[Spec, dict[str, Any]]:
+def _sentencepiece_as_it_is(tokenizer: SentencePiece, settings: Settings) -> tuple[Spec, dict[str, Any]]:
     """The model's own rules. Unless `legacy`, only the start of the text gets the dummy prefix."""
-    proto, spec = parse(tokenizer.serialised), huggingface.specification(tokenizer)
+    proto = parse_proto(tokenizer.serialised)
+    spec = specification(tokenizer)
     spec["added_tokens"] = []
     if "merges" in spec["model"]:
         normal = [each for each in proto.pieces if each.type == each.NORMAL]
@@ -367,11 +386,11 @@ def _generic(tokenizer: SentencePiece, settings: Settings) -> tuple[Spec, dict[s
         legacy = settings.get("legacy", True)
         steps = [step for step in spec["normalizer"]["normalizers"] if step["type"] != "Prepend"]
         if legacy:  # Metaspace adds nothing before a space
-            steps.append(huggingface.replace(rf"\A{SPACE}", 2 * SPACE, "Regex"))
+            steps.append(replace_step(rf"\A{SPACE}", 2 * SPACE, "Regex"))
         spec["normalizer"]["normalizers"] = steps
-        prefix = metaspace("always" if legacy else "first", split=False)
+        prefix = _metaspace("always" if legacy else "first", split=False)
         splits = [prefix, *find_steps(spec["pre_tokenizer"], "Split")]
-        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": splits}
+        spec["pre_tokenizer"] = _pre_tokenizers(*splits)
     pieces, roles = tokenizer.vocabulary(), tokenizer.roles
     named = {f"{role}_token": pieces[roles[role]] for role in ("bos", "eos", "unk") if role in roles}
     return spec, {**named, **settings, **_symbols(proto, user_defined=False)}

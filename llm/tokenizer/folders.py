@@ -1,4 +1,4 @@
-"""A Hugging Face folder as one `tokenizer.json`, with the ids that AutoTokenizer of transformers 5 gives."""
+"""Our AutoTokenizer: a Hugging Face folder as one `tokenizer.json`, with the ids of transformers 5."""
 
 import functools
 import json
@@ -16,13 +16,20 @@ from llm.tokenizer.huggingface import HuggingFace, named_tokens, read_source, to
 
 log = logging.getLogger(__name__)
 
-
-_ADDED, _MAP = "added_tokens.json", "special_tokens_map.json"
-_NAMED = [f"{role}_token" for role in ROLES]
+_ADDED_TOKENS_FILE = "added_tokens.json"
+_SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+_ROLE_KEYS = [f"{role}_token" for role in ROLES]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SWITCHES = (
-    *("do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space"),
-    *("legacy", "add_bos_token", "add_eos_token", "split_special_tokens"),
+    "do_lower_case",
+    "strip_accents",
+    "keep_accents",
+    "tokenize_chinese_chars",
+    "add_prefix_space",
+    "legacy",
+    "add_bos_token",
+    "add_eos_token",
+    "split_special_tokens",
 )
 _UNSUPPORTED = (
     "fast_tokenizer_files",
@@ -32,7 +39,7 @@ _UNSUPPORTED = (
     "vocab",
     "merges",
 )
-_MOST_SENTINELS = 10_000
+_MAX_SENTINELS = 10_000
 _AS_IT_IS = "To use a tokenizer.json as it is, give a copy of it under another name."
 
 
@@ -70,7 +77,7 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
             name = guess_class(folder) or name
             if name == classes.GENERIC and not settings:
                 return None
-    _check(folder, settings, name, key)
+    _check_supported(folder, settings, name, key)
 
     source = stored
     if source is None:
@@ -91,7 +98,7 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
         settings.setdefault("pad_token", padding["pad_token"])
 
     named = named_tokens(settings)
-    declared = _declared(folder, settings, stored)
+    declared = _declared_tokens(folder, settings, stored)
     if not (stored or kind) and classes.find_steps(spec["pre_tokenizer"], "Metaspace"):
         # The text after each added token gets its own dummy prefix.
         declared = [(i, entry | {"normalized": False}, where) for i, entry, where in declared]
@@ -116,7 +123,8 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
 def _warn_of_ignored_keys(folder: Path, settings: Settings, tokenizer: HuggingFace) -> None:
     parts = [part for part, _ in tokenizer.frame.single] if tokenizer.frame else ["A"]
     for role, edge in (("bos", parts[0]), ("eos", parts[-1])):
-        asked = settings.get(key := f"add_{role}_token")
+        key = f"add_{role}_token"
+        asked = settings.get(key)
         if asked is not None and role in tokenizer.roles and asked != (edge == tokenizer.roles[role]):
             _warn_once(
                 f'{folder}: "{key}": {json.dumps(asked)} has no effect, here or in transformers 5. '
@@ -149,12 +157,12 @@ def _settings(folder: Path) -> dict[str, Any]:
         settings |= {f"{k}_token": v for k, v in settings.pop("extra_special_tokens").items()}
     if "added_tokens_decoder" in settings:
         return settings
-    for key, value in hub.read_settings(folder / _MAP).items():
+    for key, value in hub.read_settings(folder / _SPECIAL_TOKENS_MAP).items():
         if key == "extra_special_tokens" and isinstance(value, dict):
             settings |= {f"{k}_token": v for k, v in value.items()}
         elif key == "extra_special_tokens":
             settings[key] = [*(settings.get(key) or ()), *map(_as_special, value)]
-        elif key in _NAMED or not isinstance(settings.get(key), str):
+        elif key in _ROLE_KEYS or not isinstance(settings.get(key), str):
             settings[key] = _as_special(value)
     return settings
 
@@ -163,10 +171,12 @@ def _as_special(token: Any) -> Any:
     return token | {"special": True} if isinstance(token, dict) else token
 
 
-def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
+def _check_supported(folder: Path, settings: Settings, name: str, key: str) -> None:
     where = folder / hub.TOKENIZER_CONFIG
     remote = settings.get("auto_map")
-    if remote.get("AutoTokenizer") if isinstance(remote, dict) else remote:
+    if isinstance(remote, dict):
+        remote = remote.get("AutoTokenizer")
+    if remote:
         raise UserError(
             f'{where}: "auto_map" asks for a tokenizer in the folder\'s own Python code, which we never run. '
             f"{_AS_IT_IS}"
@@ -185,14 +195,14 @@ def _check(folder: Path, settings: Settings, name: str, key: str) -> None:
         )
     if not isinstance(settings.get("added_tokens_decoder", {}), dict):
         raise UserError(f'{where}: "added_tokens_decoder" must be an object, from ids to tokens.')
-    if settings.get("extra_ids", 0) not in range(_MOST_SENTINELS + 1):
-        raise UserError(f'{where}: "extra_ids" must be a whole number from 0 to {_MOST_SENTINELS:,}.')
+    if settings.get("extra_ids", 0) not in range(_MAX_SENTINELS + 1):
+        raise UserError(f'{where}: "extra_ids" must be a whole number from 0 to {_MAX_SENTINELS:,}.')
     for each in _SWITCHES:
         if not isinstance(settings.get(each), bool | None):
             raise UserError(f'{where}: "{each}" must be true or false, not {json.dumps(settings[each])}.')
 
 
-def _entry(token: Any) -> Spec:
+def _added_token(token: Any) -> Spec:
     """An added token with all its flags. One that is given as text is special."""
     given = token if isinstance(token, dict) else {"special": True}
     defaults = {"normalized": not given.get("special")}
@@ -200,24 +210,26 @@ def _entry(token: Any) -> Spec:
     return {"content": token_text(token)} | flags
 
 
-def _declared(folder: Path, settings: Settings, stored: Spec | None) -> list[tuple[int, Spec, str]]:
+def _declared_tokens(folder: Path, settings: Settings, stored: Spec | None) -> list[tuple[int, Spec, str]]:
     """The added tokens that the folder gives ids, in their order, each with where it does so."""
     if "added_tokens_decoder" in settings:
         where = f'"added_tokens_decoder" in {hub.TOKENIZER_CONFIG}'
-        found = {int(i): (_entry(token), where) for i, token in settings["added_tokens_decoder"].items()}
+        found = {
+            int(i): (_added_token(token), where) for i, token in settings["added_tokens_decoder"].items()
+        }
     else:
-        special = [*map(settings.get, _NAMED), *(settings.get("extra_special_tokens") or ())]
+        special = [*map(settings.get, _ROLE_KEYS), *(settings.get("extra_special_tokens") or ())]
         # transformers overlooks those that tokenizer_config.json gives as objects.
         names = {token_text(each) for each in special if not (isinstance(each, dict) and "__type" in each)}
         found = {
-            int(i): (_entry({"content": text, "special": text in names}), _ADDED)
-            for text, i in hub.read_settings(folder / _ADDED).items()
+            int(i): (_added_token({"content": text, "special": text in names}), _ADDED_TOKENS_FILE)
+            for text, i in hub.read_settings(folder / _ADDED_TOKENS_FILE).items()
         }
-        found |= {token["id"]: (_entry(token), "") for token in (stored or {}).get("added_tokens", ())}
+        found |= {token["id"]: (_added_token(token), "") for token in (stored or {}).get("added_tokens", ())}
     return [(i, *found[i]) for i in sorted(found)]
 
 
-def _undeclared(name: str, settings: Settings) -> list[Spec]:
+def _undeclared_tokens(name: str, settings: Settings) -> list[Spec]:
     """The special tokens that the settings name, in the order in which new ones get their ids."""
     extra = settings.get("additional_special_tokens")
     if name == "T5" and not any("<extra_id_" in token_text(token) for token in extra or ()):
@@ -226,12 +238,12 @@ def _undeclared(name: str, settings: Settings) -> list[Spec]:
         extra = ["<eop>", "<eod>"]
     if name == "XLNet" and isinstance(mask := settings["mask_token"], str):
         settings = {**settings, "mask_token": {"content": mask, "lstrip": True, "normalized": True}}
-    others = [key for key in settings if key.endswith("_token") and key not in _NAMED]
-    named = [settings[key] for key in (*_NAMED, *others) if isinstance(settings.get(key), str | dict)]
+    others = [key for key in settings if key.endswith("_token") and key not in _ROLE_KEYS]
+    named = [settings[key] for key in (*_ROLE_KEYS, *others) if isinstance(settings.get(key), str | dict)]
     tokens = [*named, *(settings.get("extra_special_tokens", extra) or ())]
     # A token that is given twice in the same way counts once. Else the later flags win.
     tokens = list({json.dumps(token, sort_keys=True): token for token in tokens}.values())
-    return [_entry(_as_special(token) if token in named else token) for token in tokens]
+    return [_added_token(_as_special(token) if token in named else token) for token in tokens]
 
 
 def _add_tokens(
@@ -251,8 +263,8 @@ def _add_tokens(
         added[entry["content"]] = {"id": ids[entry["content"]]} | entry
 
     for token in spec.get("added_tokens", ()):
-        add(_entry(token))
-    undeclared = [entry for entry in _undeclared(name, settings) if entry["content"]]
+        add(_added_token(token))
+    undeclared = [entry for entry in _undeclared_tokens(name, settings) if entry["content"]]
     special = {token_text(value) for key, value in settings.items() if key.endswith("_token")}
     splits = settings.get("split_special_tokens")
     if not splits:
@@ -261,15 +273,18 @@ def _add_tokens(
         # The file's own entries stay unless the flag changes ids, so a stored copy keeps its fingerprint.
         if splits or added.get(entry["content"]) != {"id": i} | entry:
             add(entry | {"special": True} if entry["content"] in special else entry)
-        if where and (found := ids[entry["content"]]) != i:
+        found = ids[entry["content"]]
+        if where and found != i:
             raise UserError(
                 f"{folder}: {where} gives {entry['content']!r} the id {i}, but it would get {found}. "
                 "These files are of different tokenizers; copy all of them from one."
             )
-    if (eos := token_text(settings.get("eos_token"))) and eos not in ids:
+    eos = token_text(settings.get("eos_token"))
+    if eos and eos not in ids:
         raise UserError(
             f'{folder}: the "eos_token" is {eos!r}, which is not in the vocabulary. Set it in '
-            f"{hub.TOKENIZER_CONFIG}, and in {_MAP} if there is one. Added tokens: {list(added)[:10]}."
+            f"{hub.TOKENIZER_CONFIG}, and in {_SPECIAL_TOKENS_MAP} if there is one. "
+            f"Added tokens: {list(added)[:10]}."
         )
     known = set(added)
     for entry in undeclared:
@@ -277,7 +292,7 @@ def _add_tokens(
             add(entry)
     if name == "Qwen2":  # this class resets their flags
         for entry in undeclared:
-            add(_entry(entry["content"]))
+            add(_added_token(entry["content"]))
     spec["added_tokens"] = sorted(added.values(), key=lambda entry: entry["id"])
     return ids
 
@@ -285,9 +300,10 @@ def _add_tokens(
 def _frame(
     folder: Path, name: str, settings: Settings, roles: Mapping[str, int], stored: Spec | None
 ) -> Frame | None:
-    """None leaves the post-processor as it is."""
+    """The special tokens that the class or the settings put around a text. None: as the file has them."""
     # With a tokenizer.json, these two keys are ignored.
-    asked = {} if stored else {r: settings[k] for r in ("bos", "eos") if (k := f"add_{r}_token") in settings}
+    keys = {} if stored else {"bos": "add_bos_token", "eos": "add_eos_token"}
+    asked = {role: settings[key] for role, key in keys.items() if key in settings}
     own = classes.CLASSES[name].frame if name in classes.CLASSES else None
     if name == "Albert" and (asked or (stored or {}).get("post_processor")):
         own = None

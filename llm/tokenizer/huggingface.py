@@ -1,7 +1,4 @@
-"""Tokenizers in Hugging Face's `tokenizer.json` format.
-
-Any of our tokenizers as the contents of a Hugging Face `tokenizer.json`.
-"""
+"""Hugging Face's `tokenizer.json`: the tokenizer that runs one, and the export of any of ours as one."""
 
 import base64
 import functools
@@ -18,7 +15,7 @@ import tokenizers
 from llm import hub
 from llm.errors import UserError
 from llm.tokenizer.base import PLACEHOLDERS, ROLES, Frame, Tokenizer, read_frames
-from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse
+from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse_proto
 
 # Where no config names the end-of-text token, the first of these that is a special token.
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", "<sep>")
@@ -27,13 +24,14 @@ _LINE_END = "\n</w>"  # all that the first GPT's vocabulary has; its tokenizer n
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 # Byte-level pieces spell a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-
-_NEVER = -1e4  # the score of a piece that SentencePiece does not match in text
 _BYTES = {chr(byte): byte for byte in _PRINTABLE}
 _BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_NEVER = -1e4  # the score of a piece that SentencePiece does not match in text
 
 
 class HuggingFace(Tokenizer):
+    """A `tokenizer.json`, run by the `tokenizers` library."""
+
     stored_name = "tokenizer.json"
 
     def __init__(
@@ -45,8 +43,11 @@ class HuggingFace(Tokenizer):
         splits_special: bool = False,
     ) -> None:
         """`named` gives the other roles' tokens. With `splits_special`, even `parse` keeps them as text."""
-        self._source, self._splits_special = source, splits_special
-        self._named = {**(named or {}), **({"eos": eos_token} if eos_token else {})}
+        self._source = source
+        self._splits_special = splits_special
+        self._named = dict(named or {})
+        if eos_token:
+            self._named["eos"] = eos_token
         try:
             spec = json.loads(source)
             if spec.get("truncation") or spec.get("padding") or spec["model"].get("dropout"):
@@ -63,16 +64,13 @@ class HuggingFace(Tokenizer):
         self._library = library
         self._ids: dict[str, int] = library.get_vocab()
         self.vocab_size = max(self._ids.values()) + 1
+        self._post_processor = spec.get("post_processor")
 
         self._added = {token["content"]: token["special"] for token in spec.get("added_tokens", [])}
         special = [token for token, is_special in self._added.items() if is_special]
-        self._skipped = {self._ids[token] for token in special}
+        self._skipped_in_decoding = {self._ids[token] for token in special}
         special += [t for t in self._named.values() if t in self._ids and t not in special]
-        eos_token = eos_token or next(
-            (name for name in _EOS_NAMES if name in special), self._named.get("sep")
-        )
-        if eos_token is None and _LINE_END in self._ids:
-            eos_token = _LINE_END
+        eos_token = eos_token or self._guess_eos(special)
         if eos_token is None or eos_token not in self._ids:
             raise UserError(
                 f"{where} has no end-of-text token that we know, and documents need one between them. "
@@ -80,21 +78,28 @@ class HuggingFace(Tokenizer):
                 f"Its special tokens: {special[:10]}."
             )
         self.eos = self._ids[eos_token]
-        unknown = (spec["model"].get("unk_token"), spec["model"].get("unk_id"))
-        self._reserved = {
-            self._ids[t]: t for t in special if t not in unknown and self._ids[t] not in unknown
-        }
+        self._special = {token: self._ids[token] for token in (*special, eos_token)}
+
+        # The special tokens that `encode` must never make from text: all but the unknown token.
+        model = spec["model"]
+        unknown = (model.get("unk_token"), model.get("unk_id"))
+        self._reserved = {i: t for t, i in self._special.items() if t not in unknown and i not in unknown}
         self._reserved[self.eos] = eos_token
         self._is_reserved = np.isin(np.arange(self.vocab_size), list(self._reserved))
-        self._special = {token: self._ids[token] for token in (*special, eos_token)}
-        self._processor = spec.get("post_processor")
+
+        # How pieces are spelled.
         self._byte_level = is_byte_level(spec)
+        self._subword_prefix = model.get("continuing_subword_prefix") or ""
+        self._word_suffix = model.get("end_of_word_suffix") or ""
         high = {self._ids.get(f"<0x{byte:02X}>", -1): byte for byte in range(128, 256)}
-        falls_back = '"ByteFallback"' in json.dumps(spec.get("decoder")) and -1 not in high
-        self._high_bytes = high if falls_back else {}
-        self._affixes = [
-            spec["model"].get(key) or "" for key in ("continuing_subword_prefix", "end_of_word_suffix")
-        ]
+        has_byte_fallback = '"ByteFallback"' in json.dumps(spec.get("decoder")) and -1 not in high
+        self._high_bytes = high if has_byte_fallback else {}
+
+    def _guess_eos(self, special: Container[str]) -> str | None:
+        for name in _EOS_NAMES:
+            if name in special:
+                return name
+        return self._named.get("sep", _LINE_END if _LINE_END in self._ids else None)
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
@@ -114,10 +119,10 @@ class HuggingFace(Tokenizer):
 
     @property
     def frame(self) -> Frame | None:
-        return read_frames(self._processor)
+        return read_frames(self._post_processor)
 
     def _spell(self, piece: str) -> bytes:
-        piece = piece.removeprefix(self._affixes[0]).removesuffix(self._affixes[1])
+        piece = piece.removeprefix(self._subword_prefix).removesuffix(self._word_suffix)
         if self._byte_level and set(piece) <= _BYTES.keys():
             return bytes(map(_BYTES.__getitem__, piece))
         return super()._spell(piece)
@@ -157,12 +162,13 @@ class HuggingFace(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         ids = list(ids)
         if self._high_bytes and not self._high_bytes.keys().isdisjoint(ids):
-            ids = self._valid_bytes([i for i in ids if i not in self._skipped])
+            ids = self._valid_bytes([i for i in ids if i not in self._skipped_in_decoding])
         return self._library.decode(ids, skip_special_tokens=True)
 
     def _valid_bytes(self, ids: list[int]) -> list[int]:
         """For one stray byte the library would replace a whole run of byte tokens, its characters too."""
-        high, valid = self._high_bytes, []
+        high = self._high_bytes
+        valid = []
         for is_byte, run in itertools.groupby(ids, high.__contains__):
             if is_byte:
                 text = bytes(high[i] for i in run).decode(errors="replace")
@@ -221,17 +227,21 @@ def token_text(token: Any) -> str:
     return str((token.get("content") if isinstance(token, dict) else token) or "")
 
 
+# Export.
+
+
 def specification(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The contents of a `tokenizer.json` that gives the same ids."""
     if isinstance(tokenizer, HuggingFace):
         return tokenizer.specification
     pieces, special = tokenizer.vocabulary(), tokenizer.special_tokens
     spec = {
         "version": "1.0",
         "added_tokens": added_tokens(special, special, spaced=isinstance(tokenizer, SentencePiece)),
-        "decoder": decoder(spaces=False, prefixed=False),
-        "model": _byte_pairs(pieces, [], "<unk>", byte_fallback=True),
+        "decoder": byte_fallback_decoder(spaces=False, prefixed=False),
+        "model": _bpe_model(pieces, [], "<unk>", byte_fallback=True),
     }
-    return spec | _sentence_pieces(tokenizer) if isinstance(tokenizer, SentencePiece) else spec
+    return spec | _from_sentencepiece(tokenizer) if isinstance(tokenizer, SentencePiece) else spec
 
 
 def added_tokens(ids: Mapping[str, int], special: Container[str], spaced: bool) -> list[dict[str, Any]]:
@@ -246,30 +256,31 @@ def added_tokens(ids: Mapping[str, int], special: Container[str], spaced: bool) 
     ]
 
 
-def replace(pattern: str, content: str, kind: str = "String") -> dict[str, Any]:
+def replace_step(pattern: str, content: str, kind: str = "String") -> dict[str, Any]:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def decoder(spaces: bool, prefixed: bool) -> dict[str, Any]:
-    """For byte fallback, with SentencePiece's `spaces`, and its dummy prefix if `prefixed`."""
-    first = [replace(SPACE, " ")] if spaces else []
+def byte_fallback_decoder(spaces: bool, prefixed: bool) -> dict[str, Any]:
+    """With SentencePiece's `spaces`, and its dummy prefix if `prefixed`."""
+    first = [replace_step(SPACE, " ")] if spaces else []
     last = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if prefixed else []
     return {"type": "Sequence", "decoders": [*first, {"type": "ByteFallback"}, {"type": "Fuse"}, *last]}
 
 
-def _byte_pairs(pieces: list[str], merges: list[Any], unknown: str, byte_fallback: bool) -> dict[str, Any]:
+def _bpe_model(pieces: list[str], merges: list[Any], unknown: str, byte_fallback: bool) -> dict[str, Any]:
     vocab = {piece: i for i, piece in enumerate(pieces)}
     options = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": byte_fallback}
     return {"type": "BPE", **options, "vocab": vocab, "merges": merges}
 
 
-def _sentence_pieces(tokenizer: SentencePiece) -> dict[str, Any]:
-    proto = parse(tokenizer.serialised)
+def _from_sentencepiece(tokenizer: SentencePiece) -> dict[str, Any]:
+    """The steps of a `tokenizer.json` that do what a SentencePiece model does."""
+    proto = parse_proto(tokenizer.serialised)
     trainer, rules, kinds = proto.trainer_spec, proto.normalizer_spec, proto.SentencePiece
     pieces = tokenizer.vocabulary()
     scores = {each.piece: each.score for each in proto.pieces if each.type == kinds.NORMAL}
     unknown = next(i for i, each in enumerate(proto.pieces) if each.type == kinds.UNKNOWN)
-    whole = sorted(
+    user_defined = sorted(
         (each.piece for each in proto.pieces if each.type == kinds.USER_DEFINED), key=len, reverse=True
     )
 
@@ -281,11 +292,10 @@ def _sentence_pieces(tokenizer: SentencePiece) -> dict[str, Any]:
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in scores and piece[cut:] in scores
         ]
-        model = _byte_pairs(pieces, merges, pieces[unknown], trainer.byte_fallback) | {
-            "ignore_merges": bool(whole)
-        }
+        model = _bpe_model(pieces, merges, pieces[unknown], trainer.byte_fallback)
+        model["ignore_merges"] = bool(user_defined)
     elif trainer.model_type == trainer.UNIGRAM:
-        scores |= dict.fromkeys(whole, 0.0)
+        scores |= dict.fromkeys(user_defined, 0.0)
         vocab = [[piece, scores.get(piece, _NEVER)] for piece in pieces]
         model = {"type": "Unigram", "unk_id": unknown, "byte_fallback": trainer.byte_fallback, "vocab": vocab}
     else:
@@ -296,13 +306,13 @@ def _sentence_pieces(tokenizer: SentencePiece) -> dict[str, Any]:
         charsmap = base64.b64encode(rules.precompiled_charsmap).decode()
         steps.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
     if rules.remove_extra_whitespaces:
-        steps += [replace(r"\A +| +\z", "", "Regex"), replace(" {2,}", " ", "Regex")]
+        steps += [replace_step(r"\A +| +\z", "", "Regex"), replace_step(" {2,}", " ", "Regex")]
     prefix = [{"type": "Prepend", "prepend": SPACE}] if rules.add_dummy_prefix else []
-    symbols = {"Regex": "|".join(map(re.escape, whole))}
+    symbols = {"Regex": "|".join(map(re.escape, user_defined))}
     isolate = {"type": "Split", "pattern": symbols, "behavior": "Isolated", "invert": False}
     return {
-        "pre_tokenizer": isolate if whole else None,
-        "normalizer": {"type": "Sequence", "normalizers": [*steps, *prefix, replace(" ", SPACE)]},
-        "decoder": decoder(spaces=True, prefixed=bool(prefix)),
+        "pre_tokenizer": isolate if user_defined else None,
+        "normalizer": {"type": "Sequence", "normalizers": [*steps, *prefix, replace_step(" ", SPACE)]},
+        "decoder": byte_fallback_decoder(spaces=True, prefixed=bool(prefix)),
         "model": model,
     }

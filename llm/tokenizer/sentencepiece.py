@@ -34,6 +34,7 @@ class SentencePiece(Tokenizer):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Any model. `from_file` also asks for an EOS."""
         try:
             return cls(path.read_bytes())
         except (RuntimeError, ValueError):
@@ -94,6 +95,6 @@ class SentencePiece(Tokenizer):
         (folder / self.stored_name).write_bytes(self._model)
 
 
-def parse(model: bytes) -> Any:
+def parse_proto(model: bytes) -> Any:
     """The file's protocol buffer."""
     return importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(model)

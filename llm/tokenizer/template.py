@@ -1,8 +1,6 @@
 """The special-token template: BOS, EOS and all else that a model expects around its text.
 
 Training, generation, evaluation, fine-tuning and export all read it from here.
-
-The start, delimiter and extract tokens that frame a decoder's input for a head (Radford et al. 2018).
 """
 
 import json
@@ -19,7 +17,8 @@ from llm.tokenizer.base import BOS, Frame, Tokenizer, named_frame, untyped_frame
 from llm.tokenizer.huggingface import HuggingFace, added_tokens, specification
 
 GENERATION_CONFIG = "generation_config.json"
-CHAT_TEMPLATE, MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+CHAT_TEMPLATE = "chat_template.jinja"
+MORE_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 
 # Our name for a token, and what other tokenizers call it.
 _SPELLINGS = {
@@ -30,33 +29,17 @@ _SPELLINGS = {
     "<sep>": ("[SEP]", "</s>"),
 }
 
-# Part of the stored formats. A decoder's pretraining uses none of the spare ones.
-_SPARE = {"start": BOS, "delimiter": "<sep>", "extract": "<cls>"}
-_NEW = {"start": "<|start|>", "delimiter": "<|delimiter|>", "extract": "<|extract|>"}
-
-
-def find_special(tokenizer: Tokenizer, name: str) -> int | None:
-    """The id of a special token such as `<mask>`, however the tokenizer spells it."""
-    special = tokenizer.special_tokens
-    return next((special[n] for n in (name, *_SPELLINGS.get(name, ())) if n in special), None)
-
-
-def need_special(tokenizer: Tokenizer, name: str) -> int:
-    found = find_special(tokenizer, name)
-    if found is None:
-        raise UserError(
-            f"The model needs the special token {' or '.join((name, *_SPELLINGS.get(name, ())))}, "
-            "which the tokenizer does not have. Use one that does, such as any from "
-            "`llm tokenizer train`, and prepare the corpora with it."
-        )
-    return found
+# The tokens of GPT's input transformation: spare ones that a decoder's pretraining never uses, or else new
+# ones. Part of the stored formats.
+_SPARE_TOKENS = {"start": BOS, "delimiter": "<sep>", "extract": "<cls>"}
+_NEW_TOKENS = {"start": "<|start|>", "delimiter": "<|delimiter|>", "extract": "<|extract|>"}
 
 
 class TokenTemplate(Config):
-    """Runs and converted folders store it."""
+    """A model's special tokens, by role and by position. Runs and converted folders store it."""
 
     family: str
-    """The model's."""
+    """The model's: `decoder`, `encoder` or `encoder-decoder`."""
     frame: Frame
     """The special tokens and token types around one text, and around a pair."""
     roles: dict[str, int]
@@ -64,7 +47,7 @@ class TokenTemplate(Config):
     ends: tuple[int, ...] = ()
     """The ids that end generation, besides the tokenizer's EOS."""
     start: int | None = None
-    """The first input of an encoder-decoder's decoder."""
+    """An encoder-decoder's decoder start token."""
     types: tuple[int, int] | None = None
     """The token type of the input and of the target, for a model that marks languages so."""
     prefix: bool = False
@@ -124,7 +107,7 @@ class TokenTemplate(Config):
     def for_encoder(cls, tokenizer: Tokenizer, typed: bool, permuted: bool) -> Self:
         """`typed`: token types tell two texts apart. `permuted`: CLS comes last, as in XLNet."""
         roles = _usual_roles(tokenizer) | {
-            role: need_special(tokenizer, f"<{role}>") for role in ("cls", "sep")
+            role: require_special(tokenizer, f"<{role}>") for role in ("cls", "sep")
         }
         if not (typed or permuted) and tokenizer.special_tokens.get("<s>") == roles["cls"]:
             frame = named_frame("bos", {"bos": roles["cls"], "eos": roles["sep"]})  # RoBERTa's pairs
@@ -135,11 +118,13 @@ class TokenTemplate(Config):
     @classmethod
     def for_encoder_decoder(cls, tokenizer: Tokenizer, framing: str) -> Self:
         """T5's (`plain`) or BART's (`bos`). With `language`, `with_languages` completes it."""
-        roles, start = _usual_roles(tokenizer), None
+        roles = _usual_roles(tokenizer)
+        start = None
         if framing == "bos":
-            roles["bos"], start = need_special(tokenizer, "<s>"), tokenizer.eos
+            roles["bos"] = require_special(tokenizer, "<s>")
+            start = tokenizer.eos
         elif framing == "plain":
-            start = need_special(tokenizer, "<pad>")
+            start = require_special(tokenizer, "<pad>")
         frame = named_frame("bos" if framing == "bos" else "plain", roles)
         return cls(family="encoder-decoder", frame=frame, roles=roles, start=start)
 
@@ -164,12 +149,29 @@ class TokenTemplate(Config):
         starts = (settings.get("decoder_start_token_id"), config.get("decoder_start_token_id"))
         start = next((i for i in starts if type(i) is int), None)
         if start is None:
-            start = tokenizer.eos if template.opening else need_special(tokenizer, "<pad>")
+            start = tokenizer.eos if template.opening else require_special(tokenizer, "<pad>")
         return template.replace(start=start)
 
 
 def decoder_frame(opening: Sequence[int]) -> Frame:
     return untyped_frame([*opening, "A"], [*opening, "A", *opening, "B"])
+
+
+def find_special(tokenizer: Tokenizer, name: str) -> int | None:
+    """The id of a special token such as `<mask>`, however the tokenizer spells it."""
+    special = tokenizer.special_tokens
+    return next((special[n] for n in (name, *_SPELLINGS.get(name, ())) if n in special), None)
+
+
+def require_special(tokenizer: Tokenizer, name: str) -> int:
+    found = find_special(tokenizer, name)
+    if found is None:
+        raise UserError(
+            f"The model needs the special token {' or '.join((name, *_SPELLINGS.get(name, ())))}, "
+            "which the tokenizer does not have. Use one that does, such as any from "
+            "`llm tokenizer train`, and prepare the corpora with it."
+        )
+    return found
 
 
 def _usual_roles(tokenizer: Tokenizer) -> dict[str, int]:
@@ -205,35 +207,40 @@ def _read_chat_template(path: Path) -> str:
         raise UserError(f"{path} is not in UTF-8: {error}") from None
 
 
-def is_extended(tokenizer: Tokenizer) -> bool:
-    return _NEW["extract"] in tokenizer.special_tokens
+# GPT's input transformation (Radford et al. 2018): start, delimiter and extract tokens around a decoder's
+# input, for a head that reads the last of them.
 
 
 def extract_frame(tokenizer: Tokenizer) -> Frame | None:
-    """None if it has no tokens for that."""
+    """The frame of that transformation. None if the tokenizer has no tokens for it."""
     special = tokenizer.special_tokens
-    if is_extended(tokenizer):
+    if _is_extended(tokenizer):
         return tokenizer.frame
-    if special.keys() >= set(_SPARE.values()):
-        return named_frame("extract", {role: special[name] for role, name in _SPARE.items()})
+    if special.keys() >= set(_SPARE_TOKENS.values()):
+        return named_frame("extract", {role: special[name] for role, name in _SPARE_TOKENS.items()})
     return None
 
 
 def marks(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The ids of the three, if it has them."""
+    """The ids of the start, delimiter and extract tokens, if the tokenizer has them."""
     frame = extract_frame(tokenizer)
     return tuple(i for i, _ in frame.pair if isinstance(i, int)) if frame else ()
 
 
 def extended(tokenizer: Tokenizer, start: int | None = None) -> Tokenizer:
-    """With the tokens after its last id, and a post-processor that puts them in. Text encodes as before.
+    """With those tokens after its last id, and a post-processor that adds them. Text encodes as before.
 
     `start` is a token with which the model's texts open already.
     """
-    new = [role for role in _NEW if role != "start" or start is None]
+    new = [role for role in _NEW_TOKENS if role != "start" or start is None]
     roles = {role: tokenizer.vocab_size + n for n, role in enumerate(new)}
-    ids = {_NEW[role]: i for role, i in roles.items()}
-    spec, pieces = specification(tokenizer), [*tokenizer.vocabulary(), *ids]
+    ids = {_NEW_TOKENS[role]: i for role, i in roles.items()}
+    pieces = [*tokenizer.vocabulary(), *ids]
+    spec = specification(tokenizer)
     spec["added_tokens"] = [*spec.get("added_tokens", ()), *added_tokens(ids, ids, spaced=False)]
     spec["post_processor"] = write_frames(named_frame("extract", {"start": start or 0} | roles), pieces)
     return HuggingFace(json.dumps(spec, ensure_ascii=False), pieces[tokenizer.eos], "The extended tokenizer")
+
+
+def _is_extended(tokenizer: Tokenizer) -> bool:
+    return _NEW_TOKENS["extract"] in tokenizer.special_tokens

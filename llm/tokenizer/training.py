@@ -1,7 +1,4 @@
-"""Training a tokenizer: a sample of the text, and a SentencePiece model that gives back any text exactly.
-
-A vocabulary of whole words, in lower case, as a `tokenizer.json`.
-"""
+"""Training a tokenizer on a sample of the text: lossless SentencePiece, or a vocabulary of whole words."""
 
 import collections
 import heapq
@@ -18,32 +15,39 @@ import sentencepiece
 from llm.errors import UserError
 from llm.tokenizer.base import BOS, CONTROL, EOS, PAD, UNK
 from llm.tokenizer.huggingface import added_tokens
-from llm.tokenizer.sentencepiece import SPACE, parse
-
-_SENTENCE = 2048  # characters in one training sentence
-_RESERVED = 256 + 4 + len(CONTROL)
-_MIN_LEARNED = 16
+from llm.tokenizer.sentencepiece import SPACE, parse_proto
 
 _SPECIAL = (PAD, UNK, BOS, EOS, *CONTROL)
+_RESERVED = 256 + len(_SPECIAL)  # with byte fallback
+_MIN_LEARNED = 16
+_SENTENCE = 2048  # characters in one training sentence
+
 # A run of letters and digits; or by itself, a Chinese character or any other mark.
 _WORD = r"(?:(?!\p{Han})[\p{L}\p{M}\p{N}])+|\S"
 _UP_TO_A_SPACE = r".{1,2048}(?!\S)|.{2048}"
 
 
+class VocabularyTooLarge(UserError):
+    def __init__(self, asked: int, most: int) -> None:
+        super().__init__(f"The text is too short for {asked} pieces; use --vocab-size {most} or add text.")
+        self.most = most
+
+
 def train(
     documents: Iterable[str], vocab_size: int, algorithm: str = "bpe", sample_chars: int = 100_000_000
 ) -> bytes:
-    """Trains on a seeded, uniform sample of the text, and returns the model file's contents."""
+    """Trains a BPE or unigram SentencePiece model, and returns the file's contents."""
     if vocab_size < _RESERVED + _MIN_LEARNED:
         raise UserError(
             f"Bytes and special tokens take {_RESERVED} ids; "
             f"use --vocab-size {_RESERVED + _MIN_LEARNED} or more."
         )
-    sentences = sample(documents, sample_chars, f".{{1,{_SENTENCE}}}")
+    sentences = _sample_text(documents, sample_chars, f".{{1,{_SENTENCE}}}")
     size = vocab_size
     # A smaller size changes the alphabet, so the size that the error advises is one that was seen to work.
     while isinstance(result := _train(sentences, size, algorithm), int):
-        if (size := result) < _RESERVED + _MIN_LEARNED:
+        size = result
+        if size < _RESERVED + _MIN_LEARNED:
             raise UserError("The input holds too little text to train a tokenizer on.")
     if size < vocab_size:
         raise VocabularyTooLarge(vocab_size, size)
@@ -95,30 +99,10 @@ def _with_exact_sums(model: bytes) -> bytes:
     SentencePiece sums them along a text in float32, and a tokenizer.json in float64. Unless both sums are
     exact, rounding decides between near-equal splits, and an export would now and then give other ids.
     """
-    proto = parse(model)
+    proto = parse_proto(model)
     for piece in proto.pieces:
         piece.score = round(piece.score * 16) / 16
     return proto.SerializeToString()
-
-
-class VocabularyTooLarge(UserError):
-    def __init__(self, asked: int, most: int) -> None:
-        super().__init__(f"The text is too short for {asked} pieces; use --vocab-size {most} or add text.")
-        self.most = most
-
-
-def sample(documents: Iterable[str], chars: int, passage: str) -> list[str]:
-    """Seeded and uniform, of the matches of the pattern `passage`."""
-    generator = random.Random(0)
-    kept: list[tuple[float, str]] = []
-    size = 0
-    for document in documents:
-        for sentence in (match[0] for match in re.finditer(passage, document, re.DOTALL)):
-            heapq.heappush(kept, (generator.random(), sentence))
-            size += len(sentence)
-            while size > chars and len(kept) > 1:
-                size -= len(heapq.heappop(kept)[1])
-    return [sentence for _, sentence in kept]
 
 
 def _limit_alphabet(sentences: list[str], size: int) -> list[str]:
@@ -133,11 +117,11 @@ def _limit_alphabet(sentences: list[str], size: int) -> list[str]:
 
 
 def train_words(documents: Iterable[str], vocab_size: int, sample_chars: int) -> bytes:
-    """The commonest words of a seeded sample, in that order. All others are unknown."""
+    """A word-level `tokenizer.json`: the commonest words in lower case, in that order. Others are unknown."""
     if vocab_size <= len(_SPECIAL):
         raise UserError(f"Special tokens take {len(_SPECIAL)} ids; use a larger --vocab-size.")
     spaced: collections.Counter[str] = collections.Counter()
-    for passage in sample(documents, sample_chars, _UP_TO_A_SPACE):
+    for passage in _sample_text(documents, sample_chars, _UP_TO_A_SPACE):
         spaced.update(regex.findall(r"\S+", passage))
     counts: collections.Counter[str] = collections.Counter()
     for text, count in spaced.items():
@@ -163,3 +147,17 @@ def train_words(documents: Iterable[str], vocab_size: int, sample_chars: int) ->
         "model": {"type": "WordLevel", "unk_token": UNK, "vocab": ids},
     }
     return json.dumps(spec, ensure_ascii=False).encode()
+
+
+def _sample_text(documents: Iterable[str], chars: int, passage: str) -> list[str]:
+    """Seeded reservoir sampling of about `chars` characters, in matches of the pattern `passage`."""
+    generator = random.Random(0)
+    kept: list[tuple[float, str]] = []
+    size = 0
+    for document in documents:
+        for sentence in (match[0] for match in re.finditer(passage, document, re.DOTALL)):
+            heapq.heappush(kept, (generator.random(), sentence))
+            size += len(sentence)
+            while size > chars and len(kept) > 1:
+                size -= len(heapq.heappop(kept)[1])
+    return [sentence for _, sentence in kept]

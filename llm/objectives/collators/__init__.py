@@ -1,4 +1,7 @@
-"""The host's half of each objective: the rows that it asks for, and the batch that it makes. No JAX."""
+"""Collators: each objective's half on the host, which says what samples it needs and makes batches of them.
+
+They import no JAX, so that the data loader's workers start quickly.
+"""
 
 from llm.objectives.collators.base import Collator
 from llm.objectives.collators.causal import CausalCollator, PrefixCollator

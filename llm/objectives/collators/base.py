@@ -1,4 +1,4 @@
-"""What every feed offers."""
+"""The collator's base class, and the special-token template that each objective trains with."""
 
 import dataclasses
 import functools
@@ -19,6 +19,86 @@ from llm.tokenizer.template import TokenTemplate
 from llm.types import Batch
 
 
+@dataclasses.dataclass(frozen=True)
+class Collator:
+    """Makes a `Batch` from samples. A subclass gives the samples' `shape`, and `_collate`.
+
+    A sample's part of the batch must depend on that sample alone, since the data loader collates in chunks.
+    By itself, this class serves an objective from outside the package: plain samples of `seq_len` tokens.
+    """
+
+    config: ObjectiveConfig
+    data: DataConfig
+    vocabulary: Vocabulary
+    paired: bool = False
+    """Whether some corpus holds pairs."""
+    corpora: Mapping[str, Corpus] = dataclasses.field(default_factory=dict)
+    """Those that have been opened. Planning a run needs none."""
+    inherited: TokenTemplate | None = None
+    """The template of the pretrained model that the run began from."""
+
+    @property
+    def shape(self) -> RowShape:
+        """The samples that it asks of the dataset."""
+        return RowShape(self.data.seq_len, inner_ends=self.config.kind != "custom")
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The lengths of all the queries and keys that attention will meet."""
+        return (self.data.seq_len,)
+
+    @property
+    def segments(self) -> bool:
+        """Whether its batches have segment ids."""
+        return self.data.mask_documents or self.paired
+
+    @functools.cached_property
+    def template(self) -> TokenTemplate:
+        family = str(self.config.family)
+        return self.inherited or objective_template(self.vocabulary.tokenizer, family, self.config)
+
+    def batch(self, rows: Rows) -> Batch:
+        """Collates. An EOS inside a document stays that token, and ends nothing."""
+        batch = self._collate(rows)
+        eos = self.vocabulary.eos
+        tokens, source = batch.tokens, batch.source
+        return batch._replace(
+            tokens=tokens._replace(ids=unmarked(np.asarray(tokens.ids), eos)),
+            targets=unmarked(np.asarray(batch.targets), eos),
+            source=source._replace(ids=unmarked(np.asarray(source.ids), eos)) if source else None,
+        )
+
+    def _collate(self, rows: Rows) -> Batch:
+        raise UserError(
+            "objective.kind=custom stands for a class that is not in the recipe. "
+            "In Python, pass it: llm.train(recipe, out, objective=YourObjective)."
+        )
+
+    def example(self, rows: int = 1) -> Rows:
+        """Full samples of dummy text, for shapes and FLOPs."""
+        shape = self.shape
+        ids = self.vocabulary.random(np.zeros((rows, shape.width)))
+        if shape.stride or not shape.pairs:
+            return Rows.of(ids)
+        ends = np.subtract(shape.pairs.room, shape.pairs.added_tokens).cumsum()
+        ids[:, ends - 1] = self.vocabulary.eos
+        ids[:, ends[-1] :] = PADDING
+        return Rows.of(ids, paired=True)
+
+    def unmet_needs(self, model: ModelConfig) -> Iterator[str]:
+        """What the objective needs and the recipe lacks, each as the end of "it needs ..."."""
+        yield from ()
+
+    def check_tokens(self) -> None:
+        """Raises if the tokenizer lacks a special token that a batch could need."""
+        if self.config.kind != "custom":
+            self.batch(self.example())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A data loader's worker gets the tables that were made from the corpora, and not the corpora."""
+        return self.__dict__ | {"corpora": {}}
+
+
 def objective_template(
     tokenizer: Tokenizer, family: str, objective: ObjectiveConfig | None, model: ModelConfig | None = None
 ) -> TokenTemplate:
@@ -33,76 +113,3 @@ def objective_template(
         typed = False
     permuted = kind == "permutation" if objective else bool(model and model.last.query_stream)
     return TokenTemplate.for_encoder(tokenizer, typed, permuted)
-
-
-@dataclasses.dataclass(frozen=True)
-class Collator:
-    """By itself, it serves an objective from outside the package: plain rows of `seq_len` tokens."""
-
-    config: ObjectiveConfig
-    data: DataConfig
-    vocabulary: Vocabulary
-    paired: bool = False
-    """Some corpus holds pairs."""
-    corpora: Mapping[str, Corpus] = dataclasses.field(default_factory=dict)
-    """Those that are there."""
-    inherited: TokenTemplate | None = None
-    """That of the pretrained model which the run began from."""
-
-    @functools.cached_property
-    def template(self) -> TokenTemplate:
-        family = str(self.config.family)
-        return self.inherited or objective_template(self.vocabulary.tokenizer, family, self.config)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A data loader's worker gets the tables that were made from the corpora, and not the corpora."""
-        return self.__dict__ | {"corpora": {}}
-
-    @property
-    def shape(self) -> RowShape:
-        return RowShape(self.data.seq_len, inner_ends=self.config.kind != "custom")
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        """Of all the queries and keys that attention will meet."""
-        return (self.data.seq_len,)
-
-    @property
-    def segments(self) -> bool:
-        """Whether its tokens have segments."""
-        return self.data.mask_documents or self.paired
-
-    def unmet_needs(self, model: ModelConfig) -> Iterator[str]:
-        """What the objective needs and the recipe lacks, each as the end of "it needs ..."."""
-        yield from ()
-
-    def example(self, rows: int = 1) -> Rows:
-        """Full rows of made-up text."""
-        shape, eos = self.shape, self.vocabulary.eos
-        ids = self.vocabulary.random(np.zeros((rows, shape.width)))
-        if shape.stride or not shape.pairs:
-            return Rows.of(ids)
-        ends = np.subtract(shape.pairs.room, shape.pairs.framing).cumsum()
-        ids[:, ends - 1], ids[:, ends[-1] :] = eos, PADDING
-        return Rows.of(ids, paired=True)
-
-    def check_tokens(self) -> None:
-        """Raises if the tokenizer lacks one that a batch could need."""
-        if self.config.kind != "custom":
-            self.batch(self.example())
-
-    def batch(self, rows: Rows) -> Batch:
-        """An end-of-text id inside a document stays that token, and ends nothing."""
-        batch, eos = self._collate(rows), self.vocabulary.eos
-        tokens, source = batch.tokens, batch.source
-        return batch._replace(
-            tokens=tokens._replace(ids=unmarked(np.asarray(tokens.ids), eos)),
-            targets=unmarked(np.asarray(batch.targets), eos),
-            source=source and source._replace(ids=unmarked(np.asarray(source.ids), eos)),
-        )
-
-    def _collate(self, rows: Rows) -> Batch:
-        raise UserError(
-            "objective.kind=custom stands for a class that is not in the recipe. "
-            "In Python, pass it: llm.train(recipe, out, objective=YourObjective)."
-        )

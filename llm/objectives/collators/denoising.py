@@ -1,8 +1,8 @@
-"""The noises of an encoder-decoder: from a row of text to a source and a target.
+"""The collator for an encoder-decoder: the denoising of T5, UL2, BART and MASS, packed pairs, or both.
 
-A side is (B, T, 4): each token's id, its segment, whether it was corrupted, and an offset of its position.
-
-Batches for an encoder-decoder: corrupted text, packed pairs, or both in one mixture.
+A side is a source or a target, as a (B, T, 4) array: each token's id, its segment, whether it was corrupted,
+and an offset to its position. An example is one source with its target, and has one segment. With document
+masking each document of a sample is an example, and otherwise the whole sample is.
 """
 
 import bisect
@@ -17,228 +17,52 @@ from llm.config.model import ModelConfig
 from llm.config.objective import DenoiserConfig
 from llm.data import noise
 from llm.data.noise import Vocabulary
-from llm.data.packing import at, changes, compact, documents, filled, interleave, places, previous, starts
+from llm.data.packing import (
+    at,
+    closes_run,
+    compact,
+    document_segments,
+    filled,
+    index_in_run,
+    interleave,
+    opens_run,
+    places,
+    run_starts,
+    shift_right,
+)
 from llm.data.rows import PADDING, PairShape, Rows, RowShape
 from llm.errors import UserError
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Tokens
 
-ID, SEGMENT, CORRUPTED, OFFSET = range(4)
-FILL = (PADDING, 0, 0, 0)
-Slots = list[tuple[np.ndarray, np.ndarray]]  # what each place of a row gives to a side; see `interleave`
+_MIN_SEQ_LEN = 8
+_ID, _SEGMENT, _CORRUPTED, _OFFSET = range(4)
+_FILL = (PADDING, 0, 0, 0)
+# By `objective.framing`: the special tokens of a source and of a target, besides EOS.
+_ADDED_TOKENS = {"plain": (0, 0), "bos": (1, 1), "language": (1, 0)}
 
-SHORTEST = 8
-
-
-def side(ids_BT: np.ndarray, segments_BT: np.ndarray, corrupted_BT: np.ndarray | int = 0) -> np.ndarray:
-    side_BT = np.zeros((*segments_BT.shape, len(FILL)), np.int32)
-    side_BT[..., ID], side_BT[..., SEGMENT], side_BT[..., CORRUPTED] = ids_BT, segments_BT, corrupted_BT
-    return side_BT
-
-
-def with_ids(side_BT: np.ndarray, ids: np.ndarray | int) -> np.ndarray:
-    """Tokens to insert next to those of a side: in the same segments, and not corrupted."""
-    inserted = side_BT.copy()
-    inserted[..., ID], inserted[..., CORRUPTED] = ids, 0
-    return inserted
-
-
-class Denoiser(NamedTuple):
-    config: DenoiserConfig
-    vocabulary: Vocabulary
-    room: int
-    """For the source, without its framing."""
-    framing: tuple[int, int]
-    """Tokens that each document adds to the source and to the target, its end-of-text among them."""
-    tags: tuple[int, ...] = ()
-    """Ids that stand for languages, and so for no span."""
-
-    def _span_counts(self, tokens: int) -> tuple[int, int]:
-        corrupted, spans = noise.span_counts(np.array(tokens), self.config.rate, self.config.mean_span)
-        return int(corrupted), int(spans)
-
-    def longest_text(self) -> int:
-        """The most tokens whose source still fits."""
-        if self.config.kind != "spans":
-            return self.room
-
-        def source(tokens: int) -> int:
-            corrupted, spans = self._span_counts(tokens)
-            return tokens - corrupted + spans
-
-        return (
-            bisect.bisect_right(
-                range(math.ceil((self.room + 2) / (1 - self.config.rate))), self.room, key=source
-            )
-            - 1
-        )
-
-    def longest_target(self, tokens: int, apart: bool) -> int:
-        """`apart`: each document is an example, and so is rounded and framed by itself."""
-        kind, rate = self.config.kind, self.config.rate
-        if kind == "spans":
-            longest = sum(self._span_counts(tokens))
-            return max(longest, min(2 * longest, self.room)) if apart else longest
-        if kind in ("prefix", "fragment") and not apart:
-            return math.ceil(tokens * (rate if kind == "fragment" else noise.suffix_share(rate)[1]))
-        return tokens
-
-    def __call__(self, rows: Rows, apart: bool, target_room: int) -> tuple[np.ndarray, np.ndarray]:
-        """Both sides, with an end-of-text after each example.
-
-        A row has room to frame one example. If more of them, or special tokens that part spans, overfill a
-        side, the text loses its end on both.
-        """
-        kind, eos, rooms = self.config.kind, self.vocabulary.eos, (self.room, target_room)
-        segments_BT = documents(rows.ids, eos) if apart else (rows.ids != PADDING).astype(np.int32)
-
-        def fitting(*counts_BT: np.ndarray) -> np.ndarray:
-            sides = zip(counts_BT, self.framing, rooms, strict=True)
-            fits = [x.cumsum(1) + (segments_BT - 1) * framing <= room for x, framing, room in sides]
-            return segments_BT * (fits[0] & fits[1])
-
-        # The noises see padding in place of the end-of-text that closes an example.
-        text_BT = (rows.ids != PADDING) & ~((rows.ids == eos) & apart)
-        noises = {"spans": self._spans, "prefix": self._prefix, "fragment": self._fragment}
-
-        def corrupt(within_BT: np.ndarray) -> tuple[Slots, Slots, np.ndarray]:
-            text = rows._replace(ids=np.where(text_BT & (within_BT > 0), rows.ids, PADDING))
-            sides = noises.get(kind, self._whole_text)(text, within_BT)
-            counts_BT = (np.sum([kept for kept, _ in slots], 0) for slots in sides)
-            return *sides, fitting(*counts_BT) * (within_BT > 0)
-
-        # A whole text may move, so it is cut before its noise: to fit the target, and if need be the source.
-        if whole := kind not in noises:
-            segments_BT = fitting(np.zeros_like(text_BT), text_BT)
-        source, target, fitted_BT = corrupt(segments_BT)
-        if whole and (cut_B1 := (fitted_BT != segments_BT).any(1, keepdims=True)).any():
-            source, target, fitted_BT = corrupt(np.where(cut_B1, fitting(text_BT, text_BT), segments_BT))
-
-        real_BT, ends = fitted_BT > 0, side(np.array(eos), fitted_BT)
-        closes_BT = np.roll(changes(fitted_BT), -1, axis=1)
-        source.append((closes_BT, ends))
-        if kind != "fragment":  # which is no whole text, so it has no end to predict
-            target.append((closes_BT, ends))
-
-        def joined(slots: Slots, room: int) -> np.ndarray:
-            return interleave(room + 1, FILL, *((kept_BT & real_BT, x) for kept_BT, x in slots))
-
-        return joined(source, self.room), joined(target, target_room)
-
-    def _spans(self, rows: Rows, segments_BT: np.ndarray) -> tuple[Slots, Slots]:
-        """Raffel et al. 2020, §3.1.4."""
-        config, ids_BT = self.config, rows.ids
-        sentinels = np.setdiff1d(self.vocabulary.sentinels, self.tags, assume_unique=True)
-        if (spans := self._span_counts(ids_BT.shape[1])[1]) > len(sentinels):
-            raise UserError(
-                f"Span corruption makes {spans} spans in a row, but the tokenizer has only {len(sentinels)} "
-                "sentinels (<extra_id_N>). Lower data.seq_len or the denoiser's rate, or raise its mean_span."
-            )
-        gone_BT = noise.alternating_spans(
-            rows, (segments_BT > 0).sum(1)[:, None], ids_BT.shape[1], config.rate, config.mean_span
-        )
-        gone_BT &= self.vocabulary.ordinary.take(ids_BT)  # a special token stays, and parts a span in two
-        opens_BT = gone_BT & ~previous(gone_BT, False)
-        spans_BT = opens_BT.cumsum(1)
-        numbers_BT = (
-            spans_BT - np.maximum.accumulate((spans_BT - opens_BT) * changes(segments_BT), axis=1) - 1
-        )
-        gone_BT &= numbers_BT < len(sentinels)
-        opens_BT &= gone_BT
-        text = side(ids_BT, segments_BT, gone_BT)
-        # A sentinel at each span's opening, and the text's own ids outside the spans.
-        marked = side(np.where(opens_BT, sentinels.take(numbers_BT, mode="clip"), ids_BT), segments_BT)
-        shown_BT = (ids_BT != PADDING) & (opens_BT | ~gone_BT)
-        return [(shown_BT, marked)], [(opens_BT, marked), (gone_BT, text)]
-
-    def _prefix(self, rows: Rows, segments_BT: np.ndarray) -> tuple[Slots, Slots]:
-        real_BT = rows.ids != PADDING
-        gone_BT = noise.suffix(rows, changes(real_BT), self.config.rate)
-        text = side(rows.ids, segments_BT, self.vocabulary.ordinary[rows.ids])
-        return [(real_BT & ~gone_BT, text)], [(real_BT & gone_BT, text)]
-
-    def _fragment(self, rows: Rows, segments_BT: np.ndarray) -> tuple[Slots, Slots]:
-        """Song et al. 2019, §3.1 and §4.1. The decoder reads the fragment alone, at its own positions."""
-        ids_BT, opens_BT = rows.ids, changes(real_BT := rows.ids != PADDING)
-        gone_BT = noise.fragment(rows, opens_BT, self.config.rate) & self.vocabulary.ordinary[ids_BT]
-        shown_BT = noise.disguised(rows, ids_BT, gone_BT, self.vocabulary, 0.8, 0.1)
-        target, before_BT = side(ids_BT, segments_BT, 1), (~gone_BT).cumsum(1) - ~gone_BT
-        target[..., OFFSET] = before_BT - at(before_BT, starts(opens_BT))
-        return [(real_BT, side(shown_BT, segments_BT))], [(gone_BT, target)]
-
-    def _whole_text(self, rows: Rows, segments_BT: np.ndarray) -> tuple[Slots, Slots]:
-        """Lewis et al. 2020, §2.2."""
-        config, vocabulary, T = self.config, self.vocabulary, rows.ids.shape[1]
-        ordinary_BT, real_BT = vocabulary.ordinary[rows.ids], rows.ids != PADDING
-        # Special tokens keep their places, so text moves only inside its document.
-        order_BT, opens_BT = places(rows.ids), changes(ordinary_BT) | ~ordinary_BT
-        if config.shuffle_sentences:
-            order_BT = noise.shuffled(rows, opens_BT, vocabulary.sentence_starts(rows.ids))
-        if config.rotate:
-            order_BT = at(order_BT, noise.rotated(rows, opens_BT))
-        ids_BT = at(rows.ids, order_BT)
-
-        units_BT = ordinary_BT & (vocabulary.word_starts(ids_BT) if config.whole_words else True)
-        unit_BT, count_B1 = units_BT.cumsum(1) - 1, units_BT.sum(1, keepdims=True)
-        gone = empty = np.zeros_like(ordinary_BT)
-        if config.rate and config.kind == "infill":
-            gone, empty = noise.poisson_spans(rows, count_B1, T, config.rate, config.mean_span)
-        elif config.rate:
-            gone = noise.some(rows, "units", count_B1, noise.share(count_B1, config.rate), T)
-        gone_BT, empty_BT = at(gone, unit_BT) & ordinary_BT, at(empty, unit_BT) & units_BT
-        kept_BT, masks_BT = real_BT & ~gone_BT, gone_BT
-        if config.kind == "infill":
-            masks_BT = gone_BT & ~previous(gone_BT, False)
-            # Empty spans lengthen the source, so they stop where it would overflow.
-            size_B = (kept_BT | masks_BT).sum(1) + (segments_BT.max(1) - 1) * self.framing[0]
-            masks_BT |= empty_BT & (size_B[:, None] + empty_BT.cumsum(1) <= self.room)
-
-        text = side(ids_BT, segments_BT)
-        masks = [(masks_BT, with_ids(text, vocabulary.id("<mask>")))] if config.kind != "delete" else []
-        corrupted_BT = ordinary_BT.copy()
-        if config.rate:
-            np.put_along_axis(corrupted_BT, order_BT, gone_BT, axis=1)
-        return [*masks, (kept_BT, text)], [(real_BT, side(rows.ids, segments_BT, corrupted_BT))]
+_Slots = list[tuple[np.ndarray, np.ndarray]]
+"""A side that is not yet put together: what each token of the text gives to it. See `interleave`."""
 
 
 class DenoisingCollator(Collator):
-    @property
-    def _framing(self) -> tuple[int, int]:
-        """Tokens added to a source and to a target, besides the end-of-text."""
-        return {"plain": (0, 0), "bos": (1, 1), "language": (1, 0)}[self.config.framing]
-
-    @functools.cached_property
-    def _denoisers(self) -> list[Denoiser]:
-        denoisers, tags = [], tuple(self._tags.tolist()) if self.config.framing == "language" else ()
-        for _, config in sorted(self.config.denoisers.items()):
-            framing = self._framing[0] + bool(config.tag) + 1, self._framing[1] + 1
-            denoisers.append(Denoiser(config, self.vocabulary, self.data.seq_len - framing[0], framing, tags))
-        return denoisers
-
-    @functools.cached_property
-    def _text(self) -> int:
-        """Tokens of a corpus in a row: as many as every denoiser has room for."""
-        return min((denoiser.longest_text() for denoiser in self._denoisers), default=0)
-
-    @functools.cached_property
-    def _needed(self) -> int:
-        targets = (
-            denoiser.longest_target(self._text, self.data.mask_documents) for denoiser in self._denoisers
-        )
-        return max(targets, default=0) + self._framing[1] + 1
-
-    @functools.cached_property
-    def lengths(self) -> tuple[int, ...]:
-        T, even = self.data.seq_len, self._needed + self._needed % 2
-        default = T if self.paired or not self._denoisers else max(self._needed, min(even, T))
-        return T, self.data.target_len or max(default, self._needed)
+    """Gives each sample of plain text one of the denoisers, and splits a paired one into its two sides."""
 
     @functools.cached_property
     def shape(self) -> RowShape:
-        room = (self.lengths[0], self.lengths[1])
-        return RowShape(
-            self._text, pairs=PairShape(room, self._framing, False, self.config.truncate_source == "start")
+        source_len, target_len = self.lengths
+        pairs = PairShape(
+            (source_len, target_len),
+            _ADDED_TOKENS[self.config.framing],
+            truncate_source_start=self.config.truncate_source == "start",
         )
+        return RowShape(self._text_len, pairs=pairs)
+
+    @functools.cached_property
+    def lengths(self) -> tuple[int, ...]:
+        T, needed = self.data.seq_len, self._min_target_len
+        default = T if self.paired or not self._denoisers else min(needed + needed % 2, T)
+        return T, self.data.target_len or max(default, needed)
 
     @property
     def segments(self) -> bool:
@@ -248,85 +72,321 @@ class DenoisingCollator(Collator):
     def unmet_needs(self, model: ModelConfig) -> Iterator[str]:
         if self.config.kind == "denoising" and not self._denoisers:
             yield "a noise, such as objective.denoisers.spans.kind=spans"
-        if min(self.data.seq_len, self.data.target_len or SHORTEST) < SHORTEST:
-            yield f"a data.seq_len and a data.target_len of at least {SHORTEST}"
-        elif self.lengths[1] < self._needed:
-            yield f"a data.target_len of at least {self._needed} for its noise"
-
-    def _collate(self, rows: Rows) -> Batch:
-        source, target = (filled((len(rows.ids), length), FILL) for length in self.lengths)
-        if (chosen := rows.paired).any():
-            source[chosen], target[chosen] = self._pairs(rows.take(chosen))
-        if self._denoisers:
-            numbers = noise.one_of(rows, "denoiser", [denoiser.config.weight for denoiser in self._denoisers])
-            for number, denoiser in enumerate(self._denoisers):
-                if (chosen := (numbers == number) & ~rows.paired).any():
-                    source[chosen], target[chosen] = self._corrupted(denoiser, rows.take(chosen))
-        (end,) = self.template.closing
-        if end != self.vocabulary.eos:  # a pretrained model may end its texts with another token
-            for ids_BT in (source[..., ID], target[..., ID]):
-                ids_BT[ids_BT == self.vocabulary.eos] = end
-
-        start = (
-            self._tags[rows.languages[:, 1:]] if self.config.framing == "language" else self.template.start
-        )
-        assert start is not None
-        real_BT = target[..., SEGMENT] > 0
-        shifted_BT = np.where(changes(target[..., SEGMENT]), start, previous(target[..., ID], 0))
-        return Batch(
-            self._tokens(with_ids(target, shifted_BT), rows.languages[:, 1:]),
-            target[..., ID] * real_BT,
-            {"target_token": real_BT.astype(np.float32)},
-            self._tokens(source, rows.languages[:, :1]),
-            extras={"corrupted": target[..., CORRUPTED].astype(np.float32)},
-        )
+        if min(self.data.seq_len, self.data.target_len or _MIN_SEQ_LEN) < _MIN_SEQ_LEN:
+            yield f"a data.seq_len and a data.target_len of at least {_MIN_SEQ_LEN}"
+        elif self.lengths[1] < self._min_target_len:
+            yield f"a data.target_len of at least {self._min_target_len} for its noise"
 
     def check_tokens(self) -> None:
         super().check_tokens()
         for denoiser in self._denoisers:
-            self._corrupted(denoiser, self.example())
+            self._corrupt(denoiser, self.example())
 
-    def _tokens(self, side_BT: np.ndarray, language_B1: np.ndarray) -> Tokens:
-        segments_BT = side_BT[..., SEGMENT]
+    def _collate(self, rows: Rows) -> Batch:
+        source, target = (filled((len(rows.ids), length), _FILL) for length in self.lengths)
+        if rows.paired.any():
+            source[rows.paired], target[rows.paired] = self._split_pairs(rows.take(rows.paired))
+        if self._denoisers:
+            weights = np.array([denoiser.config.weight for denoiser in self._denoisers])
+            choices_B = noise.categorical(rows.uniform("denoiser", 1)[:, 0], weights)
+            for number, denoiser in enumerate(self._denoisers):
+                chosen_B = (choices_B == number) & ~rows.paired
+                if chosen_B.any():
+                    source[chosen_B], target[chosen_B] = self._corrupt(denoiser, rows.take(chosen_B))
+        (end,) = self.template.closing
+        if end != self.vocabulary.eos:  # a pretrained model may end its texts with another token
+            for ids_BT in (source[..., _ID], target[..., _ID]):
+                ids_BT[ids_BT == self.vocabulary.eos] = end
+
+        # Teacher forcing: the decoder reads each target shifted right, after its start token.
+        source_language_B1, target_language_B1 = rows.languages[:, :1], rows.languages[:, 1:]
+        tagged = self.config.framing == "language"
+        start = self._language_tags[target_language_B1] if tagged else self.template.start
+        assert start is not None
+        shifted_BT = np.where(opens_run(target[..., _SEGMENT]), start, shift_right(target[..., _ID], 0))
+        real_BT = target[..., _SEGMENT] > 0
+        return Batch(
+            tokens=self._tokens(_with_ids(target, shifted_BT), target_language_B1),
+            targets=target[..., _ID] * real_BT,
+            weights={"target_token": real_BT.astype(np.float32)},
+            source=self._tokens(source, source_language_B1),
+            extras={"corrupted": target[..., _CORRUPTED].astype(np.float32)},
+        )
+
+    def _split_pairs(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        documents_BT = document_segments(rows.ids, self.vocabulary.eos)
+        both = _side(rows.ids, (documents_BT + 1) // 2, 1)
+        source = compact(documents_BT % 2 == 1, both, self.lengths[0], _FILL)
+        target = compact((documents_BT % 2 == 0) & (documents_BT > 0), both, self.lengths[1], _FILL)
+        return self._with_special_tokens(rows, source, target)
+
+    def _corrupt(self, denoiser: "Denoiser", rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        rows = rows._replace(ids=rows.ids[:, : self._text_len])
+        source, target = denoiser(rows, self.data.mask_documents, self.lengths[1] - denoiser.added_tokens[1])
+        return self._with_special_tokens(rows, source, target, denoiser.config.tag)
+
+    def _with_special_tokens(
+        self, rows: Rows, source: np.ndarray, target: np.ndarray, mode_tag: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each example its BOS, UL2's mode token and mBART's language tag. It has its EOS already."""
+        bos = list(self.template.opening)
+        mode = [self.vocabulary.id(mode_tag)] if mode_tag else []
+        language = [self._language_tags[rows.languages[:, :1]]] if self.config.framing == "language" else []
+        source_len, target_len = self.lengths
+        return _surround(source, source_len, bos + mode, language), _surround(target, target_len, bos, [])
+
+    def _tokens(self, side: np.ndarray, language_B1: np.ndarray) -> Tokens:
+        segments_BT = side[..., _SEGMENT]
         return Tokens(
-            np.where(segments_BT > 0, side_BT[..., ID], self.vocabulary.filler),
-            places(segments_BT) - starts(changes(segments_BT)) + side_BT[..., OFFSET],
-            segments_BT if self.segments else None,
-            np.broadcast_to(language_B1, segments_BT.shape) if self.config.language_types else None,
+            ids=np.where(segments_BT > 0, side[..., _ID], self.vocabulary.filler),
+            positions=index_in_run(opens_run(segments_BT)) + side[..., _OFFSET],
+            segments=segments_BT if self.segments else None,
+            types=np.broadcast_to(language_B1, segments_BT.shape) if self.config.language_types else None,
         )
 
     @functools.cached_property
-    def _tags(self) -> np.ndarray:
+    def _denoisers(self) -> list["Denoiser"]:
+        tags = tuple(self._language_tags.tolist()) if self.config.framing == "language" else ()
+        source_added, target_added = _ADDED_TOKENS[self.config.framing]
+        denoisers = []
+        for _, config in sorted(self.config.denoisers.items()):
+            added = (source_added + bool(config.tag) + 1, target_added + 1)
+            denoisers.append(Denoiser(config, self.vocabulary, self.data.seq_len - added[0], added, tags))
+        return denoisers
+
+    @functools.cached_property
+    def _text_len(self) -> int:
+        """Tokens of a corpus in a sample: as many as every denoiser can take."""
+        return min((denoiser.max_text_len() for denoiser in self._denoisers), default=0)
+
+    @functools.cached_property
+    def _min_target_len(self) -> int:
+        """What the noise needs, with the special tokens and EOS."""
+        lengths = (each.max_target_len(self._text_len, self.data.mask_documents) for each in self._denoisers)
+        return max(lengths, default=0) + _ADDED_TOKENS[self.config.framing][1] + 1
+
+    @functools.cached_property
+    def _language_tags(self) -> np.ndarray:
+        """By language id."""
         languages = enumerate(self.data.languages or ("",))
-        return np.array([self.vocabulary.language_tag(*each) for each in languages], np.int32)
+        return np.array([self.vocabulary.language_tag(number, name) for number, name in languages], np.int32)
 
-    def _pairs(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        sides_BT = documents(rows.ids, self.vocabulary.eos)
-        both = side(rows.ids, (sides_BT + 1) // 2, 1)
-        source = compact(sides_BT % 2 == 1, both, self.lengths[0], FILL)
-        target = compact((sides_BT % 2 == 0) & (sides_BT > 0), both, self.lengths[1], FILL)
-        return self._framed(rows, source, target)
 
-    def _corrupted(self, denoiser: Denoiser, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        rows = rows._replace(ids=rows.ids[:, : self._text])
-        source, target = denoiser(rows, self.data.mask_documents, self.lengths[1] - denoiser.framing[1])
-        return self._framed(rows, source, target, denoiser.config.tag)
+class Denoiser(NamedTuple):
+    """One noise of a mixture of denoisers: from samples of text to a source and a target."""
 
-    def _framed(
-        self, rows: Rows, source: np.ndarray, target: np.ndarray, tag: str | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each segment gets its opening and closing tokens."""
+    config: DenoiserConfig
+    vocabulary: Vocabulary
+    source_len: int
+    """Without one example's `added_tokens`."""
+    added_tokens: tuple[int, int]
+    """The special tokens that each example adds to the source and to the target, its EOS among them."""
+    language_tags: tuple[int, ...] = ()
+    """Sentinels that stand for languages, and so for no span."""
 
-        def frame(number: int, x: np.ndarray, before: list[int], after: list[np.ndarray]) -> np.ndarray:
-            if not (before or after) and x.shape[1] == self.lengths[number]:
-                return x
-            real_BT, opens_BT = x[..., SEGMENT] > 0, changes(x[..., SEGMENT])
-            opening = [(opens_BT & real_BT, with_ids(x, i)) for i in before]
-            closing = [(np.roll(opens_BT, -1, axis=1) & real_BT, with_ids(x, ids)) for ids in after]
-            return interleave(self.lengths[number], FILL, *opening, (real_BT, x), *closing)
+    def max_text_len(self) -> int:
+        """The most tokens whose source still fits. Span corruption shortens a text, so it takes more."""
+        if self.config.kind != "spans":
+            return self.source_len
 
-        bos = list(self.template.opening)
-        tags = [self._tags[rows.languages[:, :1]]] if self.config.framing == "language" else []
-        return frame(0, source, [*bos, self.vocabulary.id(tag)] if tag else bos, tags), frame(
-            1, target, bos, []
+        def source_len(tokens: int) -> int:
+            corrupted, spans = self._span_counts(tokens)
+            return tokens - corrupted + spans
+
+        candidates = range(math.ceil((self.source_len + 2) / (1 - self.config.rate)))
+        return bisect.bisect_right(candidates, self.source_len, key=source_len) - 1
+
+    def max_target_len(self, tokens: int, by_document: bool) -> int:
+        """`by_document`: each document is an example, with its own rounding and special tokens."""
+        kind, rate = self.config.kind, self.config.rate
+        if kind == "spans":
+            length = sum(self._span_counts(tokens))
+            return max(length, min(2 * length, self.source_len)) if by_document else length
+        if kind == "prefix" and not by_document:
+            return math.ceil(tokens * noise.suffix_shares(rate)[1])
+        if kind == "fragment" and not by_document:
+            return math.ceil(tokens * rate)
+        return tokens
+
+    def __call__(self, rows: Rows, by_document: bool, target_len: int) -> tuple[np.ndarray, np.ndarray]:
+        """Both sides, with an EOS after each example.
+
+        The lengths allow for one example's special tokens. If more examples, or special tokens that part
+        spans, overfill a side, the text loses its end on both.
+        """
+        eos = self.vocabulary.eos
+        text_BT = rows.ids != PADDING
+        if by_document:
+            segments_BT = document_segments(rows.ids, eos)
+            text_BT &= rows.ids != eos  # the noise sees padding in place of the EOS that closes an example
+        else:
+            segments_BT = text_BT.astype(np.int32)
+        noises = {"spans": self._span_corruption, "prefix": self._prefix_lm, "fragment": self._fragment}
+        add_noise = noises.get(self.config.kind, self._bart_noise)
+        rewrites_all = self.config.kind not in noises
+
+        def truncated(source_counts_BT: np.ndarray, target_counts_BT: np.ndarray) -> np.ndarray:
+            """The segments as far as both sides fit, if each token of text gives them so many."""
+            source_BT = source_counts_BT.cumsum(1) + (segments_BT - 1) * self.added_tokens[0]
+            target_BT = target_counts_BT.cumsum(1) + (segments_BT - 1) * self.added_tokens[1]
+            return segments_BT * ((source_BT <= self.source_len) & (target_BT <= target_len))
+
+        def corrupt(within_BT: np.ndarray) -> tuple[_Slots, _Slots, np.ndarray]:
+            text = rows._replace(ids=np.where(text_BT & (within_BT > 0), rows.ids, PADDING))
+            source, target = add_noise(text, within_BT)
+            return source, target, truncated(_token_counts(source), _token_counts(target)) * (within_BT > 0)
+
+        # BART's noise may move text, so that is cut first: to fit the target, and if need be the source.
+        if rewrites_all:
+            segments_BT = truncated(np.zeros_like(text_BT), text_BT)
+        source, target, kept_BT = corrupt(segments_BT)
+        if rewrites_all:
+            overfull_B1 = (kept_BT != segments_BT).any(1, keepdims=True)
+            if overfull_B1.any():
+                source, target, kept_BT = corrupt(
+                    np.where(overfull_B1, truncated(text_BT, text_BT), segments_BT)
+                )
+
+        ends = closes_run(opens_run(kept_BT)), _side(np.array(eos), kept_BT)
+        source.append(ends)
+        if self.config.kind != "fragment":  # which is no whole text, so it has no end to predict
+            target.append(ends)
+        real_BT = kept_BT > 0
+
+        def assembled(slots: _Slots, length: int) -> np.ndarray:
+            return interleave(length + 1, _FILL, *((mask_BT & real_BT, side) for mask_BT, side in slots))
+
+        return assembled(source, self.source_len), assembled(target, target_len)
+
+    def _span_counts(self, tokens: int) -> tuple[int, int]:
+        corrupted, spans = noise.span_counts(np.array(tokens), self.config.rate, self.config.mean_span)
+        return int(corrupted), int(spans)
+
+    def _span_corruption(self, rows: Rows, segments_BT: np.ndarray) -> tuple[_Slots, _Slots]:
+        """T5 (Raffel et al. 2020, §3.1.4): a sentinel replaces each span, and introduces it in the target."""
+        config, ids_BT = self.config, rows.ids
+        T = ids_BT.shape[1]
+        sentinels = np.setdiff1d(self.vocabulary.sentinels, self.language_tags, assume_unique=True)
+        _, spans = self._span_counts(T)
+        if spans > len(sentinels):
+            raise UserError(
+                f"Span corruption makes {spans} spans in a sample, but the tokenizer has only "
+                f"{len(sentinels)} sentinels (<extra_id_N>). Lower data.seq_len or the denoiser's rate, or "
+                "raise its mean_span."
+            )
+        noisy_BT = noise.random_spans(
+            rows, (segments_BT > 0).sum(1)[:, None], T, config.rate, config.mean_span
         )
+        noisy_BT &= self.vocabulary.ordinary.take(ids_BT)  # a special token stays, and parts a span in two
+        opens_BT = noisy_BT & ~shift_right(noisy_BT, False)
+
+        # Each example numbers its spans from 0.
+        spans_BT = opens_BT.cumsum(1)
+        in_earlier_examples_BT = np.maximum.accumulate((spans_BT - opens_BT) * opens_run(segments_BT), axis=1)
+        numbers_BT = spans_BT - in_earlier_examples_BT - 1
+        noisy_BT &= numbers_BT < len(sentinels)
+        opens_BT &= noisy_BT
+
+        text = _side(ids_BT, segments_BT, noisy_BT)
+        with_sentinels = _side(
+            np.where(opens_BT, sentinels.take(numbers_BT, mode="clip"), ids_BT), segments_BT
+        )
+        in_source_BT = (ids_BT != PADDING) & (opens_BT | ~noisy_BT)
+        return [(in_source_BT, with_sentinels)], [(opens_BT, with_sentinels), (noisy_BT, text)]
+
+    def _prefix_lm(self, rows: Rows, segments_BT: np.ndarray) -> tuple[_Slots, _Slots]:
+        """UL2's S-denoiser: the source is the start of the text, and the target the rest."""
+        real_BT = rows.ids != PADDING
+        suffix_BT = noise.random_suffix(rows, opens_run(real_BT), self.config.rate)
+        text = _side(rows.ids, segments_BT, self.vocabulary.ordinary[rows.ids])
+        return [(real_BT & ~suffix_BT, text)], [(real_BT & suffix_BT, text)]
+
+    def _fragment(self, rows: Rows, segments_BT: np.ndarray) -> tuple[_Slots, _Slots]:
+        """MASS (Song et al. 2019, §3.1 and §4.1): the decoder reads the fragment alone, at its positions."""
+        ids_BT = rows.ids
+        real_BT = ids_BT != PADDING
+        opens_BT = opens_run(real_BT)
+        noisy_BT = noise.random_fragment(rows, opens_BT, self.config.rate) & self.vocabulary.ordinary[ids_BT]
+        masked_BT = noise.mask_tokens(rows, ids_BT, noisy_BT, self.vocabulary, 0.8, 0.1)
+        target = _side(ids_BT, segments_BT, 1)
+        clean_before_BT = (~noisy_BT).cumsum(1) - ~noisy_BT
+        target[..., _OFFSET] = clean_before_BT - at(clean_before_BT, run_starts(opens_BT))
+        return [(real_BT, _side(masked_BT, segments_BT))], [(noisy_BT, target)]
+
+    def _bart_noise(self, rows: Rows, segments_BT: np.ndarray) -> tuple[_Slots, _Slots]:
+        """BART (Lewis et al. 2020, §2.2): text is moved, then infilled, masked or deleted. All is target."""
+        config, vocabulary = self.config, self.vocabulary
+        T = rows.ids.shape[1]
+        real_BT = rows.ids != PADDING
+        ordinary_BT = vocabulary.ordinary[rows.ids]
+
+        # Special tokens stay where they are, so text moves only inside its document.
+        opens_BT = opens_run(ordinary_BT) | ~ordinary_BT
+        order_BT = places(rows.ids)
+        if config.shuffle_sentences:
+            order_BT = noise.sentence_permutation(rows, opens_BT, vocabulary.sentence_starts(rows.ids))
+        if config.rotate:
+            order_BT = at(order_BT, noise.document_rotation(rows, opens_BT))
+        ids_BT = at(rows.ids, order_BT)
+
+        # The noise is drawn for units, which are tokens or words, and then looked up for each token.
+        opens_unit_BT = ordinary_BT & vocabulary.word_starts(ids_BT) if config.whole_words else ordinary_BT
+        units_B1 = opens_unit_BT.sum(1, keepdims=True)
+        noisy_units = empty_spans = np.zeros_like(ordinary_BT)
+        if config.rate and config.kind == "infill":
+            noisy_units, empty_spans = noise.poisson_spans(rows, units_B1, T, config.rate, config.mean_span)
+        elif config.rate:
+            noisy_units = noise.random_subset(
+                rows, "units", units_B1, noise.rounded_share(units_B1, config.rate), T
+            )
+        unit_BT = opens_unit_BT.cumsum(1) - 1
+        noisy_BT = at(noisy_units, unit_BT) & ordinary_BT
+        kept_BT = real_BT & ~noisy_BT
+
+        masks_BT = noisy_BT
+        if config.kind == "infill":
+            masks_BT = noisy_BT & ~shift_right(noisy_BT, False)
+            # Empty spans lengthen the source, so they stop where it would overflow.
+            empty_BT = at(empty_spans, unit_BT) & opens_unit_BT
+            length_B = (kept_BT | masks_BT).sum(1) + (segments_BT.max(1) - 1) * self.added_tokens[0]
+            masks_BT |= empty_BT & (length_B[:, None] + empty_BT.cumsum(1) <= self.source_len)
+        text = _side(ids_BT, segments_BT)
+        source = [(kept_BT, text)]
+        if config.kind != "delete":
+            source.insert(0, (masks_BT, _with_ids(text, vocabulary.id("<mask>"))))
+
+        corrupted_BT = ordinary_BT.copy()
+        if config.rate:
+            np.put_along_axis(corrupted_BT, order_BT, noisy_BT, axis=1)
+        return source, [(real_BT, _side(rows.ids, segments_BT, corrupted_BT))]
+
+
+def _side(ids_BT: np.ndarray, segments_BT: np.ndarray, corrupted_BT: np.ndarray | int = 0) -> np.ndarray:
+    side = np.zeros((*segments_BT.shape, len(_FILL)), np.int32)
+    side[..., _ID] = ids_BT
+    side[..., _SEGMENT] = segments_BT
+    side[..., _CORRUPTED] = corrupted_BT
+    return side
+
+
+def _with_ids(side: np.ndarray, ids: np.ndarray | int) -> np.ndarray:
+    """Tokens to insert next to those of a side: in the same segments, and not corrupted."""
+    inserted = side.copy()
+    inserted[..., _ID] = ids
+    inserted[..., _CORRUPTED] = 0
+    return inserted
+
+
+def _surround(side: np.ndarray, length: int, before: list[int], after: list[np.ndarray]) -> np.ndarray:
+    """A side of `length` tokens, with these ids before and after each example."""
+    if not (before or after) and side.shape[1] == length:
+        return side
+    real_BT = side[..., _SEGMENT] > 0
+    opens_BT = opens_run(side[..., _SEGMENT])
+    opening = [(opens_BT & real_BT, _with_ids(side, ids)) for ids in before]
+    closing = [(closes_run(opens_BT) & real_BT, _with_ids(side, ids)) for ids in after]
+    return interleave(length, _FILL, *opening, (real_BT, side), *closing)
+
+
+def _token_counts(slots: _Slots) -> np.ndarray:
+    return np.sum([mask_BT for mask_BT, _ in slots], axis=0)
