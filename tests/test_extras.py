@@ -26,7 +26,7 @@ def test_no_file_asks_an_installer_for_our_name():
     for bad in (f"'{DISTRIBUTION}[{{extra}}]'", f"uv pip install -U {DISTRIBUTION}", f"{DISTRIBUTION}>=1"):
         assert BY_NAME.search(bad)
     files = [path for path in ROOT.iterdir() if path.is_file()]
-    for top in ("llm", "docs", "tools", ".github"):
+    for top in ("llm", "configs", "launch", "docs", "tools", ".github"):
         files += [Path(folder, name) for folder, _, names in os.walk(ROOT / top) for name in names]
     texts = {path: path.read_text(errors="replace") for path in files if path.suffix != ".pyc"}
     assert {"Dockerfile", "README.md", "storage.py"} <= {path.name for path in texts}

@@ -16,14 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import failures
 from llm.checkpoint import files, orbax_io, restoring, saving
 from llm.errors import Fault, UserError
 from testing.io_faults import READS, WRITES, Faults
-from tests.helpers import mesh
+from tests.data.brevity import examples
+from tests.helpers import mesh, thorough
 
 X = np.arange(3000, dtype=np.float32).reshape(3, 1000)
 STORED = Path(__file__).parents[1] / "stored"
@@ -94,18 +95,15 @@ def each_call(faults, kinds, error, times, action, stride=1):
         yield result
 
 
-thorough = pytest.mark.thorough
-
-
-@pytest.mark.parametrize("read", [restore, pytest.param(export, marks=thorough)])
+@pytest.mark.parametrize("read", [restore, thorough(export)])
 @pytest.mark.parametrize(
     ("error", "times", "allowed"),
     [
         (errno.EIO, 1, "passed"),
         (errno.ENOENT, 1, "passed"),
-        pytest.param(errno.ESTALE, None, "passed|Fault", marks=thorough),
-        pytest.param(errno.ENOENT, None, "passed|Fault", marks=thorough),
-        pytest.param(errno.EACCES, None, "passed|UserError: .*permissions", marks=thorough),
+        thorough(errno.ESTALE, None, "passed|Fault"),
+        thorough(errno.ENOENT, None, "passed|Fault"),
+        thorough(errno.EACCES, None, "passed|UserError: .*permissions"),
     ],
 )
 def test_no_error_at_any_read_is_taken_for_damage(faults, run, saved, read, error, times, allowed):
@@ -148,7 +146,7 @@ def test_wrong_values_that_a_second_read_does_not_give_are_no_damage(copy, monke
     (path,) = (path for path in copy.glob("1/params/ocdbt.*/d/*") if X.tobytes() in path.read_bytes())
     whole = path.read_bytes()
     path.write_bytes(whole.replace(X.tobytes(), (X + 1).tobytes()))
-    monkeypatch.setattr(orbax_io, "_reopen", lambda folder: path.write_bytes(whole))
+    monkeypatch.setattr(files, "_reopen", lambda folder: path.write_bytes(whole))
     assert re.match("passed" if read is restore else "Fault: Two reads", outcome(read, copy))
 
 
@@ -158,7 +156,7 @@ def test_weights_that_are_read_in_a_narrower_type_are_verified_as_stored(copy):
     assert found.dtype == jnp.bfloat16 and np.array_equal(found, X.astype(jnp.bfloat16))
     for path in copy.glob("1/params/ocdbt.*/d/*"):
         path.write_bytes(path.read_bytes().replace(X.tobytes(), (X + 1).tobytes()))
-    with pytest.raises(orbax_io.Unreadable, match="not what was saved"):
+    with pytest.raises(files.Unreadable, match="not what was saved"):
         restoring.restore(copy, 1, "params", narrow, partly=True)
 
 
@@ -185,14 +183,14 @@ def test_a_checkpoint_that_has_lost_its_checksums_is_damaged(copy, read, loss):
         (copy / "1/notes/metadata").write_text(loss)
     if loss.endswith("list"):
         (copy / "1/_CHECKPOINT_METADATA").unlink()
-    with pytest.raises(orbax_io.Unreadable, match="its notes"):
+    with pytest.raises(files.Unreadable, match="its notes"):
         read(copy)
 
 
 def test_a_checkpoint_of_format_1_never_had_notes_and_one_of_format_2_did(tmp_path):
     assert restoring.read_notes(STORED / "run/checkpoints", 3) == {}
     shutil.copytree(STORED / "lstm/checkpoints/3", tmp_path / "3", ignore=shutil.ignore_patterns("notes"))
-    with pytest.raises(orbax_io.Unreadable, match="its notes"):
+    with pytest.raises(files.Unreadable, match="its notes"):
         restoring.read_notes(tmp_path, 3)
 
 
@@ -207,12 +205,12 @@ def test_orbax_opens_a_checkpoint_by_itself(saved):
     ("kinds", "error", "times", "stride", "allowed"),
     [
         ("write rename", errno.EIO, 1, 1, "passed"),
-        pytest.param("create mkdir unlink", errno.EIO, 1, 2, "passed", marks=thorough),
-        pytest.param(READS, errno.ESTALE, 1, 1, "passed", marks=thorough),
-        pytest.param("fsync", errno.EIO, 1, 2, "passed|Fault", marks=thorough),
-        pytest.param(WRITES, errno.ENOSPC, None, 5, "Fault.*Make room", marks=thorough),
-        pytest.param(f"{WRITES} unlink", errno.EIO, None, 7, "Fault", marks=thorough),
-        pytest.param(f"{WRITES} unlink", errno.EACCES, None, 7, "UserError.*permissions", marks=thorough),
+        thorough("create mkdir unlink", errno.EIO, 1, 2, "passed"),
+        thorough(READS, errno.ESTALE, 1, 1, "passed"),
+        thorough("fsync", errno.EIO, 1, 2, "passed|Fault"),
+        thorough(WRITES, errno.ENOSPC, None, 5, "Fault.*Make room"),
+        thorough(f"{WRITES} unlink", errno.EIO, None, 7, "Fault"),
+        thorough(f"{WRITES} unlink", errno.EACCES, None, 7, "UserError.*permissions"),
     ],
 )
 def test_an_error_at_any_call_of_a_save_leaves_only_whole_checkpoints(
@@ -253,7 +251,7 @@ def save_in_many_chunks(folder):
         assert not [each for each in threading.enumerate() if type(each).__module__.startswith("orbax")]
 
 
-@pytest.mark.parametrize("after", range(8))
+@pytest.mark.parametrize("after", [after if after in (0, 3, 7) else thorough(after) for after in range(8)])
 def test_no_writer_outlives_a_failed_save(faults, run, copy, after):
     with faults.failing("*/params/*", "create", errno.EACCES, after, times=1):  # the other writes succeed
         assert re.match("UserError: Step 2 could not be saved", run(save_in_many_chunks, copy))
@@ -330,7 +328,7 @@ def test_layers_are_read_without_holding_their_stack(tmp_path, monkeypatch):
     assert x.nbytes <= bytes_read() - before < 1.5 * x.nbytes  # each chunk has a part of every layer
 
 
-@settings(max_examples=8, deadline=None, derandomize=True)
+@examples(4, 8)
 @given(
     shape=st.sampled_from([(6,), (4, 6), (3, 4, 6)]),
     chunk_bytes=st.tuples(st.integers(4, 200), st.integers(4, 200)),

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from llm import checksums
-from llm.checkpoint import orbax_io, restoring, saving
+from llm.checkpoint import restoring, saving
+from llm.checkpoint.files import Unreadable
 from tests.helpers import mesh
 
 WORD = 2**32
@@ -91,7 +92,7 @@ def test_a_checkpoint_with_values_in_the_wrong_order_is_refused(tmp_path):
     assert restoring.read_notes(tmp_path, 1) == {"mixed_checksums": {"params": {"x": in_python(x)}}}
     overwrite(tmp_path / "1", x, np.roll(x, 500))
     for read in read_both_ways(tmp_path, 1):
-        with pytest.raises(orbax_io.Unreadable, match="params/x is not what was saved"):
+        with pytest.raises(Unreadable, match="params/x is not what was saved"):
             read()
 
 
@@ -105,5 +106,5 @@ def test_a_checkpoint_with_plain_sums_opens_and_is_still_verified(tmp_path):
     x = max(listed, key=np.size)
     overwrite(folder / "3", x, x + 1)
     for read in read_both_ways(folder, 3):
-        with pytest.raises(orbax_io.Unreadable, match="not what was saved"):
+        with pytest.raises(Unreadable, match="not what was saved"):
             read()

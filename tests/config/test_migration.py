@@ -23,7 +23,7 @@ def test_each_start_is_migrated_by_its_own_settings():
     ramp = {"start": 3, "tokens": 9}
     trains = [
         {"batch_size": 12, "microbatch_size": 6, "ramp": ramp, "dropout": 0.0},
-        {"batch_size": 4, "microbatch_size": 6, "ramp": ramp, "activation_dropout": 0.1},
+        {"batch_size": 4, "microbatch_size": 6, "ramp": dict(ramp), "activation_dropout": 0.1},
         {"batch_size": 4, "microbatch_size": None, "ramp": None, "attention_dropout": 0.1},
     ]
     stored = {"format": 2, "starts": [{"recipe": {"train": train}} for train in trains]}

@@ -9,6 +9,7 @@ from llm.config import loader
 from llm.data.schedule import batch_schedule
 from llm.planning.counts import plan
 from llm.training.schedule import rate_factor
+from tests.helpers import thorough
 
 
 def about(count):
@@ -81,7 +82,14 @@ def learning_rate(name, step):
     return recipe.optimizer.learning_rate * rate_factor(recipe.schedule, batch_schedule(recipe), step)
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
+def family(name):
+    return name.rpartition("-")[0]
+
+
+SMALLEST = {family(name): name for name in reversed(PARAMETERS)}.values()
+
+
+@pytest.mark.parametrize("name", [name if name in SMALLEST else thorough(name) for name in PARAMETERS])
 def test_parameters_match_the_paper_or_the_checkpoint(name):
     assert plan(load_recipe(name))["parameters"] == PARAMETERS[name]
 

@@ -2,7 +2,7 @@ import pytest
 
 from llm import load_recipe
 from llm.planning.counts import plan
-from tests.helpers import metrics
+from tests.helpers import metrics, thorough
 
 # Brown et al. 2020, Tables 2.1 and D.1: exact parameters, FLOPs, batch tokens, peak learning rate.
 GPT3 = {
@@ -18,7 +18,7 @@ GPT3 = {
 GPT2 = {"124m": 124_439_808, "355m": 354_823_168, "774m": 774_030_080, "1.5b": 1_557_611_200}
 
 
-@pytest.mark.parametrize("size", GPT3)
+@pytest.mark.parametrize("size", [size if size in ("125m", "175b") else thorough(size) for size in GPT3])
 def test_gpt_3_matches_its_paper(cli, size):
     parameters, flops, batch, rate = GPT3[size]
     figures, recipe = cli("plan", f"gpt3-{size}", "--json").json, load_recipe(f"gpt3-{size}")
@@ -29,7 +29,7 @@ def test_gpt_3_matches_its_paper(cli, size):
     assert (recipe.optimizer.learning_rate, recipe.data.mask_documents) == (rate, False)
 
 
-@pytest.mark.parametrize("size", GPT2)
+@pytest.mark.parametrize("size", [size if size == "124m" else thorough(size) for size in GPT2])
 def test_gpt_2_matches_its_checkpoints(size):
     assert plan(load_recipe(f"gpt2-{size}"))["parameters"] == GPT2[size]
 
@@ -47,7 +47,7 @@ def test_the_tokenizer_sets_the_vocabulary(cli, recipe):
     assert cli("plan", recipe, "data.corpora.big.path=nowhere", "--json").json["parameters"] == expected
 
 
-@pytest.mark.parametrize("name", ["gpt-tiny", "llama-tiny"])
+@pytest.mark.parametrize("name", ["gpt-tiny", thorough("llama-tiny")])
 def test_tiny_recipes_learn(cli, workspace, tmp_path, name):
     cli(
         "train",

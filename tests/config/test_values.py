@@ -18,6 +18,7 @@ from llm.curation import config
 from llm.errors import local_path
 from llm.evaluation.task import load_task
 from llm.inference.sampling import Sampling
+from tests.data.brevity import examples
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -152,6 +153,7 @@ def test_text_is_refused_or_means_what_python_reads(text):
     assert number == float(text)
 
 
+@examples(20, 60)
 @given(st.floats(0, 1e30), st.text(st.sampled_from("0189:.-_ enoyx~#'"), min_size=1))
 def test_a_recipe_that_we_wrote_reads_back_the_same(tmp_path_factory, decay, name):
     recipe, path = (

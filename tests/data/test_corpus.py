@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.data import block_cache
+from llm.data import corpus_format
 from llm.data.corpus import Corpus
 from llm.tokenizer import load_tokenizer
 from testing.synthetic import prepare_texts
+from tests.data.brevity import examples
 from tests.helpers import stories
 
 BYTES = load_tokenizer("bytes")
@@ -25,6 +26,7 @@ def split(ids):
     ]
 
 
+@examples(20, 60)
 @given(
     texts=st.lists(st.text(min_size=1), min_size=1, max_size=30),
     part_bytes=st.integers(1, 100),
@@ -141,7 +143,7 @@ def test_the_shard_of_another_corpus_is_refused_even_with_its_checksums(tmp_path
 
 
 def test_checksum_files_change_nothing_and_a_large_corpus_without_them_warns(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(block_cache, "_HASHED_BYTES", 100)
+    monkeypatch.setattr(corpus_format, "_HASHED_BYTES", 100)
     corpus = prepare_texts(stories(60, 0), BYTES, tmp_path)
     documents = list(corpus)
     assert not caplog.text

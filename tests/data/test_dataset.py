@@ -14,7 +14,7 @@ from testing.synthetic import prepare_texts
 from tests.helpers import stories
 
 
-def stream(corpus, seq_len=16, seed=0, **shape):
+def dataset_of(corpus, seq_len=16, seed=0, **shape):
     config = DataConfig(seq_len=seq_len, corpora={"a": {}})
     return Dataset(config, {"a": corpus}, seed, RowShape(seq_len, 1, **shape))
 
@@ -25,10 +25,10 @@ def test_every_epoch_is_the_training_text_and_nothing_held_out(workspace):
     held = {tuple(part) for part in np.split(held_out, np.flatnonzero(held_out == eos) + 1)}
     text = [i for ids in corpus if (*ids, eos) not in held for i in (*ids, eos)]
     assert len(text) < corpus.tokens
-    rows, source = (len(text) - 1) // 16, stream(corpus)
+    rows, dataset = (len(text) - 1) // 16, dataset_of(corpus)
     for epoch in (0, 1, 7):
         positions = range(epoch * rows, (epoch + 1) * rows)
-        ordered = source.rows(positions).ids[np.argsort([source.place(n).row for n in positions])]
+        ordered = dataset.rows(positions).ids[np.argsort([dataset.place(n).row for n in positions])]
         assert ordered[:, :-1].ravel().tolist() == text[: rows * 16]
         assert ordered[:, 1:].ravel().tolist() == text[1 : rows * 16 + 1]
 
@@ -36,7 +36,8 @@ def test_every_epoch_is_the_training_text_and_nothing_held_out(workspace):
 def test_rows_depend_on_neither_shards_nor_batches(tmp_path):
     tokenizer = load_tokenizer("bytes")
     one, many = (
-        stream(prepare_texts(stories(60, 0), tokenizer, tmp_path / str(n), part_bytes=n)) for n in (10**6, 50)
+        dataset_of(prepare_texts(stories(60, 0), tokenizer, tmp_path / str(n), part_bytes=n))
+        for n in (10**6, 50)
     )
     parts = [many.rows(range(start, start + 25)).ids for start in reversed(range(0, 600, 25))]
     np.testing.assert_array_equal(one.rows(range(600)).ids, np.concatenate(parts[::-1]))
@@ -47,17 +48,17 @@ def test_noise_is_a_function_of_seed_row_and_epoch(workspace):
     rows = (corpus.train_tokens - 1) // 16
 
     def keys(epoch, **settings):
-        source, positions = stream(corpus, **settings), range(epoch * rows, (epoch + 1) * rows)
-        return {source.place(n).row: int(source.rows(range(n, n + 1)).keys[0]) for n in positions}
+        dataset, positions = dataset_of(corpus, **settings), range(epoch * rows, (epoch + 1) * rows)
+        return {dataset.place(n).row: int(dataset.rows(range(n, n + 1)).keys[0]) for n in positions}
 
     different = [keys(0), keys(1), keys(2), keys(0, seed=1)]
     assert len({key for each in different for key in each.values()}) == 4 * rows
-    assert [keys(epoch, copies=2) for epoch in range(4)] == different[:2] * 2
+    assert [keys(epoch, mask_copies=2) for epoch in range(4)] == different[:2] * 2
 
 
 def test_a_corpus_shorter_than_a_row_is_refused(workspace):
-    with pytest.raises(UserError, match="too few for one row"):
-        stream(Corpus(workspace / "small"), seq_len=10_000)
+    with pytest.raises(UserError, match="too few for one sample"):
+        dataset_of(Corpus(workspace / "small"), seq_len=10_000)
 
 
 def test_documents_get_their_own_segments_and_positions():

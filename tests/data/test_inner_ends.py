@@ -98,8 +98,8 @@ def test_a_custom_objective_and_the_user_see_the_end_of_text_id(cli, folder):
         inputs.collator.data,
         inputs.collator.vocabulary,
     )
-    stream = Dataset(collator.data, inputs.dataset.corpora, 0, collator.shape)
-    for rows in (stream.rows(range(4)), ValidationSet(stream, 1000, False)["c"][0]):
+    dataset = Dataset(collator.data, inputs.dataset.corpora, 0, collator.shape)
+    for rows in (dataset.rows(range(4)), ValidationSet(dataset, 1000, False)["c"][0]):
         assert (INNER_END in rows.ids, np.count_nonzero(rows.ids[0] == EOS) > 4) == (False, True)
     shown = cli("data", "show", "gpt-tiny", f"data.corpora.c.path={folder / 'held'}", "--step", 1, "--json")
     for row in shown.json["rows"]:

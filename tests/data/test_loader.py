@@ -1,4 +1,4 @@
-"""The data loader, against one call of the stream and the feed for the whole step."""
+"""The data loader, against one call of the dataset and the collator for the whole step."""
 
 import contextlib
 import itertools
@@ -16,9 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm import UserError, load_recipe
-from llm.data import loader
 from llm.data import loader as data_loader
-from llm.data import loader as module
 from llm.data.loader import DataLoader, arrays, map_arrays
 from llm.errors import Fault
 from llm.training.inputs import open_inputs
@@ -30,7 +28,7 @@ ROWS = 11
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loader, "_CHUNK_TOKENS", 200)
+    monkeypatch.setattr(data_loader, "_CHUNK_TOKENS", 200)
 
 
 def opened(name, *corpora):
@@ -126,7 +124,7 @@ def test_a_worker_s_error_comes_at_its_step_and_its_death_is_a_fault(workspace, 
 @pytest.mark.parametrize("program", ["/missing/python", shutil.which("false")])
 def test_the_loader_goes_on_without_a_worker_that_cannot_start(workspace, monkeypatch, caplog, program):
     monkeypatch.setattr(sys, "executable", program)
-    monkeypatch.setattr(module.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(data_loader.log, "handlers", [caplog.handler])
     inputs = opened("gpt", workspace / "big")
     with running(inputs) as (loader, steps):
         step, batch = next(steps)
@@ -151,10 +149,10 @@ def test_workers_are_added_only_while_collating_keeps_the_devices_waiting(
         return example
 
     class StandIn:
-        ready = has_room = True
+        ready = has_free_slot = True
         pid = queued = 0
 
-        def __init__(self, job): ...
+        def __init__(self, setup): ...
         def submit(self, request): ...
         def read_into(self, targets): ...
         def wait(self):
@@ -162,7 +160,7 @@ def test_workers_are_added_only_while_collating_keeps_the_devices_waiting(
 
     monkeypatch.setattr(data_loader, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     monkeypatch.setattr(data_loader, "pickle", type("Pickle", (), {"dumps": lambda job: b""}))
-    monkeypatch.setattr(data_loader, "Worker", StandIn)
+    monkeypatch.setattr(data_loader, "_LoaderWorker", StandIn)
     loader = DataLoader(inputs.dataset, collate, 0, limit)
     for step in range(20):
         loader.prefetch([step])

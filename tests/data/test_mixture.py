@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.config.data import CorpusConfig, DataConfig
-from llm.data import mixture
-from llm.data.mixture import MixtureSchedule, Stages
+from llm.data.mixture import MixtureSchedule, Stages, weights
+from tests.data.brevity import examples
 
 SEQ_LEN = 4
 SIZES = {name: 7 ** (n + 1) for n, name in enumerate("abcdefg")}
@@ -36,8 +36,8 @@ CONFIGS = st.builds(
 
 
 def shares_at(config, row):
-    weights = mixture.weights(config, SIZES, row * SEQ_LEN)
-    exact = {name: Fraction(str(weight)) for name, weight in sorted(weights.items()) if weight}
+    given = weights(config, SIZES, row * SEQ_LEN)
+    exact = {name: Fraction(str(weight)) for name, weight in sorted(given.items()) if weight}
     return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
 
@@ -51,6 +51,7 @@ def dealt(shares, rows):
     return dealt(left, to_left) + dealt(right, rows - to_left)
 
 
+@examples(25, 60)
 @given(
     st.lists(
         st.tuples(CONFIGS, st.booleans(), st.integers(1, 25), st.integers(0, 9)), min_size=1, max_size=4
@@ -73,14 +74,14 @@ def test_every_row_is_that_of_a_dealer_who_goes_one_row_at_a_time(starts, random
     for new, unchanged, rows, skipped in starts:
         config = config if config and unchanged else new
         first, end = len(expected), len(expected) + rows
-        mixture = mixture.then(first, config, SIZES)
+        mixture = mixture.extended(first, config, SIZES)
         for row in range(first, end):
             expected.append(deal(shares_at(config, row)))
             totals.update(shares)
         if shares_at(config, end) != shares:  # a mixture that was to begin at a restart ends the one before
             shares, age = shares_at(config, end), 0
         if skipped:
-            mixture, kept = mixture.skipping(end, end + skipped), shares
+            mixture, kept = mixture.with_skip(end, end + skipped), shares
             for row in range(end, end + skipped):
                 deal(shares_at(config, row))
             shares, age = kept, 0
@@ -94,11 +95,12 @@ def test_every_row_is_that_of_a_dealer_who_goes_one_row_at_a_time(starts, random
     assert {name: float(share) for name, share in mixture.shares(rows).items()} == exact
 
 
+@examples(25, 60)
 @given(CONFIGS, st.sampled_from([0, 1, 1000, 10**9, 10**15, 2**61]))
 def test_a_stage_s_counts_and_shares_are_exact(config, rows):
     stages = Stages(config, SIZES)
-    assert stages.first_rows == sorted({math.ceil(turn / SEQ_LEN) for turn in config.turns})
-    shares = [shares_at(config, row) for row in stages.first_rows]
+    assert stages.starts == sorted({math.ceil(turn / SEQ_LEN) for turn in config.turns})
+    shares = [shares_at(config, row) for row in stages.starts]
     for stage, each in enumerate(shares):
         assert stages.counts(stage, rows).tolist() == [dealt(each, rows)[name] for name in stages.names]
     columns = {name: [each.get(name, 0) for each in shares] for name in set().union(*shares)}
@@ -106,6 +108,7 @@ def test_a_stage_s_counts_and_shares_are_exact(config, rows):
     assert stages.largest_shares() == {name: float(max(x)) for name, x in columns.items()}
 
 
+@examples(25, 60)
 @given(CONFIGS, CONFIGS)
 def test_two_recipes_differ_where_their_shares_first_do(one, other):
     rows = (row for row in range(51) if shares_at(one, row) != shares_at(other, row))
@@ -113,6 +116,7 @@ def test_two_recipes_differ_where_their_shares_first_do(one, other):
     assert Stages(one, SIZES).first_difference(Stages(one, SIZES)) is None
 
 
+@examples(25, 60)
 @given(CORPORA)
 def test_a_recipe_is_refused_just_if_at_some_time_nothing_has_a_weight(corpora):
     if always_weighted(corpora):
@@ -131,17 +135,17 @@ def scheduled(count):
 @pytest.fixture
 def stages_made(monkeypatch):
     """Each takes time in proportion to the corpora."""
-    made, make = [], Stages._of
-    monkeypatch.setattr(Stages, "_of", lambda self, stage: made.append(stage) or make(self, stage))
+    made, make = [], Stages._weights_in
+    monkeypatch.setattr(Stages, "_weights_in", lambda self, stage: made.append(stage) or make(self, stage))
     return made
 
 
 def test_opening_makes_only_the_first_stage_and_a_restart_none(stages_made):
     config = scheduled(300)
-    mixture = MixtureSchedule().then(0, config, {})
+    mixture = MixtureSchedule().extended(0, config, {})
     assert mixture[0][1] == 0 and len(mixture.changes()) == 300
     assert sum(mixture.shares(4000).values()) == pytest.approx(1)
-    assert mixture.then(1500, scheduled(300), {}) is mixture
+    assert mixture.extended(1500, scheduled(300), {}) is mixture
     assert stages_made == [0]
 
 
@@ -149,7 +153,7 @@ def test_resuming_counts_each_past_stage_once_and_memory_stays_linear(stages_mad
     sizes = []
     for count in (40, 400):
         stages_made.clear()
-        mixture = MixtureSchedule().then(0, scheduled(count), {})
+        mixture = MixtureSchedule().extended(0, scheduled(count), {})
         for row in range(5 * count, 10 * count, 10):
             mixture[row + 300], mixture[row]  # as the data loader does
         assert len(stages_made) < 5 * count

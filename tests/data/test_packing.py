@@ -31,4 +31,4 @@ def test_keys_seen_across_two_stacks(seed, query_segments, key_segments):
     queries = Tokens(ours, ours, ours if query_segments else None)
     keys = Tokens(theirs, theirs, theirs if key_segments else None)
     expected = ((ours[:, :, None] == theirs[:, None]) & (theirs[:, None] > 0)).sum(-1)
-    np.testing.assert_array_equal(flops._seen(queries, keys), expected)
+    np.testing.assert_array_equal(flops._keys_in_segment(queries, keys), expected)

@@ -5,16 +5,16 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import load_recipe
-from llm.data import corpus as storage
-from llm.data.dataset import Dataset, row_count
+from llm.data.dataset import Dataset, ValidationSet, row_counts
 from llm.data.packing import pair_packing
 from llm.tokenizer import load_tokenizer
 from llm.training.inputs import make_collator
 from testing.synthetic import prepare_texts
+from tests.data.brevity import examples
 
 BYTES = load_tokenizer("bytes")
 SIDE = st.text("abcdefgh", min_size=1, max_size=4) | st.text("abcdefgh", min_size=5, max_size=30)
@@ -43,7 +43,7 @@ def pairs_in(batch):
     ("name", "framing"),
     [("transformer", (1, 1)), ("meena", (1, 1)), ("bart", (2, 2)), ("mbart", (2, 1)), ("xlm", (2, 2))],
 )
-@settings(max_examples=20)
+@examples(8, 20)
 @given(
     pairs=st.lists(st.tuples(SIDE, SIDE), min_size=4, max_size=25),
     lengths=st.tuples(st.integers(8, 25), st.integers(0, 9)),
@@ -57,25 +57,23 @@ def test_an_epoch_holds_each_pair_once(name, framing, pairs, lengths, chunk):
     def cut(source, target):
         return source[-most[0] :] if name == "meena" else source[: most[0]], target[: most[1]]
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(storage, "_PAIR_CHUNK", chunk):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("llm.data.corpus._PAIR_CHUNK", chunk):
         sides = [side for pair in pairs for side in pair]
         corpus = prepare_texts(sides, BYTES, Path(folder), paired=True, validation=0.3, part_bytes=60)
         overrides = [f"data.seq_len={T}", f"data.corpora.it.path={folder}"]
         recipe = load_recipe(f"{name}-tiny", overrides + [f"data.target_len={rooms[1]}"] * (name != "xlm"))
         collator = make_collator(recipe, {"it": corpus}, BYTES)
-        stream, count = (
-            Dataset(collator.data, {"it": corpus}, 0, collator.shape),
-            row_count(corpus, collator.shape),
-        )
+        dataset = Dataset(collator.data, {"it": corpus}, 0, collator.shape)
+        count = row_counts(dataset.corpora, collator.shape)["it"]
         held = BYTES.decode([i if i < 256 else 32 for i in corpus.read_validation(1 << 30)[0]]).split()
         held = list(zip(held[::2], held[1::2], strict=True))
         training = [pair for pair in pairs if pair not in held]
         for epoch in range(2):
-            rows = pairs_in(collator.batch(stream.rows(range(epoch * count, (epoch + 1) * count))))
+            rows = pairs_in(collator.batch(dataset.rows(range(epoch * count, (epoch + 1) * count))))
             assert sorted(pair for row in rows for pair in row) == sorted(cut(*pair) for pair in training)
         assert pair_packing(corpus, collator.shape.pairs).cut == sum(cut(*pair) != pair for pair in training)
 
-        rows = pairs_in(collator.batch(stream.validation("it", 1 << 30)[0]))
+        rows = pairs_in(collator.batch(ValidationSet(dataset, 1 << 30, False)["it"][0]))
         assert [pair for row in rows for pair in row] == [cut(*pair) for pair in held]
         # A row ends only when the next pair does not fit.
         for row, following in itertools.pairwise(rows):

@@ -11,16 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.data import corpus as storage
 from llm.data.corpus import Corpus
 from llm.prepare.job import prepare
 from llm.tokenizer import base, load_tokenizer
 from testing.synthetic import Strings, prepare_texts
+from tests.data.brevity import examples
 from tests.helpers import stories
 
 BYTES = load_tokenizer("bytes")
 STORED = Path(__file__).parents[1] / "stored/corpus"
-PAIRS = st.lists(st.tuples(st.text(min_size=1), st.text(min_size=1)), min_size=1, max_size=30)
+SIDE = st.text(min_size=1).filter(str.strip)  # a pair with a blank side is left out
+PAIRS = st.lists(st.tuples(SIDE, SIDE), min_size=1, max_size=30)
 
 
 def flat(pairs):
@@ -35,10 +36,11 @@ def pairs_in(ids):
     ]
 
 
+@examples(20, 60)
 @given(pairs=PAIRS, part_bytes=st.integers(1, 200), validation=st.floats(0, 0.5), chunk=st.integers(1, 8))
 def test_each_pair_is_whole_and_in_exactly_one_part(pairs, part_bytes, validation, chunk):
     pairs = [(f"{n} {source}", target) for n, (source, target) in enumerate(pairs)]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(storage, "_PAIR_CHUNK", chunk):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("llm.data.corpus._PAIR_CHUNK", chunk):
         options = {"part_bytes": part_bytes, "validation": validation}
         corpus = prepare_texts(flat(pairs), BYTES, Path(folder), paired=True, **options)
         assert (corpus.paired, corpus.documents) == (True, len(pairs))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from llm.data.mixture import Mixture
 from llm.data.shuffle import Shuffle, permute
+from tests.data.brevity import examples
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 17, 1000, 65_537])
@@ -65,6 +66,7 @@ def test_the_order_is_part_of_the_format():
 WEIGHTS = st.lists(st.one_of(st.floats(1e-4, 100), st.just(0.0)), min_size=1, max_size=8).filter(any)
 
 
+@examples(15, 60)
 @given(weights=WEIGHTS)
 @example(weights=[1e-4, 0.3, 0.2, 0.1, 0.1, 0.1, 0.1, 0.0999])
 def test_every_corpus_stays_near_its_share_and_is_drawn_in_order(weights):

@@ -61,4 +61,4 @@ def expiring(monkeypatch, seconds=0.3):
 
 
 def forbid_waiting(monkeypatch):
-    monkeypatch.setattr(lease.Lease, "_outwait", None)
+    monkeypatch.setattr(lease.Lease, "_wait_for_expiry", None)

@@ -3,12 +3,13 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
 from llm import UserError
 from llm.data.rows import PADDING, Rows
+from tests.data import brevity
 from tests.objectives import texts
 from tests.objectives.texts import (
     BOS,
@@ -154,7 +155,7 @@ def test_mbart_tags_both_sides_with_their_languages():
 def test_a_sentinel_that_tags_a_language_marks_no_span():
     options = "data.seq_len=395 objective.framing=language objective.denoisers.spans.rate=0.5"
     assert feed_of("t5", f"{options} data.languages=[en]")
-    with pytest.raises(UserError, match="98 spans in a row, but the tokenizer has only 97"):
+    with pytest.raises(UserError, match="98 spans in a sample, but the tokenizer has only 97"):
         feed_of("t5", f"{options} data.languages=[en,fr,es]")
 
 
@@ -181,7 +182,7 @@ def rebuilt(kind, source, target, places, corrupted):
 
 
 @pytest.mark.parametrize("kind", ["spans", "prefix", "fragment", "infill", "mask", "delete"])
-@settings(max_examples=80)
+@brevity.examples(20, 80)
 @given(
     rate=texts.RATES,
     framing=st.sampled_from(["plain", "bos", "language"]),

@@ -1,14 +1,28 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
 from llm.data.noise import Vocabulary
 from llm.data.rows import PADDING
 from llm.tokenizer import load_tokenizer
+from tests.data.brevity import examples
 from tests.objectives import texts
-from tests.objectives.texts import CLS, ELSEWHERE, EOS, MASK, MORE, PAD, SEP, STOP, TEXT, feed_of, picks, text
+from tests.objectives.texts import (
+    CLS,
+    ELSEWHERE,
+    EOS,
+    MASK,
+    MORE,
+    PAD,
+    SEP,
+    STOP,
+    TEXT,
+    feed_of,
+    picks,
+    text,
+)
 
 ONE_PART = " objective.parts=1 objective.memory=0"
 
@@ -90,7 +104,7 @@ def test_translation_pairs_restart_positions_and_mark_languages():
     assert picked.sum() == 7
 
 
-@settings(max_examples=200)
+@examples(60, 200)
 @given(
     name=st.sampled_from(["roberta", "electra", "bert", "albert"]),
     rate=texts.RATES,

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from llm.data.rows import PADDING
+from tests.data.brevity import examples
 from tests.objectives import texts
 from tests.objectives.texts import CLS, ELSEWHERE, EOS, PAD, SEP, TEXT, feed_of, picks, text
 
@@ -21,6 +22,7 @@ def test_xlnet_predicts_a_sixth_in_a_random_order_both_ways():
     assert np.mean(np.diff(ranks)[neighbours] > 0) == approx(0.5, abs=0.01)
 
 
+@examples(30, 60)
 @given(parts=st.integers(1, 3), rate=texts.RATES, words=st.booleans(), data=st.data())
 def test_awkward_rows_for_xlnet(parts, rate, words, data):
     options = f"objective.parts={parts} objective.memory={parts * 7 - 7} objective.mask_rate={rate}"
@@ -50,6 +52,7 @@ def test_a_prefix_ends_anywhere():
     assert np.quantile(predicted, [0.1, 0.5, 0.9]) == approx([0.1, 0.5, 0.9], abs=0.03)
 
 
+@examples(30, 60)
 @given(documents=st.booleans(), data=st.data())
 def test_awkward_rows_for_a_prefix(documents, data):
     options = f"objective.kind=prefix data.mask_documents={documents}"

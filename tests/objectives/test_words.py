@@ -18,7 +18,7 @@ from llm.tokenizer.huggingface import HuggingFace
 from llm.training.build import build_objective
 from llm.training.inputs import open_inputs
 from tests.finetune.helpers import jsonl
-from tests.helpers import random_params, stories
+from tests.helpers import random_params, stories, thorough
 
 OPTIONS = Execution(dtype="float32", loss_chunk=50)
 
@@ -38,8 +38,10 @@ def pairs(batch, window):
             yield row, place, near
 
 
-@pytest.mark.parametrize("negatives", [3, "null"])
-@pytest.mark.parametrize("kind", ["skipgram", "cbow"])
+@pytest.mark.parametrize(
+    ("kind", "negatives"),
+    [("skipgram", 3), ("cbow", "null"), thorough("skipgram", "null"), thorough("cbow", 3)],
+)
 def test_the_loss_is_the_paper_s(workspace, kind, negatives):
     inputs = opened(
         workspace, f"{kind}-tiny", f"objective={{negatives: {negatives}, window: 3, subsample: 0.02}}"

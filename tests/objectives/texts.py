@@ -86,7 +86,7 @@ def pairs(collator, *lengths):
 
 @st.composite
 def awkward(draw, name, settings, lengths=LENGTHS):
-    """A feed with a tiny or odd length, and rows that may be short, or mostly or only special tokens."""
+    """A collator with a tiny or odd length, and rows that may be short, or mostly or only special tokens."""
     length = draw(lengths)
     try:
         collator = feed_of(name, f"data.seq_len={length} {settings}")

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from llm import storage
-from llm.checkpoint import files, orbax_io, saving
+from llm.checkpoint import files, saving
 from llm.errors import UserError
 from tests.checkpoint.test_checkpoint import export, restore, save
 
@@ -26,7 +26,7 @@ def test_a_save_replaces_an_unfinished_one_and_never_a_whole_one(folder):
     export(folder)
     storage.remove_tree(folder / "1/params/ocdbt.process_0")
     for read in (restore, export):
-        with pytest.raises(orbax_io.Unreadable):
+        with pytest.raises(files.Unreadable):
             read(folder)
 
 

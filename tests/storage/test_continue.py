@@ -9,6 +9,7 @@ from llm.training.run_dir import Run
 pytestmark = pytest.mark.storage
 
 
+@pytest.mark.thorough
 def test_a_run_in_a_bucket_is_continued_and_then_not_needed(cli, gcs, recipe, workspace, tmp_path):
     first = storage.resolve(f"{gcs}/{uuid.uuid4().hex[:8]}/first")
     llm.train(llm.load_recipe(recipe), first, until=1)

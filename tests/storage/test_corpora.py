@@ -16,13 +16,15 @@ from llm.errors import Fault
 from llm.prepare.job import prepare
 from llm.tokenizer import load_tokenizer
 from testing.synthetic import Strings, prepare_texts
-from tests.helpers import stories
+from tests.helpers import stories, thorough
 from tools import bench_data
 
 pytestmark = pytest.mark.storage
 
 BYTES = load_tokenizer("bytes")
 STORED = Path(__file__).parents[1] / "stored" / "corpus"
+# For what is the same in both kinds of bucket, above `storage`.
+either_bucket = pytest.mark.parametrize("url", ["gcs", thorough("s3")], indirect=True)
 
 
 def upload(source, url):
@@ -62,6 +64,7 @@ def test_a_corpus_is_the_same_wherever_it_is_prepared(url, workspace, tmp_path, 
         np.testing.assert_equal(list(there.train_pairs()), list(here.train_pairs()))
 
 
+@either_bucket
 def test_the_commands_print_the_same_from_a_url(url, cli, workspace, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(stories(100, 0)))
 
@@ -78,6 +81,7 @@ def test_the_commands_print_the_same_from_a_url(url, cli, workspace, tmp_path):
     assert printed(url) == printed(tmp_path / "corpus")
 
 
+@either_bucket
 def test_a_corpus_without_checksum_files_is_read_and_still_verified(url):
     folder = upload(STORED, url)
     np.testing.assert_equal(list(Corpus(url)), list(Corpus(STORED)))
@@ -97,6 +101,7 @@ def test_nothing_else_is_overwritten(url, traffic):
     assert {request.method for request in traffic.requests} <= {"GET", "HEAD"}
 
 
+@either_bucket
 def test_a_failed_preparation_keeps_only_finished_shards_and_workers_go_on_from_them(url, tmp_path):
     def fail_after(limit):
         def progress(tokens):
@@ -117,6 +122,7 @@ def test_a_failed_preparation_keeps_only_finished_shards_and_workers_go_on_from_
     )
 
 
+@either_bucket
 def test_a_killed_preparation_is_unfinished_and_can_be_run_again(url, traffic, tmp_path):
     def kill_at_the_last_request(request):
         if request.method != "DELETE":
@@ -188,6 +194,7 @@ def test_prefetching_does_not_wait_and_fetches_in_parallel(url, local, traffic):
     assert len(traffic.requests) == 4
 
 
+@either_bucket
 def test_an_outage_is_reported_by_the_read_and_not_remembered(url, local, traffic, no_backoff):
     corpus = Corpus(upload(local.path, url))
     traffic.refuse = lambda request: 500 if ".tokens" in request.path else None
@@ -233,7 +240,7 @@ def test_many_corpora_are_read_at_once_and_share_their_descriptors(gcs, traffic,
         start = n % 12 * local.train_tokens // 12
         assert (corpus.read_train(start, start + 9) == local.read_train(start, start + 9)).all()
     assert not together.broken
-    assert len({corpus.files._blocks._disk.file.fileno() for corpus in corpora.values()}) == 1
+    assert len({corpus.files._reader._disk.file.fileno() for corpus in corpora.values()}) == 1
 
 
 def test_a_corpus_ten_times_the_cache_is_fetched_about_one_and_a_half_times(gcs, traffic):
@@ -249,6 +256,7 @@ def flipped(data):
 
 
 @pytest.mark.parametrize("opened", [False, True], ids=["before opening", "after opening"])
+@either_bucket
 def test_a_damaged_file_is_named(url, local, opened):
     folder = upload(local.path, url)
     for name in ("00001.tokens", "00001.checksums", "00001.index"):
@@ -262,6 +270,7 @@ def test_a_damaged_file_is_named(url, local, opened):
             storage.write(path, data)
 
 
+@either_bucket
 def test_a_missing_tokenizer_is_named_by_its_url(url):
     storage.remove([upload(STORED, url) / "tokenizer.model"])
     with pytest.raises(UserError, match=f"{url}/tokenizer.model"):

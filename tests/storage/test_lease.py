@@ -81,7 +81,7 @@ def test_a_write_whose_answer_is_lost_does_not_lose_the_lease(run, monkeypatch):
     upload = lease.BucketStore._upload
     # As when gcsfs sends it again, and meets the generation that its first attempt has made.
     monkeypatch.setattr(lease.BucketStore, "_upload", lambda *a, **k: upload(*a, **k) and upload(*a, **k))
-    monkeypatch.setattr(lease.Lease, "_keep", lambda self: None)
+    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda self: None)
     with lock.holding(run, "") as check:
         monkeypatch.setattr(lease.BucketStore, "renew_seconds", 0)
         check()

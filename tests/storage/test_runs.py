@@ -6,7 +6,7 @@ import llm
 from llm import storage
 from llm.checkpoint import files
 from testing.hosts import Hosts
-from tests.helpers import metrics, reproducible
+from tests.helpers import metrics, reproducible, thorough
 from tests.test_stored import STORED
 
 pytestmark = pytest.mark.storage
@@ -21,7 +21,10 @@ def saved(run):
     return files.saved_steps(run / "checkpoints")
 
 
-def test_a_run_in_a_bucket_resumes_recovers_and_is_a_model(cli, recipe, trained, run, tmp_path):
+@pytest.mark.parametrize("every_command", [False, thorough(True)])
+def test_a_run_in_a_bucket_resumes_recovers_and_is_a_model(
+    cli, recipe, trained, run, tmp_path, every_command
+):
     cli("train", recipe, "checkpoint.keep=2", "--out", run, "--until", 10)
     assert sorted(storage.sizes(run / "checkpoints")) == ["10", "8"]
     storage.write(run / "checkpoints/11/params/_METADATA", b"half a save")
@@ -34,18 +37,20 @@ def test_a_run_in_a_bucket_resumes_recovers_and_is_a_model(cli, recipe, trained,
     assert (run / f"set-aside/{aside}/10/params/manifest.ocdbt").read_bytes() == b"damaged"
     assert len(storage.sizes(run / "tensorboard")) == 2
 
-    for command in (["generate", "--max-tokens", 4], ["data", "show", "--step", 11], ["data", "mixture"]):
-        assert cli(*command, run, "--json").json == cli(*command, trained, "--json").json
     for name, source in (("far", run), ("near", trained)):
         cli("convert", source, "--to", "native", "--out", tmp_path / name)
     assert (tmp_path / "far/model.safetensors").read_bytes() == (
         tmp_path / "near/model.safetensors"
     ).read_bytes()
+    assert "not a run folder" in cli("train", recipe, "--out", run / "checkpoints", status=2).err
+    assert "not a run folder" in cli("generate", run / "nothing", status=2).err
+    if not every_command:
+        return
+    for command in (["generate", "--max-tokens", 4], ["data", "show", "--step", 11], ["data", "mixture"]):
+        assert cli(*command, run, "--json").json == cli(*command, trained, "--json").json
     assert (
         "are loaded" in cli("train", recipe, f"init_from={run}", "--out", tmp_path / "next", "--until", 1).err
     )
-    assert "not a run folder" in cli("train", recipe, "--out", run / "checkpoints", status=2).err
-    assert "not a run folder" in cli("generate", run / "nothing", status=2).err
 
 
 def test_a_refused_save_is_a_mistake_and_deletes_nothing(cli, recipe, run, traffic):
@@ -58,6 +63,7 @@ def test_a_refused_save_is_a_mistake_and_deletes_nothing(cli, recipe, run, traff
     assert saved(run) == [4]
 
 
+@pytest.mark.thorough
 def test_two_hosts_share_a_run_in_a_bucket(recipe, trained, run):
     with Hosts(["train", recipe, "--out", run, "--until", 5]) as job:
         assert job.statuses() == [0, 0]
@@ -67,7 +73,8 @@ def test_two_hosts_share_a_run_in_a_bucket(recipe, trained, run):
     assert [line["loss"] for line in metrics(run)] == pytest.approx(expected, abs=1e-5)
 
 
-def test_two_hosts_fine_tune_in_a_bucket(cli, run, tmp_path):
+@pytest.mark.parametrize("also_alone", [False, thorough(True)])
+def test_two_hosts_fine_tune_in_a_bucket(cli, run, tmp_path, also_alone):
     """As the stored run did, on one device."""
     data, valid = STORED / "labelled.csv", tmp_path / "valid.csv"
     valid.write_text(data.read_text().replace("The ", "A "))
@@ -76,9 +83,13 @@ def test_two_hosts_fine_tune_in_a_bucket(cli, run, tmp_path):
     command += ["train={steps: 2, batch_size: 4, dropout: 0, attention_dropout: 0}"]
     with Hosts([*command, "--out", run]) as job:
         assert job.statuses() == [0, 0]
+    ours = metrics(run)[-1]
+    assert ours["loss"] == pytest.approx(metrics(STORED / "writing")[-1]["loss"], abs=1e-4)
+    assert saved(run) == [2]
+    if not also_alone:
+        return
     cli(*command, "--out", tmp_path / "alone")
-    ours, alone, stored = (metrics(folder)[-1] for folder in (run, tmp_path / "alone", STORED / "writing"))
-    assert ours["loss"] == pytest.approx(stored["loss"], abs=1e-4)
+    alone = metrics(tmp_path / "alone")[-1]
     assert ours["eval/valid/loss"] == pytest.approx(alone["eval/valid/loss"], abs=1e-4)
     assert cli("predict", run, "--data", data).out == cli("predict", STORED / "writing", "--data", data).out
 
