@@ -1,3 +1,5 @@
+"""The settings and fixtures of every tier. docs/development.md describes the tiers."""
+
 import gc
 import importlib.metadata
 import os
@@ -21,9 +23,11 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     **dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), _cache.name),
 }
-# Takes another quarter off the time to compile. Later versions stop at this flag, which they do not know.
+# These take another third off the CPU time to compile. Later versions stop at a flag that they do not know.
 if "JAX_DISABLE_MOST_OPTIMIZATIONS" in os.environ and importlib.metadata.version("jaxlib")[:5] == "0.10.":
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 # Tracing makes many short-lived objects, and the collector would walk all that JAX caches again and again.
 gc.set_threshold(50_000)
 
