@@ -1,9 +1,4 @@
-"""`llm predict`.
-
-`llm eval`.
-
-`llm harness`.
-"""
+"""`llm predict`, `llm eval` and `llm harness`."""
 
 import contextlib
 import importlib.util
@@ -13,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from llm import outputs, storage
+from llm import storage
 from llm.cli import console, options
 from llm.cli.options import Files
 from llm.config.finetune import TaskName
@@ -23,12 +18,12 @@ from llm.outputs import SUFFIXES, encoded, finite, json_lines, new_file
 
 if TYPE_CHECKING:
     from llm.evaluation.metrics import Result
-    from llm.evaluation.task import Task
+    from llm.evaluation.task import FewShotTask
     from llm.finetune.evaluator import Predictor
     from llm.inference.engine import Engine
 
 
-_HEADS = get_args(TaskName)
+_TUNED = get_args(TaskName)
 
 
 def predict(
@@ -52,10 +47,10 @@ def predict(
     if out and hosts.is_process_0():
         new_file(out, "--out", SUFFIXES)
     flags = {"text_fields": text_field, "encoding": encoding, "special_tokens": special_tokens}
-    predictor = open_predictor(model, step, task, overrides or (), flags)
+    predictor = _open_predictor(model, step, task, overrides or (), flags)
     examples = predictor.read(data, labelled=False)
-    with counting() as progress:
-        predictions = predictor.predict_rows(examples, options.mesh_config(mesh), progress)
+    with _sequence_progress() as progress:
+        predictions = predictor.predict_records(examples, options.mesh_config(mesh), progress)
     if not hosts.is_process_0():
         return
     key = "prediction"
@@ -64,14 +59,14 @@ def predict(
     records = [{**fields, key: ours} for fields, ours in zip(examples.fields, predictions, strict=True)]
     if out:
         path = new_file(out, "--out")
-        storage.write(path, outputs.encoded(records, path.suffix, key))
+        storage.write(path, encoded(records, path.suffix, key))
         console.say(f"Wrote {len(records):,} predictions to {out}.")
     else:
         lines = json_lines(records, escape=sys.stdout.encoding.lower() != "utf-8")
         sys.stdout.writelines(map(console.printable, lines) if sys.stdout.isatty() else lines)
 
 
-def open_predictor(
+def _open_predictor(
     model: str, step: int | None, task: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> "Predictor":
     """`flags` are keys of `finetune`, or None where they were not given."""
@@ -82,7 +77,7 @@ def open_predictor(
 
 
 @contextlib.contextmanager
-def counting() -> Iterator[Callable[[int, int], None]]:
+def _sequence_progress() -> Iterator[Callable[[int, int], None]]:
     with console.progress() as update:
         yield lambda done, total: update(done, f"{done:,} of {total:,} sequences")
 
@@ -93,7 +88,7 @@ def evaluate(
         str,
         typer.Option(
             metavar="NAME",
-            help=f"A bundled task such as lambada, or a task file. After fine-tuning: {', '.join(_HEADS)}.",
+            help=f"A bundled task such as lambada, or a task file. After fine-tuning: {', '.join(_TUNED)}.",
         ),
     ],
     overrides: Annotated[
@@ -104,16 +99,16 @@ def evaluate(
         Files, typer.Option(metavar="FILE", help="The examples, or tfds:NAME. Repeatable.")
     ] = None,
     target: Annotated[Files, typer.Option(metavar="FILE", help="The answer to each line of --data.")] = None,
-    shots: Annotated[int | None, typer.Option(min=0, help="Demonstrations in each prompt.")] = None,
+    shots: Annotated[int | None, typer.Option(min=0, help="Few-shot examples in each prompt.")] = None,
     demos: Annotated[
         Files, typer.Option(metavar="FILE", help="Where they are from. Default: --data.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Decides the demonstrations.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score only the first examples.")] = None,
     window: Annotated[
-        int | None, typer.Option(min=1, help="Tokens that perplexity reads at once. Default: the context.")
+        int | None, typer.Option(min=1, help="Perplexity's sliding window, in tokens. Default: the context.")
     ] = None,
-    stride: Annotated[int | None, typer.Option(min=1, help="How far that moves. Default: --window.")] = None,
+    stride: Annotated[int | None, typer.Option(min=1, help="The window's stride. Default: --window.")] = None,
     text_field: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="For perplexity or a head: the text's field.")
     ] = None,
@@ -138,33 +133,33 @@ def evaluate(
         "window": window,
         "stride": stride,
     }
-    of_files: dict[str, Any] = {"encoding": encoding, "special_tokens": special_tokens}
-    if task in _HEADS:
-        _refuse(few_shot | {"language": language, "target-language": target_language}, task)
+    file_keys: dict[str, Any] = {"encoding": encoding, "special_tokens": special_tokens}
+    if task in _TUNED:
+        _refuse_flags(few_shot | {"language": language, "target-language": target_language}, task)
         if not data:
             raise UserError("Give the labelled examples: --data FILE.")
-        flags = {"text_fields": text_field, "label_field": label_field} | of_files
-        predictor = open_predictor(model, step, task, overrides or (), flags)
-        examples = predictor.read(data, True, target or ()).limited(limit)
-        with counting() as progress:
+        flags = {"text_fields": text_field, "label_field": label_field} | file_keys
+        predictor = _open_predictor(model, step, task, overrides or (), flags)
+        examples = predictor.read(data, labelled=True, targets=target or ()).limited(limit)
+        with _sequence_progress() as progress:
             result = predictor.evaluate(examples, options.mesh_config(mesh), progress)
     else:
         from llm.evaluation.task import load_task
 
-        given = few_shot | of_files | {"data": data, "target": target, "limit": limit}
+        given = few_shot | file_keys | {"data": data, "target": target, "limit": limit}
         loaded = load_task(task, overrides or (), **given)
         if loaded.documents and text_field and len(text_field) == 1:
             overrides = [*(overrides or ()), f"answer={{{text_field.pop()}}}"]
             loaded = load_task(task, overrides, **given)
         unused = {"text-field": text_field or None, "label-field": label_field}
-        _refuse(unused, task, " Name fields as in prompt='{question}' answer='{label}'.")
+        _refuse_flags(unused, task, " Name fields as in prompt='{question}' answer='{label}'.")
 
         def load() -> "Engine":
             from llm.inference.loading import load_engine
 
             return load_engine(model, step, options.mesh_config(mesh), (language, target_language))
 
-        result = _run(loaded, load)
+        result = _run_few_shot(loaded, load)
     if not hosts.is_process_0():
         return
     _show(task, result, as_json)
@@ -172,24 +167,24 @@ def evaluate(
         storage.write(new_file(str(out), "--records"), encoded(result.records, ".jsonl"))
 
 
-def _refuse(flags: dict[str, Any], task: str, advice: str = "") -> None:
+def _refuse_flags(flags: dict[str, Any], task: str, advice: str = "") -> None:
     for name, value in flags.items():
         if value is not None:
             raise UserError(f"--{name} has no meaning for --task {task}; leave it out.{advice}")
 
 
-def _run(task: "Task", load: Callable[[], "Engine"]) -> "Result":
+def _run_few_shot(task: "FewShotTask", load: Callable[[], "Engine"]) -> "Result":
     from llm.evaluation import scoring
     from llm.evaluation.examples import check_special_tokens, read_examples
-    from llm.evaluation.scoring import Fitter
+    from llm.evaluation.scoring import EvalModel
 
     examples = read_examples(task)  # a mistake in them should not wait for the model
     engine = load()
     check_special_tokens(task, examples, engine.tokenizer)
-    with counting() as progress:
-        fitter = Fitter(engine, progress)
-        result = scoring.evaluate(fitter, task, examples)
-    for warning in fitter.warnings():
+    with _sequence_progress() as progress:
+        model = EvalModel(engine, progress)
+        result = scoring.evaluate(model, task, examples)
+    for warning in model.warnings():
         console.say(f"Warning: {warning}")
     return result
 
@@ -222,9 +217,9 @@ def harness(
     """Let lm-evaluation-harness score a model: llm harness MODEL -- --tasks NAME."""
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError(f"This needs lm-evaluation-harness. Run: {install_hint('harness')}")
-    from llm.evaluation.harness import run
-    from llm.evaluation.scoring import Fitter
+    from llm.evaluation.harness import run_harness
+    from llm.evaluation.scoring import EvalModel
     from llm.inference.loading import load_engine
 
     sizes = options.mesh_config(mesh)
-    run(arguments, model, lambda: Fitter(load_engine(model, step, sizes)))
+    run_harness(arguments, model, lambda: EvalModel(load_engine(model, step, sizes)))

@@ -1,9 +1,4 @@
-"""`llm convert`.
-
-`llm inspect`.
-
-`llm generate`.
-"""
+"""`llm convert`, `llm inspect` and `llm generate`."""
 
 import contextlib
 import dataclasses
@@ -60,11 +55,9 @@ def convert(
     """Convert a model to or from Hugging Face's format, or write a run's weights without the optimizer's."""
     if sum(choice is not None for choice in (step, average, average_last)) > 1:
         raise UserError("Give only one of --step, --average and --average-last.")
-    steps, shard_bytes, folder = (
-        _steps(average) if step is None else [step],
-        _bytes(shard_size),
-        local_path(out),
-    )
+    steps = _parse_steps(average) if step is None else [step]
+    shard_bytes = _parse_size(shard_size)
+    folder = local_path(out)
     from llm.convert.job import Options, convert
     from llm.convert.opening import open_model
     from llm.distributed import runtime
@@ -78,11 +71,10 @@ def convert(
 
         report = convert(stored, folder, Options(to, dtype, shard_bytes, verify), show)
     used = stored.description.steps
-    which = (
-        f"the mean of the steps {', '.join(map(str, used))} of "
-        if used[1:]
-        else "".join(f"step {n} of " for n in used)
-    )
+    if len(used) > 1:
+        which = f"the mean of the steps {', '.join(map(str, used))} of "
+    else:
+        which = f"step {used[0]} of " if used else ""
     console.say(f"Wrote {which}{model} to {out}.")
     if as_json:
         console.print_json({"out": out, "steps": used, "verified": report and report.as_json()})
@@ -90,7 +82,7 @@ def convert(
         print(report)
 
 
-def _steps(text: str | None) -> list[int]:
+def _parse_steps(text: str | None) -> list[int]:
     try:
         return [] if text is None else [schema.parse_int(step, "step") for step in text.split(",")]
     except ValueError:
@@ -99,13 +91,12 @@ def _steps(text: str | None) -> list[int]:
         ) from None
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     import pydantic
 
+    size = Annotated[pydantic.ByteSize, pydantic.Field(ge=1000)]
     try:
-        return pydantic.TypeAdapter(Annotated[pydantic.ByteSize, pydantic.Field(ge=1000)]).validate_python(
-            text
-        )
+        return pydantic.TypeAdapter(size).validate_python(text)
     except pydantic.ValidationError:
         raise UserError(
             f"--shard-size takes a size of 1kB or more, such as 500MB or 2GB, not '{text}'."
@@ -129,7 +120,8 @@ def inspect(model: options.Model, step: options.Step = None, as_json: options.Js
     print()
     rows = [("Weight", "Shape", "Type", "Parameters", "Size")]
     for name, weight in facts["weights"].items():
-        shape, count = " x ".join(map(str, weight["shape"])), f"{math.prod(weight['shape']):,}"
+        shape = " x ".join(map(str, weight["shape"]))
+        count = f"{math.prod(weight['shape']):,}"
         rows.append((console.printable(name), shape, weight["dtype"], count, console.size(weight["bytes"])))
     console.print_table(rows, left=3)
 
@@ -137,14 +129,18 @@ def inspect(model: options.Model, step: options.Step = None, as_json: options.Js
 def _summary(facts: dict[str, Any]) -> dict[str, str]:
     model, head, tokenizer = facts["model"], facts["head"], facts["tokenizer"]
     steps = ", ".join(map(str, facts["steps"]))
-    if facts["steps"][1:]:
+    if len(facts["steps"]) > 1:
         steps = f"{steps} (shown: {facts['step']})" if facts["kind"] == "run" else f"the mean of {steps}"
-    stacks = {
-        name.title(): f"{stack['layers']} layers, "
-        + (f"{stack['heads']} heads, {stack['positions']} positions" if stack["heads"] else stack["block"])
-        for name in ("encoder", "decoder")
-        if (stack := model[name])
-    }
+    stacks = {}
+    for name in ("encoder", "decoder"):
+        if stack := model[name]:
+            kind = (
+                f"{stack['heads']} heads, {stack['positions']} positions"
+                if stack["heads"]
+                else stack["block"]
+            )
+            stacks[name.title()] = f"{stack['layers']} layers, {kind}"
+    ids = f"{tokenizer['vocab_size']:,} ids, fingerprint {tokenizer['fingerprint']}" if tokenizer else "none"
     return {
         "Kind": _KINDS[facts["kind"]],
         "Steps": steps,
@@ -154,9 +150,7 @@ def _summary(facts: dict[str, Any]) -> dict[str, str]:
         **stacks,
         "Context": model["max_positions"] and f"{model['max_positions']:,}",
         "Vocabulary": f"{model['vocab_size']:,}",
-        "Tokenizer": f"{tokenizer['vocab_size']:,} ids, fingerprint {tokenizer['fingerprint']}"
-        if tokenizer
-        else "none",
+        "Tokenizer": ids,
         "Head": head and f"{head['task']}: {', '.join(head['labels']):.200}",
         "Exports as": facts["exports_as"] or f"nothing. {facts['not_exported_because']}",
     }
@@ -179,14 +173,16 @@ def generate(
     ] = False,
     max_tokens: Annotated[int | None, Option(help="Default: 64, or what the context has room for.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
-    top_k: Annotated[int | None, Option(help="Draw from this many likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this mass.")] = 1.0,
-    frequency_penalty: Annotated[float, Option(help="Off a logit for each time its token was drawn.")] = 0.0,
-    presence_penalty: Annotated[float, Option(help="Off the logit of a token that was drawn.")] = 0.0,
+    top_k: Annotated[int | None, Option(help="Sample from the k likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(help="Nucleus sampling: the probability mass to keep.")] = 1.0,
+    frequency_penalty: Annotated[float, Option(help="Subtracted from a logit for each repeat.")] = 0.0,
+    presence_penalty: Annotated[float, Option(help="Subtracted from a generated token's logit.")] = 0.0,
     stop: Annotated[list[str] | None, Option(help="End before this string. Repeat it for several.")] = None,
     n: Annotated[int, Option("--n", "-n", help="Completions for each prompt.")] = 1,
-    best_of: Annotated[int | None, Option(help="Draw this many, and keep the n likeliest per token.")] = None,
-    beams: Annotated[int, Option(help="Search with this many beams, in place of drawing.")] = 1,
+    best_of: Annotated[
+        int | None, Option(help="Sample this many, and keep the n likeliest per token.")
+    ] = None,
+    beams: Annotated[int, Option(help="Beam search with this many beams, in place of sampling.")] = 1,
     length_penalty: Annotated[float, Option(help="Beams rank by log-probability / length^this.")] = 1.0,
     logprobs: Annotated[
         int | None, Option(metavar="K", help="Give each token's log-probability, and the K likeliest.")
@@ -200,14 +196,25 @@ def generate(
 ) -> None:
     """Continue a prompt, answer it with an encoder-decoder, or fill its masks with an encoder."""
     sampling = Sampling(
-        *(max_tokens, temperature, top_k, top_p, frequency_penalty, presence_penalty, stop or ()),
-        *(n, best_of, logprobs, seed, beams, length_penalty),
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        stop=stop or (),
+        n=n,
+        best_of=best_of,
+        logprobs=logprobs,
+        seed=seed,
+        beams=beams,
+        length_penalty=length_penalty,
     )
     if sum((bool(prompt), prompts is not None, interactive)) > 1:
         raise UserError("Give only one of --prompt, --prompts and --interactive.")
     if interactive and (as_json or hosts.count() > 1):
         raise UserError("--interactive is for one host, and without --json. Give the prompts in a file.")
-    texts = prompt or [""] if prompts is None else _read(prompts, split, text_field, encoding)
+    texts = (prompt or [""]) if prompts is None else _read_prompts(prompts, split, text_field, encoding)
     from llm.inference.loading import load_engine
 
     engine = load_engine(model, step, options.mesh_config(mesh), (language, target_language))
@@ -219,18 +226,20 @@ def generate(
     # What the user types is meant as it is spelled. A file may hold anything.
     parse = (special_tokens or ("parse" if prompts is None else "text")) == "parse"
     if not interactive:
-        _answer(engine, texts, sampling, parse, as_json)
+        _print_completions(engine, texts, sampling, parse, as_json)
         return
-    for number, text in enumerate(_typed()):
+    for number, text in enumerate(_typed_prompts()):
         try:
-            _answer(engine, [text], dataclasses.replace(sampling, seed=seed + number), parse, as_json=False)
+            _print_completions(
+                engine, [text], dataclasses.replace(sampling, seed=seed + number), parse, as_json=False
+            )
         except UserError as error:
             console.say(f"Error: {error}")
         except KeyboardInterrupt:
             print()
 
 
-def _read(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
+def _read_prompts(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
     from llm.readers.base import Options
     from llm.readers.inputs import open_inputs
 
@@ -241,14 +250,15 @@ def _read(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
     return texts
 
 
-def _typed() -> Iterator[str]:
-    if terminal := sys.stdin.isatty():
+def _typed_prompts() -> Iterator[str]:
+    terminal = sys.stdin.isatty()
+    if terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  gives `input` its editing keys and history
         console.say("Type a prompt. Ctrl-C stops a completion, and Ctrl-D leaves.")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            yield input("> " * terminal).rstrip("\r")
+            yield input("> " if terminal else "").rstrip("\r")
 
 
 def _write(text: str) -> None:
@@ -256,16 +266,22 @@ def _write(text: str) -> None:
         print(console.printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _answer(engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: bool, as_json: bool) -> None:
+def _print_completions(
+    engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: bool, as_json: bool
+) -> None:
     from llm.inference.language_model import complete
 
-    alone, echo = len(texts) == sampling.n == 1, not engine.config.encoder
-    if alone and sampling.candidates == 1 and engine.config.decoder and not as_json:
-        unsaid = [texts[0] * echo]  # said only once the prompt is known to fit
-        (completion,) = complete(
-            engine, texts, sampling, parse, lambda new: _write((unsaid or [""]).pop() + new)
-        )
-        _write("".join(unsaid) + "\n" + _table(completion))
+    echoes = [text if engine.config.family == "decoder" else "" for text in texts]
+    if len(texts) == sampling.candidates == 1 and engine.config.decoder and not as_json:
+        pending = echoes[0]  # printed only once the prompt is known to fit
+
+        def stream(new: str) -> None:
+            nonlocal pending
+            _write(pending + new)
+            pending = ""
+
+        (completion,) = complete(engine, texts, sampling, parse, stream)
+        stream("\n" + _logprob_table(completion))
         return
     with console.progress() as update:
         completions = complete(
@@ -280,12 +296,13 @@ def _answer(engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: b
             listed = [dataclasses.asdict(completion).items() for completion in completions]
             console.print_json({"completions": [{k: v for k, v in each if v is not None} for each in listed]})
         return
-    for number, completion in enumerate(completions):
-        text = completion.filled or texts[number // sampling.n] * echo + completion.text
-        _write("\n" * (number > 0) + text + "\n" + _table(completion))
+    for index, completion in enumerate(completions):
+        text = completion.filled or echoes[index // sampling.n] + completion.text
+        separator = "\n" if index else ""
+        _write(f"{separator}{text}\n{_logprob_table(completion)}")
 
 
-def _table(completion: Completion) -> str:
+def _logprob_table(completion: Completion) -> str:
     lines = []
     for token in completion.tokens or ():
         others = "  ".join(f"{other.text!r} {other.log_probability:.3f}" for other in token.alternatives)

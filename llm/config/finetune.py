@@ -1,4 +1,4 @@
-"""The `finetune` section of a recipe, and what a fine-tuned model remembers of it. No JAX."""
+"""The `finetune` section of a recipe, and the part of it that a fine-tuned model stores. No JAX."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,38 +8,38 @@ from llm.config.data import SpecialTokenMode
 from llm.config.schema import Config, Count, Positive, Texts, listed
 
 OF_THE_FILES = ("text_fields", "choice_fields", "label_field", "label_format", "header", "encoding")
-"""The keys that say how to read a file, and are not of the task."""
-_READ_BY = {
+"""The keys that say how to read a file. They may differ from file to file."""
+_READ_BY = {  # the keys that only some tasks read
     "choice_fields": ("choice",),
     "label_format": ("choice",),
     "labels": ("classify", "tag"),
     "label_map": ("classify", "regress", "choice", "tag"),
     "text_to_text": ("classify", "regress", "choice", "span"),
     "both_orders": ("classify", "regress"),
-    **dict.fromkeys(("stride", "max_answer", "unanswerable"), ("span",)),
+    "stride": ("span",),
+    "max_answer": ("span",),
+    "unanswerable": ("span",),
 }
-
 
 EPOCHS = 3
 SPAN_WINDOW = 384  # tokens
 LM_WEIGHT = 0.5  # Radford et al. 2018, §4.1
+
 Projection = Literal["query", "key", "value", "out", "up", "gate", "down", "input"]
-
 LabelFormat = Literal["from_0", "from_1", "letter", "text", "field"]
-
 TaskName = Literal["classify", "regress", "choice", "tag", "span", "seq2seq", "complete"]
 
 
-def _name(value: Any) -> Any:
+def _number_as_name(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
-def _several(value: Any) -> Any:
+def _split_commas(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
-Name = Annotated[str, pydantic.BeforeValidator(_name)]
-Names = pydantic.BeforeValidator(_several)
+Name = Annotated[str, pydantic.BeforeValidator(_number_as_name)]
+Names = pydantic.BeforeValidator(_split_commas)
 
 
 class FinetuneConfig(Config):
@@ -63,7 +63,7 @@ class FinetuneConfig(Config):
     header: bool | None = None
     """Whether CSV and TSV files have one. Unset: it is guessed."""
     encoding: str = "utf-8"
-    """Of the files."""
+    """The text encoding of the files."""
     special_tokens: SpecialTokenMode = None
     """Whether a special token in a file stays text or is that token. Unset: text, but a file in which most
     records have one is refused."""
@@ -75,11 +75,11 @@ class FinetuneConfig(Config):
     """Whether a special token in `prefix` is that token. Unset: it is, except in a run that began without
     this key."""
     beams: Count = 1
-    """Of the search for a written answer. Above 1, the length penalty is 0.6."""
+    """Beam size for generated answers. Above 1, the length penalty is 0.6."""
     language: str | None = None
-    """Of the input, for a model that marks languages. Unset: its first."""
+    """The input's language, for a model that marks languages. Unset: its first."""
     target_language: str | None = None
-    """Of what such a model writes."""
+    """The language that such a model generates."""
     both_orders: bool | None = None
     """Read a pair in both orders and add the two states. Unset: for `regress`, in GPT-1's layout."""
     stride: Count = 128
@@ -102,9 +102,9 @@ class FinetuneConfig(Config):
 
 class LoraConfig(Config):
     rank: Count = 8
-    """Of what is added to each matrix."""
+    """The rank of each adapter."""
     alpha: Positive = 16.0
-    """That is multiplied by alpha / rank."""
+    """An adapter's update is multiplied by alpha / rank."""
     matrices: Annotated[
         tuple[Projection, ...], pydantic.BeforeValidator(listed), pydantic.Field(min_length=1)
     ] = ("query", "value")
@@ -149,13 +149,13 @@ class TuningConfig(FinetuneConfig):
         return self
 
 
-class TaskConfig(FinetuneConfig):
-    """Part of a stored model: how it reads files, and the longest rows that it makes of them."""
+class StoredTaskConfig(FinetuneConfig):
+    """Part of a fine-tuned model: how it reads files, and its longest sequences."""
 
     seq_len: Count
     target_len: Count | None = None
 
     @classmethod
-    def of(cls, config: FinetuneConfig, seq_len: int, target_len: int | None) -> "TaskConfig":
+    def of(cls, config: FinetuneConfig, seq_len: int, target_len: int | None) -> "StoredTaskConfig":
         own = {name: getattr(config, name) for name in FinetuneConfig.model_fields}
         return cls(**own, seq_len=seq_len, target_len=target_len)

@@ -1,1 +1,1 @@
-"""Models as files: our own converted folders, and Hugging Face's."""
+"""Model files: opening any stored model, and converting to and from Hugging Face's format."""

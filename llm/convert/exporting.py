@@ -1,4 +1,4 @@
-"""Writes a model as a Hugging Face folder, in the architecture that computes exactly what it does."""
+"""Exporting to a Hugging Face folder, in the architecture that computes exactly what the model does."""
 
 import collections
 import logging
@@ -9,10 +9,10 @@ from llm.config.model import ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.convert import files, rewrites
 from llm.convert.architectures import ARCHITECTURES
-from llm.convert.architectures.base import Architecture, Flat, WeightMapping, links
+from llm.convert.architectures.base import Architecture, Settings, WeightMapping, links
 from llm.convert.architectures.encoders import RoBERTa
-from llm.convert.importing import choose
-from llm.convert.rewrites import computation, differences, spelled, unchecked
+from llm.convert.importing import find_architecture
+from llm.convert.rewrites import as_in_recipe, differences, flat_settings, unvalidated_config
 from llm.convert.stored import Description, StoredModel, weight_shapes
 from llm.convert.tokenizers import token_ids, write_tokenizer
 from llm.errors import UserError
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 GENERATOR = "generator"
-_OF_A_HEAD = (
+_HEAD_KEYS = (
     "architectures",
     "id2label",
     "label2id",
@@ -30,65 +30,69 @@ _OF_A_HEAD = (
     "problem_type",
     "finetuning_task",
 )
-_OURS = ("backbone/", "sentence/", "detector/", "head/")
+_EXPORTED_MODULES = ("backbone/", "sentence/", "detector/", "head/", GENERATOR)
 
 
-class Export(NamedTuple):
+class ExportPlan(NamedTuple):
     architecture: Architecture
     model: StoredModel
     changes: dict[str, tuple[rewrites.Rewrite, Any]]
-    """Settings that the weights must be rewritten for."""
+    """The settings that the weights must be rewritten for, each with its rewrite and its new value."""
     obstacles: list[str]
+    """What the architecture cannot express."""
 
     @property
     def task(self) -> str | None:
-        return head.task if (head := self.model.description.head) else None
+        head = self.model.description.head
+        return head.task if head else None
 
     @property
     def class_name(self) -> str:
+        architecture, model = self.architecture, self.model
         if self.task:
-            return self.architecture.class_for(self.task)
-        if "sentence/out/kernel" in self.model.weights and not self.model.has_output_layer:
-            return f"{self.architecture.classes}ForNextSentencePrediction"
-        if any(name.startswith(("sentence/out/", "detector/")) for name in self.model.weights):
-            return f"{self.architecture.classes}ForPreTraining"
-        if self.model.has_output_layer and self.architecture.language_model:
-            return self.architecture.classes + self.architecture.language_model
-        return self.architecture.classes + self.architecture.base
+            return architecture.class_for(self.task)
+        if "sentence/out/kernel" in model.weights and not model.has_output_layer:
+            return f"{architecture.class_prefix}ForNextSentencePrediction"
+        if any(name.startswith(("sentence/out/", "detector/")) for name in model.weights):
+            return f"{architecture.class_prefix}ForPreTraining"
+        if model.has_output_layer and architecture.lm_suffix:
+            return architecture.class_prefix + architecture.lm_suffix
+        return architecture.class_prefix + architecture.base_suffix
 
-    def rewritten(self) -> "Export":
+    def rewritten(self) -> "ExportPlan":
         if self.changes:
-            settings = ", ".join(f"model.{key}={spelled(value)}" for key, (_, value) in self.changes.items())
-            log.info(
-                "%s has %s, so some weights are rewritten to compute the same.", self.class_name, settings
+            settings = ", ".join(
+                f"model.{key}={as_in_recipe(value)}" for key, (_, value) in self.changes.items()
             )
+            log.info(f"{self.class_name} has {settings}, so some weights are rewritten to compute the same.")
         return self._replace(model=rewrites.apply_rewrites(self.model, self.changes), changes={})
 
-    def links(self) -> tuple[list[WeightMapping], list[str]]:
+    def mappings(self) -> tuple[list[WeightMapping], list[str]]:
+        """Of the weights that the model has, and the names of the unmapped ones."""
         model = self.model
-        held = {
-            name: slot
-            for name, slot in weight_shapes(model.config, model.description.head).items()
-            if name in model.weights
-        }
+        shapes = weight_shapes(model.config, model.description.head)
+        held = {name: shape for name, shape in shapes.items() if name in model.weights}
         return links(self.architecture.table(model.config, self.task), held)
 
 
-def nearest(model: StoredModel, preferred: Architecture | None = None) -> Export:
+def nearest_architecture(model: StoredModel, preferred: Architecture | None = None) -> ExportPlan:
+    """The plan with the fewest obstacles, and then the fewest rewrites. An import keeps its architecture."""
     origin = model.description.origin
-    candidates = [choose(origin.config, model.name)[0]] if origin else ARCHITECTURES
-    attempts = [_attempt(each, model) for each in candidates if each.stacks == tuple(model.config.stacks)]
+    candidates = [find_architecture(origin.config, model.name)[0]] if origin else ARCHITECTURES
+    attempts = [
+        _try_architecture(each, model) for each in candidates if each.stacks == tuple(model.config.stacks)
+    ]
     return min(attempts, key=lambda x: (len(x.obstacles), len(x.changes), x.architecture is not preferred))
 
 
-def plan(model: StoredModel, preferred: Architecture | None = None) -> Export:
-    """Raises, with the settings that are in the way, if no architecture computes this model."""
+def plan(model: StoredModel, preferred: Architecture | None = None) -> ExportPlan:
+    """Chooses the architecture. If none computes this model, raises with the settings that are in the way."""
     if not model.config.attends:
         raise UserError(
             "We export only Transformers to transformers. --to safetensors exports any model, with its "
             "config, and --to word2vec its embeddings."
         )
-    best = nearest(model, preferred)
+    best = nearest_architecture(model, preferred)
     if best.obstacles:
         raise UserError(
             "None of the architectures that we export to computes this model. The nearest, "
@@ -96,7 +100,8 @@ def plan(model: StoredModel, preferred: Architecture | None = None) -> Export:
             "--to safetensors exports any model, with its config."
         )
     if isinstance(best.architecture, RoBERTa) and (ids := token_ids(model)):
-        if (padding := ids["pad_token_id"]) is None:
+        padding = ids["pad_token_id"]
+        if padding is None:
             raise UserError(
                 "transformers' RoBERTa counts positions from the padding token's id, and this model's "
                 "tokenizer has none. --to safetensors exports any model, with its config."
@@ -106,42 +111,46 @@ def plan(model: StoredModel, preferred: Architecture | None = None) -> Export:
     return best
 
 
-def _attempt(architecture: Architecture, model: StoredModel) -> Export:
+def _try_architecture(architecture: Architecture, model: StoredModel) -> ExportPlan:
     """Writes the config and reads it back, so that no setting of ours can be passed over in silence."""
-    config, (head, objective) = model.config, (model.description.head, model.description.objective)
+    config, head, objective = model.config, model.description.head, model.description.objective
     if head and head.task == "choice" and "choice" not in architecture.heads:  # it scores one pair at a time
         head = head.replace(task="classify")
         model = model.changed(model.weights, head=head)
-    ours = computation(config) | {"max_positions": config.max_positions or 1}
-    ours |= {} if model.description.origin else architecture.portable
-    target = unchecked(
-        architecture.read(architecture.write(ours)) | {key: ours[key] for key in architecture.free}
-    )
-    export = Export(architecture, model, {}, [])
-    predicts = model.has_output_layer and not head
-    if predicts and objective and not architecture.language_model:
-        export.obstacles.append("an output layer")
-    predicts &= architecture.language_model is not None
-    for key, (value, wanted) in differences(config, target, predicts).items():
-        if rewrite := rewrites.find_rewrites(key, value, wanted, target):
+    ours = flat_settings(config) | {"max_positions": config.max_positions or 1}
+    if not model.description.origin:
+        ours |= architecture.portable
+    read_back = architecture.read(architecture.write(ours))
+    target = unvalidated_config(read_back | {key: ours[key] for key in architecture.free})
+
+    export = ExportPlan(architecture, model, changes={}, obstacles=[])
+    predicts_tokens = model.has_output_layer and not head
+    if predicts_tokens and not architecture.lm_suffix:
+        predicts_tokens = False
+        if objective:
+            export.obstacles.append("an output layer")
+    for key, (value, wanted) in differences(config, target, predicts_tokens).items():
+        if rewrite := rewrites.find_rewrite(key, value, wanted, target):
             export.changes[key] = (rewrite, wanted)
         else:
-            export.obstacles.append(f"model.{key}={spelled(value)}")
-    for key, value in (("kind", "prefix"), ("framing", "language")):
-        if getattr(objective, key, None) == value:
-            export.obstacles.append(f"objective.{key}={value}")
-    if head and not (
-        head.task in architecture.heads
-        and architecture.heads[head.task].config(head.task, head.labels) == head
-    ):
+            export.obstacles.append(f"model.{key}={as_in_recipe(value)}")
+    if objective and objective.kind == "prefix":
+        export.obstacles.append("objective.kind=prefix")
+    if objective and objective.framing == "language":
+        export.obstacles.append("objective.framing=language")
+
+    layout = architecture.heads.get(head.task) if head else None
+    if head and not (layout and layout.config(head.task, head.labels) == head):
         export.obstacles.append(f"this head for the task '{head.task}'")
-    elif modules := {name.partition("/")[0] for name in export.links()[1]} - {"backbone"}:
-        export.obstacles.append(f"the {' or the '.join(sorted(modules))} head")
+    else:
+        _, unmapped = export.mappings()
+        if modules := {name.partition("/")[0] for name in unmapped} - {"backbone"}:
+            export.obstacles.append(f"the {' or the '.join(sorted(modules))} head")
     return export
 
 
-def generator(model: StoredModel) -> StoredModel | None:
-    """ELECTRA's, as a masked language model of its own."""
+def electra_generator(model: StoredModel) -> StoredModel | None:
+    """ELECTRA's generator, as a masked language model of its own."""
     description = model.description
     if description.task or not (description.objective and description.objective.kind == "replaced_token"):
         return None
@@ -154,60 +163,62 @@ def generator(model: StoredModel) -> StoredModel | None:
     return model.changed(weights, model=config, objective=ObjectiveConfig(kind="masked"))
 
 
-def write(export: Export, folder: Path, shard_bytes: int, progress: files.Progress) -> None:
-    """Of an export that needs no more rewriting."""
+def write_hugging_face(export: ExportPlan, folder: Path, shard_bytes: int, progress: files.Progress) -> None:
+    """Takes a plan that needs no more rewriting."""
     model, origin = export.model, export.model.description.origin
-    found, homeless = export.links()
-    assert not (homeless or export.changes or export.obstacles)
-    if own := sorted(
-        {name.partition("/")[0] for name in model.weights if not name.startswith((*_OURS, GENERATOR))}
-    ):
-        log.warning(
-            "Left out, as transformers has no place for them: the objective's own %s.", ", ".join(own)
-        )
+    mappings, unmapped = export.mappings()
+    assert not (unmapped or export.changes or export.obstacles)
+    left_out = {name.partition("/")[0] for name in model.weights if not name.startswith(_EXPORTED_MODULES)}
+    if left_out:
+        names = ", ".join(sorted(left_out))
+        log.warning("Left out, as transformers has no place for them: the objective's own %s.", names)
 
-    entries: list[files.Entry] = [([name], weight) for name, weight in model.carried.items()]
-    for link in found:
-        names, *aliases = zip(*link.names(export.architecture.prefix_for(export.task)), strict=True)
-        weight = link.to_theirs(model.weights)
-        written = tuple(origin.spellings.get(name, name) for name in names) if origin else names
+    # An import goes back as it came, unless it is untied: then transformers 5 needs each copy.
+    writes_copies = not origin or (model.has_output_layer and not model.config.tie_embeddings)
+    spellings = origin.spellings if origin else {}
+    entries: list[files.NamedWeight] = [([name], weight) for name, weight in model.carried.items()]
+    for mapping in mappings:
+        usual, *aliases = zip(*mapping.names(export.architecture.prefix_for(export.task)), strict=True)
+        weight = mapping.to_theirs(model.weights)
+        written = tuple(spellings.get(name, name) for name in usual)
         entries.append((written, weight))
-        # An import goes back as it came, unless it is untied: then transformers 5 needs each copy.
-        if link.place.repeated and (
-            not origin or (model.has_output_layer and not model.config.tie_embeddings)
-        ):
-            copies = (each for each in (names, *aliases) if each != written and each[0] not in model.carried)
+        if mapping.rule.repeated and writes_copies:
+            copies = (each for each in (usual, *aliases) if each != written and each[0] not in model.carried)
             entries += [(each, weight) for each in copies]
     write_tokenizer(model, folder)
     files.write_tensors(folder, entries, shard_bytes, progress)
-    files.write_json(folder / files.CONFIG, _config(export))
+    files.write_json(folder / files.CONFIG, _their_config(export))
 
 
-def _keeps_class(export: Export) -> bool:
+def _keeps_class(export: ExportPlan) -> bool:
     """Whether a model that came from transformers still has the weights of the class that it came as."""
-    known, architecture = export.model.description, export.architecture
-    if known.task or not (known.origin and known.objective):
-        return not known.task
+    description, architecture = export.model.description, export.architecture
+    if description.task:
+        return False
+    if not (description.origin and description.objective):
+        return True
     classes = [export.class_name]
-    if export.model.has_output_layer and architecture.language_model:
-        classes.append(architecture.classes + architecture.language_model)
-    return any(known.origin.config.get("architectures") == [name] for name in classes)
+    if export.model.has_output_layer and architecture.lm_suffix:
+        classes.append(architecture.class_prefix + architecture.lm_suffix)
+    return any(description.origin.config.get("architectures") == [name] for name in classes)
 
 
-def _config(export: Export) -> dict[str, Any]:
+def _their_config(export: ExportPlan) -> dict[str, Any]:
     architecture, model = export.architecture, export.model
     description: Description = model.description
     config: dict[str, Any] = {"architectures": [export.class_name], "model_type": architecture.model_type}
     if description.origin:
         outdated: tuple[str, ...] = ("rope_parameters", "scale_decoder_outputs", "transformers_version")
-        outdated += () if _keeps_class(export) else _OF_A_HEAD
+        if not _keeps_class(export):
+            outdated += _HEAD_KEYS
         config |= {key: value for key, value in description.origin.config.items() if key not in outdated}
     else:
         config |= {"is_encoder_decoder": len(architecture.stacks) == 2}
         for keys, rate in zip(architecture.dropout, description.dropout or (), strict=False):
             config |= dict.fromkeys(keys, rate)
     config |= token_ids(model)
-    if (head := description.head) and (description.task or not description.origin):
+    head = description.head
+    if head and (description.task or not description.origin):
         config |= architecture.heads[head.task].fixed
         if head.task in ("classify", "tag"):
             labels = dict(enumerate(head.labels))
@@ -219,15 +230,19 @@ def _config(export: Export) -> dict[str, Any]:
         sizes[weight.dtype.name] += weight.bytes
     # Older versions know only the second name.
     config |= dict.fromkeys(("dtype", "torch_dtype"), sizes.most_common(1)[0][0])
-    written = architecture.write(computation(model.config))
+    written = architecture.write(flat_settings(model.config))
     exported = config | written
-    for key in sorted(written.keys() & config.keys()) if description.origin else ():
+    if not description.origin:
+        return exported
+    for key in sorted(written.keys() & config.keys()):
         # The original's spelling stays if it means the same, as an n_inner of null may.
         as_it_came = exported | {key: config[key]}
-        if as_it_came != exported and _meaning(architecture, as_it_came) == _meaning(architecture, exported):
+        if as_it_came != exported and _read_back(architecture, as_it_came) == _read_back(
+            architecture, exported
+        ):
             exported = as_it_came
     return exported
 
 
-def _meaning(architecture: Architecture, config: dict[str, Any]) -> Flat:
-    return computation(unchecked(architecture.read(config)))
+def _read_back(architecture: Architecture, config: dict[str, Any]) -> Settings:
+    return flat_settings(unvalidated_config(architecture.read(config)))

@@ -1,6 +1,6 @@
-"""Safetensors files, whole or in shards, and the files that go with them.
+"""Reading and writing safetensors, whole or in shards, and our own converted folders.
 
-A converted folder: any model's weights under our names, as safetensors, with a config and a tokenizer.
+A converted folder holds any model's weights under our names, with its description and its tokenizer.
 """
 
 import contextlib
@@ -24,9 +24,11 @@ from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, StoredModel, 
 from llm.errors import UserError
 from llm.tokenizer.template import CHAT_TEMPLATE, GENERATION_CONFIG, MORE_CHAT_TEMPLATES
 
-CONFIG, WEIGHTS, INDEX = hub.CONFIG, "model.safetensors", "model.safetensors.index.json"
-COMPANIONS = (*hub.TOKENIZER_FILES, GENERATION_CONFIG, CHAT_TEMPLATE, MORE_CHAT_TEMPLATES)
-UNFINISHED = "converting"
+CONFIG = hub.CONFIG
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (*hub.TOKENIZER_FILES, GENERATION_CONFIG, CHAT_TEMPLATE, MORE_CHAT_TEMPLATES)
+UNFINISHED = "converting"  # the staging folder inside --out
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 PICKLE_ADVICE = (
     "Opening a pickle can run any code, so we never do. If you trust it, have transformers rewrite it as "
@@ -35,14 +37,17 @@ PICKLE_ADVICE = (
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _OTHERS = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8, "BOOL": np.bool_}
-
-Entry = tuple[Sequence[str], Weight]  # a name for each of the weight's parts
-Progress = Callable[[int, int], None]  # bytes written, and in all
-
-_CARRIED = "carried:"
-_LAYER = re.compile(rf"({STACKED.pattern})(\d+)/(.*)")
 _DTYPES = {code: np.dtype(kind) for code, kind in (_FLOATS | _OTHERS).items()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+# Tensor names in a converted folder.
+_CARRIED = "carried:"
+_LAYER = re.compile(rf"({STACKED.pattern})(\d+)/(.*)")
+
+NamedWeight = tuple[Sequence[str], Weight]
+"""A tensor name for each of a weight's parts, and the weight."""
+Progress = Callable[[int, int], None]
+"""Takes the bytes written, and the bytes in all."""
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -56,7 +61,8 @@ def shard_names(folder: Path) -> list[str]:
     listed = hub.read_settings(folder / INDEX).get("weight_map")
     if not isinstance(listed, dict) or not listed:
         raise UserError(f'{folder / INDEX} has no "weight_map" from tensors to files.')
-    for name in (names := sorted(set(map(str, listed.values())))):
+    names = sorted(set(map(str, listed.values())))
+    for name in names:
         if Path(name).name != name or not name.endswith(".safetensors"):
             raise UserError(f"{folder / INDEX} names '{name}', which is not a safetensors file beside it.")
     return names
@@ -65,18 +71,19 @@ def shard_names(folder: Path) -> list[str]:
 def read_tensors(folder: Path, name: str) -> dict[str, Weight]:
     """Reads only the headers. `name` is what the user calls the folder."""
     tensors: dict[str, Weight] = {}
-    for path in (folder / shard for shard in shard_names(folder)):
+    for shard in shard_names(folder):
+        path = folder / shard
         if not path.is_file():
+            if shard != WEIGHTS:
+                raise UserError(f"{name} lacks {shard}, which its {INDEX} lists. Copy it again.")
             pickles = sorted(each.name for each in folder.iterdir() if each.suffix in PICKLES)
-            if path.name != WEIGHTS:
-                raise UserError(f"{name} lacks {path.name}, which its {INDEX} lists. Copy it again.")
             what = f"only pickled weights ({pickles[0]})" if pickles else "perhaps only pickled weights"
             raise UserError(f"{name} has no {WEIGHTS}, and {what}. {PICKLE_ADVICE}")
         with _opened(path) as file:
             for key in file.keys():  # noqa: SIM118
                 if key in tensors:
                     raise UserError(f"{name} holds the tensor {key} twice; the second is in {path.name}.")
-                tensors[key] = _tensor(path, key, file.get_slice(key))
+                tensors[key] = _lazy_tensor(path, key, file.get_slice(key))
     return tensors
 
 
@@ -96,8 +103,9 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _tensor(path: Path, key: str, header: Any) -> Weight:
-    if (code := header.get_dtype()) not in _DTYPES:
+def _lazy_tensor(path: Path, key: str, header: Any) -> Weight:
+    code = header.get_dtype()
+    if code not in _DTYPES:
         raise UserError(f"{path}: {key} has the type {code}. Quantised weights cannot be converted.")
 
     def read() -> np.ndarray:
@@ -109,29 +117,20 @@ def _tensor(path: Path, key: str, header: Any) -> Weight:
 
 def digest(tensor: Weight) -> bytes:
     """For comparing two tensors without holding both."""
-    return hashlib.sha256(_bytes(next(tensor.parts()))).digest()
+    return hashlib.sha256(_bytes(next(tensor.read_parts()))).digest()
 
 
-def write_tensors(folder: Path, entries: Sequence[Entry], shard_bytes: int, progress: Progress) -> None:
-    """One tensor at a time; the library's own writer needs a whole file's tensors in memory."""
+def write_tensors(folder: Path, entries: Sequence[NamedWeight], shard_bytes: int, progress: Progress) -> None:
+    """Writes one tensor at a time. The library's own writer needs a whole file's tensors in memory."""
     entries = sorted(entries, key=lambda entry: -entry[1].dtype.itemsize)  # which keeps every tensor aligned
-    shards: list[dict[str, Any]] = [{}]
-    end = total = 0
-    for names, weight in entries:
-        size = weight.bytes // len(names)
-        for name in names:
-            if end and end + size > shard_bytes:
-                shards.append({})
-                end = 0
-            offsets = [end, end + size]
-            shards[-1][name] = {"dtype": _CODES[weight.dtype], "shape": weight.part, "data_offsets": offsets}
-            end, total = end + size, total + size
-
-    arrays, done = itertools.chain.from_iterable(weight.parts() for _, weight in entries), 0
-    files: dict[str, str] = {}
+    shards = _shard_headers(entries, shard_bytes)
+    arrays = itertools.chain.from_iterable(weight.read_parts() for _, weight in entries)
+    total = sum(weight.bytes for _, weight in entries)
+    done = 0
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
-        files |= dict.fromkeys(shard, name)
+        name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        weight_map |= dict.fromkeys(shard, name)
         header = json.dumps({"__metadata__": {"format": "pt"}} | shard).encode()
         header += b" " * (-len(header) % 8)
         with (folder / name).open("wb") as file:
@@ -139,8 +138,27 @@ def write_tensors(folder: Path, entries: Sequence[Entry], shard_bytes: int, prog
             for tensor in shard.values():
                 done += file.write(_bytes(_as_declared(next(arrays), tensor)))
                 progress(done, total)
-    if shards[1:]:
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+    if len(shards) > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _shard_headers(entries: Sequence[NamedWeight], shard_bytes: int) -> list[dict[str, Any]]:
+    shards: list[dict[str, Any]] = [{}]
+    end = 0
+    for names, weight in entries:
+        size = weight.bytes // len(names)
+        for name in names:
+            if end and end + size > shard_bytes:
+                shards.append({})
+                end = 0
+            offsets = [end, end + size]
+            shards[-1][name] = {
+                "dtype": _CODES[weight.dtype],
+                "shape": weight.part_shape,
+                "data_offsets": offsets,
+            }
+            end += size
+    return shards
 
 
 def _as_declared(array: np.ndarray, header: dict[str, Any]) -> np.ndarray:
@@ -156,28 +174,31 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def copy_companions(source: Path, folder: Path) -> None:
-    for path in (path for pattern in COMPANIONS for path in source.glob(pattern)):
-        (copy := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+def copy_tokenizer_files(source: Path, folder: Path) -> None:
+    """With the chat templates and the generation config."""
+    for pattern in TOKENIZER_FILES:
+        for path in source.glob(pattern):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
-class Converted(StoredModel):
-    """One that was read from such a folder."""
+class ConvertedModel(StoredModel):
+    """A model that was read from a converted folder."""
 
 
 def write_converted(model: StoredModel, folder: Path, shard_bytes: int, progress: Progress) -> None:
-    entries = [(_names(name, weight.layers), weight) for name, weight in model.weights.items()]
+    entries = [(_layer_names(name, weight.layers), weight) for name, weight in model.weights.items()]
     entries += [([_CARRIED + name], weight) for name, weight in model.carried.items()]
     if model.has_imported_tokenizer:
-        copy_companions(model.folder, folder)
+        copy_tokenizer_files(model.folder, folder)
     elif model.tokenizer:
         model.tokenizer.save(folder)
     write_tensors(folder, entries, shard_bytes, progress)
     write_json(folder / CONFIG, {"format": FORMATS["model"]} | model.description.model_dump(mode="json"))
 
 
-def _names(name: str, layers: int | None) -> list[str]:
+def _layer_names(name: str, layers: int | None) -> list[str]:
     """A tensor for each layer, so that no file has to be larger than a layer's matrix."""
     return [name] if layers is None else [STACKED.sub(rf"\g<0>{n}/", name) for n in range(layers)]
 
@@ -192,7 +213,8 @@ def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredMod
         parts = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
         raise UserError(f"{folder / CONFIG} is damaged: {': '.join(filter(None, parts))}") from None
 
-    weights, carried = {}, {}
+    weights = {}
+    carried = {}
     layers: dict[str, dict[int, Weight]] = {}
     for key, tensor in read_tensors(folder, name).items():
         if key.startswith(_CARRIED):
@@ -202,18 +224,20 @@ def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredMod
         else:
             weights[key] = tensor
     for key, found in layers.items():
-        if max(found) >= len(found) or len({tensor.part for tensor in found.values()}) > 1:
+        if max(found) >= len(found) or len({tensor.part_shape for tensor in found.values()}) > 1:
             raise UserError(f"{name} is damaged: {key} lacks a layer, or has one of another shape.")
         weights[key] = Weight.stack([found[n] for n in range(len(found))])
-    _check(name, description, weights)
-    return Converted(name, folder, description, weights, carried)
+    _check_shapes(name, description, weights)
+    return ConvertedModel(name, folder, description, weights, carried)
 
 
-def _check(name: str, description: Description, weights: dict[str, Weight]) -> None:
+def _check_shapes(name: str, description: Description, weights: dict[str, Weight]) -> None:
     expected = weight_shapes(description.model, description.head)
     for key in sorted(expected.keys() | weights.keys()):
         if key.startswith(("backbone/", "head/")) and (key in weights or not key.startswith(OUTPUT_LAYER)):
-            slot, weight = expected.get(key), weights.get(key)
-            if not (slot and weight and (slot.part, slot.layers) == (weight.part, weight.layers)):
+            shape, weight = expected.get(key), weights.get(key)
+            if not (
+                shape and weight and (shape.part_shape, shape.layers) == (weight.part_shape, weight.layers)
+            ):
                 found = f"has the shape {weight.shape}" if weight else "is missing"
                 raise UserError(f"The weights of {name} do not fit its {CONFIG}: {key} {found}.")

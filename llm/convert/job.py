@@ -1,9 +1,4 @@
-"""An output folder that appears only once it is complete.
-
-A model's token embeddings, in the text format of the word2vec program.
-
-`llm convert` from start to end.
-"""
+"""`llm convert` from start to end. Its output appears only once it is complete."""
 
 import contextlib
 import dataclasses
@@ -17,31 +12,177 @@ from typing import NamedTuple
 import numpy as np
 
 from llm import failures, lock, storage
-from llm.convert import exporting, files, importing, verify
+from llm.convert import exporting, importing, verify
 from llm.convert.files import CONFIG, UNFINISHED, Progress, write_converted
 from llm.convert.opening import is_hugging_face, open_model
-from llm.convert.stored import TABLE, StoredModel, Weight
+from llm.convert.stored import EMBEDDING_TABLE, StoredModel, Weight
 from llm.errors import Mismatch, UserError
-from llm.outputs import new_file
+from llm.outputs import busy_message, new_file
 from llm.tokenizer import HOW_TO_GET_ONE
 
 log = logging.getLogger(__name__)
 
 
-_FILES, _LOCK = "files", ".lock"
+# Inside the staging folder.
+_FILES = "files"
+_LOCK = ".lock"
+
+
+class Options(NamedTuple):
+    """Those of `llm convert`."""
+
+    to: str
+    dtype: str | None = None
+    shard_bytes: int = 5 * 10**9
+    verify: bool = False
+
+
+def convert(
+    model: StoredModel, out: Path, options: Options, progress: Progress = lambda done, total: None
+) -> verify.Report | None:
+    """Leaves `out` complete, or as it was, so a passing fault can start it again."""
+    with failures.explained(str(out)):
+        return failures.retrying(lambda: _convert(model, out, options, progress), str(out))
+
+
+def _convert(model: StoredModel, out: Path, options: Options, progress: Progress) -> verify.Report | None:
+    if options.to == "word2vec":
+        if options.verify:
+            raise UserError("--verify compares with transformers, which does not read --to word2vec.")
+        _write_word2vec(_cast(model, options.dtype), new_file(str(out), "--out"), progress)
+        return None
+    if options.verify:
+        if options.to != "hf" and not is_hugging_face(model):
+            raise UserError(
+                "--verify compares with transformers, so it needs --to hf or a Hugging Face model."
+            )
+        verify.check_installed()
+    export = exporting.plan(model) if options.to == "hf" else None
+    if model.tokenizer is None:
+        log.warning("%s holds no tokenizer that we can read. %s", model.name, HOW_TO_GET_ONE)
+    if is_hugging_face(model):
+        for inner in model.folder.glob(f"*/{CONFIG}"):
+            log.warning(
+                f"The subfolder {inner.parent.name} is left out. If it holds a model, convert that by itself."
+            )
+    with _staged(out) as folder:
+        if export:
+            report = _export(export, folder, options, progress)
+        else:
+            report = _write_native(model, folder, options, progress)
+        # An imported tokenizer's files are only copied, so a difference in ids is not of our making.
+        if report and (not report.agrees or (report.same_ids is False and not model.description.origin)):
+            raise Mismatch(f"The two implementations disagree, so nothing was written.\n{report}")
+    return report
+
+
+def _write_native(
+    model: StoredModel, folder: Path, options: Options, progress: Progress
+) -> verify.Report | None:
+    write_converted(_cast(model, options.dtype), folder, options.shard_bytes, progress)
+    if not options.verify:
+        return None
+    class_name = exporting.plan(model).class_name
+    return verify.compare(open_model(folder), model.folder, class_name, rounding=options.dtype)
+
+
+def _export(
+    export: exporting.ExportPlan, folder: Path, options: Options, progress: Progress
+) -> verify.Report | None:
+    source = export.model
+    export = export.rewritten()
+    export = export._replace(model=_cast(export.model, options.dtype))
+    if generator := exporting.electra_generator(source):
+        try:
+            inner = exporting.plan(generator, export.architecture)
+        except UserError as error:
+            log.warning("The generator is left out. %s", error)
+        else:
+            (folder / exporting.GENERATOR).mkdir()
+            _export(inner, folder / exporting.GENERATOR, options._replace(verify=False), progress)
+            log.info("The generator is a model of its own, in the subfolder %s.", exporting.GENERATOR)
+    exporting.write_hugging_face(export, folder, options.shard_bytes, progress)
+    log.info("For transformers, it is a %s.", export.class_name)
+    if not options.verify:
+        return None
+    # Rounding moves the logits by more than a mistake might, so then both sides get the rounded weights.
+    rounded = any(weight.dtype.itemsize < 4 for weight in export.model.weights.values())
+    return verify.compare(export.model if rounded else source, folder, export.class_name)
+
+
+def _cast(model: StoredModel, dtype: str | None) -> StoredModel:
+    if dtype is None:
+        return model
+
+    def cast(name: str, weight: Weight) -> Weight:
+        def rounded(x: np.ndarray) -> np.ndarray:
+            try:
+                with np.errstate(over="raise"):
+                    return x.astype(dtype, copy=False)
+            except FloatingPointError:
+                raise UserError(
+                    f"{name} has values that are too large for {dtype}. Use --dtype bfloat16."
+                ) from None
+
+        return weight.map(rounded, dtype=np.dtype(dtype))
+
+    # A second copy of a tied weight must stay equal to the first.
+    carried = {
+        name: x if importing.IGNORED_TENSORS.fullmatch(name) else cast(name, x)
+        for name, x in model.carried.items()
+    }
+    weights = {name: cast(name, weight) for name, weight in model.weights.items()}
+    return dataclasses.replace(model.changed(weights), carried=carried)
+
+
+def _write_word2vec(model: StoredModel, path: Path, progress: Progress) -> None:
+    """The token embeddings in word2vec's text format: a line for each of the tokenizer's ids, in order."""
+    if not model.tokenizer:
+        raise UserError(f"{model.name} holds no tokenizer, so its vectors have no words. {HOW_TO_GET_ONE}")
+    table_VD = next(model.weights[EMBEDDING_TABLE].read_parts())[: model.tokenizer.vocab_size]
+    line = "%s" + " %.9g" * table_VD.shape[1] + "\n"  # nine digits give a float32 back exactly
+    words = spellings(model.tokenizer.vocabulary())
+    written = False
+    try:
+        with storage.replacing(path) as file:
+            file.write(b"%d %d\n" % table_VD.shape)
+            for done, (row, word) in enumerate(zip(table_VD, words, strict=False), 1):
+                file.write((line % (word, *row.astype(np.float32).tolist())).encode())
+                progress(done * row.nbytes, table_VD.nbytes)
+            if os.path.lexists(path):
+                raise UserError(f"{path} exists. Remove it, or give --out another name.")
+            written = True
+    except OSError:
+        if written:  # it may have its name without being durable, and would block the next attempt
+            storage.remove([path])
+        raise
+
+
+def spellings(pieces: Sequence[str]) -> Iterator[str]:
+    """The pieces as words for a word2vec file.
+
+    A space would end a word, and a line break its line. Readers drop all but the first of equal words.
+    """
+    seen = {""}
+    for piece in pieces:
+        word = "".join(c if c.isprintable() and c != " " else f"<U+{ord(c):04X}>" for c in piece)
+        while word in seen:
+            word += "_"
+        seen.add(word)
+        yield word
 
 
 @contextlib.contextmanager
-def staged(out: Path) -> Iterator[Path]:
+def _staged(out: Path) -> Iterator[Path]:
     """Yields a folder inside `out`, whose files move up at the end. A failure leaves `out` as it was."""
-    stage, new = out / UNFINISHED, storage.status(out) is None
+    stage = out / UNFINISHED
+    new = storage.status(out) is None
     if not new and not (storage.is_dir(out) and _holds_only_a_stage(out)):
         raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
     new_stage = storage.status(stage) is None
     try:
         storage.make_folder(stage)
-        busy = f"Another process is writing {out}. Wait for it, or choose another --out."
-        with lock.acquire(stage / _LOCK, busy):
+        with lock.acquire(stage / _LOCK, busy_message(out)):
             try:
                 storage.remove_tree(stage / _FILES)  # of a conversion that was killed
                 storage.make_folder(stage / _FILES)
@@ -64,8 +205,13 @@ def staged(out: Path) -> Iterator[Path]:
 
 
 def _holds_only_a_stage(out: Path) -> bool:
-    """A user's own folder may have the stage's name."""
-    names, stage = os.listdir(out), out / UNFINISHED
+    """Whether `out` is empty but for the staging folder of an earlier attempt.
+
+    Stricter than `outputs.check_folder`: nothing may lie beside the marker, not even another command's lock,
+    and a user's own folder may have the marker's name.
+    """
+    names = os.listdir(out)
+    stage = out / UNFINISHED
     if names != [UNFINISHED] or stage.is_symlink() or not storage.is_dir(stage):
         return not names
     return all(name == _FILES or name.startswith((_LOCK, f".{_LOCK}")) for name in os.listdir(stage))
@@ -76,7 +222,8 @@ def _publish(files: Path, out: Path) -> None:
     for path in filter(storage.is_file, files.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file)
-    names, moved = sorted(os.listdir(files), key=lambda name: name == CONFIG), []
+    names = sorted(os.listdir(files), key=lambda name: name == CONFIG)
+    moved = []
     if taken := set(names) & set(os.listdir(out)):
         raise UserError(f"{out / min(taken)} appeared during the conversion. Choose another --out.")
     try:
@@ -90,135 +237,3 @@ def _publish(files: Path, out: Path) -> None:
             else:
                 storage.remove([path])
         raise
-
-
-def spellings(pieces: Sequence[str]) -> Iterator[str]:
-    """A space would end a word, and a line break its line. Readers drop all but the first of equal words."""
-    seen = {""}
-    for piece in pieces:
-        word = "".join(c if c.isprintable() and c != " " else f"<U+{ord(c):04X}>" for c in piece)
-        while word in seen:
-            word += "_"
-        seen.add(word)
-        yield word
-
-
-def write_vectors(model: StoredModel, path: Path, progress: Progress) -> None:
-    """A line for each of the tokenizer's ids, in order. The file appears once it is whole."""
-    if not model.tokenizer:
-        raise UserError(f"{model.name} holds no tokenizer, so its vectors have no words. {HOW_TO_GET_ONE}")
-    table_VD = next(model.weights[TABLE].parts())[: model.tokenizer.vocab_size]
-    line = "%s" + " %.9g" * table_VD.shape[1] + "\n"  # nine digits give a float32 back exactly
-    words = spellings(model.tokenizer.vocabulary())
-    written = False
-    try:
-        with storage.replacing(path) as file:
-            file.write(b"%d %d\n" % table_VD.shape)
-            for done, (row, word) in enumerate(zip(table_VD, words, strict=False), 1):
-                file.write((line % (word, *row.astype(np.float32).tolist())).encode())
-                progress(done * row.nbytes, table_VD.nbytes)
-            if os.path.lexists(path):
-                raise UserError(f"{path} exists. Remove it, or give --out another name.")
-            written = True
-    except OSError:
-        if written:  # it may have its name without being durable, and would block the next attempt
-            storage.remove([path])
-        raise
-
-
-class Options(NamedTuple):
-    to: str
-    dtype: str | None = None
-    shard_bytes: int = 5 * 10**9
-    verify: bool = False
-
-
-def convert(
-    model: StoredModel, out: Path, options: Options, progress: files.Progress = lambda done, total: None
-) -> verify.Report | None:
-    """Leaves `out` complete, or as it was, so a passing fault can start it again."""
-    with failures.explained(str(out)):
-        return failures.retrying(lambda: _convert(model, out, options, progress), str(out))
-
-
-def _convert(
-    model: StoredModel, out: Path, options: Options, progress: files.Progress
-) -> verify.Report | None:
-    if options.to == "word2vec":
-        if options.verify:
-            raise UserError("--verify compares with transformers, which does not read --to word2vec.")
-        write_vectors(_cast(model, options.dtype), new_file(str(out), "--out"), progress)
-        return None
-    if options.verify:
-        if options.to != "hf" and not is_hugging_face(model):
-            raise UserError(
-                "--verify compares with transformers, so it needs --to hf or a Hugging Face model."
-            )
-        verify.check_installed()
-    export = exporting.plan(model) if options.to == "hf" else None
-    if model.tokenizer is None:
-        log.warning("%s holds no tokenizer that we can read. %s", model.name, HOW_TO_GET_ONE)
-    for inner in model.folder.glob(f"*/{files.CONFIG}") if is_hugging_face(model) else ():
-        log.warning(
-            "The subfolder %s is left out. If it holds a model, convert that by itself.", inner.parent.name
-        )
-    with staged(out) as folder:
-        if export:
-            report = _export(export, folder, options, progress)
-        else:
-            write_converted(_cast(model, options.dtype), folder, options.shard_bytes, progress)
-            report = None
-            if options.verify:
-                name = exporting.plan(model).class_name
-                report = verify.compare(open_model(folder), model.folder, name, rounding=options.dtype)
-        # An imported tokenizer's files are only copied, so a difference in ids is not of our making.
-        if report and not (report.agrees and (report.same_ids is not False or model.description.origin)):
-            raise Mismatch(f"The two implementations disagree, so nothing was written.\n{report}")
-    return report
-
-
-def _export(
-    export: exporting.Export, folder: Path, options: Options, progress: files.Progress
-) -> verify.Report | None:
-    source, export = export.model, export.rewritten()
-    export = export._replace(model=_cast(export.model, options.dtype))
-    if generator := exporting.generator(source):
-        try:
-            inner = exporting.plan(generator, export.architecture)
-        except UserError as error:
-            log.warning("The generator is left out. %s", error)
-        else:
-            (folder / exporting.GENERATOR).mkdir()
-            _export(inner, folder / exporting.GENERATOR, options._replace(verify=False), progress)
-            log.info("The generator is a model of its own, in the subfolder %s.", exporting.GENERATOR)
-    exporting.write(export, folder, options.shard_bytes, progress)
-    log.info("For transformers, it is a %s.", export.class_name)
-    if not options.verify:
-        return None
-    # Rounding moves the logits by more than a mistake might, so then both sides get the rounded weights.
-    rounded = any(weight.dtype.itemsize < 4 for weight in export.model.weights.values())
-    return verify.compare(export.model if rounded else source, folder, export.class_name)
-
-
-def _cast(model: StoredModel, name: str | None) -> StoredModel:
-    if name is None:
-        return model
-
-    def cast(key: str, weight: Weight) -> Weight:
-        def rounded(x: np.ndarray) -> np.ndarray:
-            try:
-                with np.errstate(over="raise"):
-                    return x.astype(name, copy=False)
-            except FloatingPointError:
-                raise UserError(
-                    f"{key} has values that are too large for {name}. Use --dtype bfloat16."
-                ) from None
-
-        return weight.map(rounded, dtype=np.dtype(name))
-
-    # A second copy of a tied weight must stay equal to the first.
-    carried = {
-        key: x if importing.UNREAD.fullmatch(key) else cast(key, x) for key, x in model.carried.items()
-    }
-    weights = {key: cast(key, weight) for key, weight in model.weights.items()}
-    return dataclasses.replace(model.changed(weights), carried=carried)

@@ -1,7 +1,4 @@
-"""Opens a MODEL argument: a run folder, a converted folder, a Hugging Face folder or `hf:NAME`.
-
-What `llm inspect` tells of a model.
-"""
+"""Opening a MODEL argument: a run folder, a converted folder, a Hugging Face folder or `hf:NAME`."""
 
 import contextlib
 import dataclasses
@@ -24,7 +21,7 @@ from llm.checkpoint.restoring import read_layers, read_mean, read_notes, stored_
 from llm.config.migrations import migrate
 from llm.config.recipe import model_config
 from llm.convert import exporting, files, importing
-from llm.convert.files import Converted, read_converted
+from llm.convert.files import ConvertedModel, read_converted
 from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, Origin, StoredModel, Weight, flat
 from llm.convert.tokenizers import migrate_finetuned
 from llm.distributed import hosts
@@ -38,49 +35,61 @@ from llm.types import Params
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Checkpointed(StoredModel):
+class RunCheckpoint(StoredModel):
+    """A run's model, at one step or as the mean of several."""
+
     run: Run
 
     def load(self, like: Params) -> Params:
-        """Of one step, each host reads only what its devices hold."""
+        """From a single step, each host reads only its devices' shards."""
         step, *others = self.description.steps
         if others or (self.run.recipe.finetune and self.run.recipe.finetune.lora):
             return super().load(like)
         return restoring.restore(self.run.checkpoints, step, "params", like, partly=True)
 
 
+class _WithoutWeights(StoredModel):
+    has_output_layer = True  # wherever its run needs one
+
+
 def open_model(
     location: str | os.PathLike[str], steps: Sequence[int] = (), last: int = 1, quiet: bool = False
 ) -> StoredModel:
-    """Reads no weight yet. Of a run: the mean of `steps`, or else of the `last` checkpoints, or the best."""
+    """Opens a model without reading a weight.
+
+    A run gives the mean of `steps`, or else of the `last` checkpoints. Fine-tuning opens at its best step.
+    """
     set_default_fraction()  # opening a checkpoint starts JAX's devices
     name = expand_home(location)
-    if not name.startswith(hub.PREFIX) and (run := find_run(name)):
+    on_hub = name.startswith(hub.PREFIX)
+    run = None if on_hub else find_run(name)
+    if run:
         return _from_run(name, run, steps, last)
     if "://" in name:
         raise UserError(f"{name} is not a run folder (no {RECORD}). Copy any other model to a disk first.")
     if steps or last > 1:
-        advice = " For another revision on the hub, write hf:NAME@REVISION." * name.startswith(hub.PREFIX)
+        advice = " For another revision on the hub, write hf:NAME@REVISION." if on_hub else ""
         raise UserError(f"{name} is not a run folder, so it has no steps to choose from.{advice}")
-    folder = _download(name) if name.startswith(hub.PREFIX) else Path(name)
+    folder = _download(name) if on_hub else Path(name)
     if not (folder / files.CONFIG).is_file():
         raise UserError(_not_a_model(name, folder))
     config = hub.read_settings(folder / files.CONFIG)
+    if "format" in config and "model_type" not in config:
+        return read_converted(name, folder, config)
     with _muted(importing.log) if quiet else contextlib.nullcontext():
-        ours = "format" in config and "model_type" not in config
-        return read_converted(name, folder, config) if ours else importing.read(name, folder, config)
+        return importing.read_hugging_face(name, folder, config)
 
 
 def open_on_all_hosts(location: str, steps: Sequence[int] = ()) -> StoredModel:
     """Opens the commit or the step that process 0 found, as a branch or a run may move on meanwhile."""
     stored = open_model(location, steps)
     own = [_commit(stored), list(stored.description.steps)]
-    commit, lead_steps = hosts.broadcast(own)
-    if [commit, lead_steps] == own:
+    commit, first_steps = hosts.broadcast(own)
+    if [commit, first_steps] == own:
         return stored
     if commit:
         return dataclasses.replace(open_model(_at_commit(location, commit)), name=location)
-    return open_model(location, lead_steps)
+    return open_model(location, first_steps)
 
 
 def exact_name(stored: StoredModel) -> str:
@@ -101,7 +110,8 @@ def _at_commit(location: str, commit: str) -> str:
 
 @contextlib.contextmanager
 def _muted(logger: logging.Logger) -> Iterator[None]:
-    before, logger.disabled = logger.disabled, True
+    before = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:
@@ -110,8 +120,9 @@ def _muted(logger: logging.Logger) -> Iterator[None]:
 
 def _download(name: str) -> Path:
     """The weights come last, so that a model that would be refused is not fetched."""
-    folder = hub.fetch(name, [files.CONFIG, files.INDEX, *files.COMPANIONS])
-    if "model_type" in (config := hub.read_settings(folder / files.CONFIG)):
+    folder = hub.fetch(name, [files.CONFIG, files.INDEX, *files.TOKENIZER_FILES])
+    config = hub.read_settings(folder / files.CONFIG)
+    if "model_type" in config:
         importing.check_config(config, folder / files.CONFIG)
     return hub.fetch(name, files.shard_names(folder)) if config else folder
 
@@ -123,64 +134,76 @@ def _not_a_model(name: str, path: Path) -> str:
         return f"{name} is a pickle. {files.PICKLE_ADVICE}"
     if path.is_file():
         return f"{name} is a file. Give the folder that holds the model, with its {files.CONFIG}."
-    advice = f" For a model on the hub, write hf:{name}." * (not path.exists() and not path.is_absolute())
+    advice = "" if path.exists() or path.is_absolute() else f" For a model on the hub, write hf:{name}."
     return (
         f"{name} is not a run folder (no {RECORD}) or another model (no {files.CONFIG}). Give the --out of "
         f"`llm train` or `llm convert`, or a Hugging Face folder.{advice}"
     )
 
 
-def _from_run(name: str, run: Run, steps: Sequence[int], last: int) -> Checkpointed:
-    saved, recipe = saved_steps(run.checkpoints), run.recipe
-    if not saved:
-        raise UserError(f"{name} has no checkpoint yet. Train it further first.")
-    listed = ", ".join(map(str, saved))
-    if absent := [step for step in steps if step not in saved]:
-        raise UserError(f"{name} has no checkpoint at step {absent[0]}; it has {listed}.")
-    if last > len(saved):
-        raise UserError(f"{name} has not {last} checkpoints, but only those of the steps {listed}.")
-    best = read_notes(run.checkpoints, saved[-1]).get("best", {}) if recipe.finetune else {}
-    usual = [best["step"]] if last == 1 and best.get("step") in saved else saved[-last:]
-    chosen, known = tuple(sorted(set(steps)) or usual), weightless(run)
+def _from_run(name: str, run: Run, steps: Sequence[int], last: int) -> RunCheckpoint:
+    chosen = _choose_steps(name, run, steps, last)
+    base = run_model_without_weights(run)
 
-    def parts(key: str, stacked: bool) -> Iterator[np.ndarray]:
+    def read_parts(key: str, stacked: bool) -> Iterator[np.ndarray]:
         where = run.checkpoints, chosen, "params", key.split("/")
         return read_layers(*where) if stacked else iter([read_mean(*where)])
 
     weights = {}
     for key, leaf in flat(stored_shapes(run.checkpoints, chosen[-1], "params")).items():
-        shape, stacked = tuple(leaf.shape), bool(STACKED.match(key.replace(ADAPTERS, "backbone", 1)))
-        read = functools.partial(parts, key, stacked)
-        weights[key] = Weight(shape[stacked:], np.dtype(leaf.dtype), read, shape[0] if stacked else None)
-    if recipe.finetune and recipe.finetune.lora:
+        shape, dtype = tuple(leaf.shape), np.dtype(leaf.dtype)
+        stacked = bool(STACKED.match(key.replace(ADAPTERS, "backbone", 1)))
+        read = functools.partial(read_parts, key, stacked)
+        weights[key] = Weight(shape[1:], dtype, read, shape[0]) if stacked else Weight(shape, dtype, read)
+    finetune = run.recipe.finetune
+    if finetune and finetune.lora:
         if len(chosen) > 1:
             raise UserError(
                 f"{name} trained LoRA's factors, whose mean is not the mean model. Take one step."
             )
-        assert known.tokenizer
-        weights = _merged(weights, Lora(recipe.finetune.lora, marks(known.tokenizer)))
-    if known.description.head:  # the output layer only served the auxiliary loss
+        weights = _merge_lora(weights, Lora(finetune.lora, marks(base.need_tokenizer())))
+    if base.description.head:  # the output layer only served the auxiliary loss
         weights = {key: weight for key, weight in weights.items() if not key.startswith(OUTPUT_LAYER)}
-    return Checkpointed(name, known.folder, known.description.replace(steps=chosen), weights, run=run)
+    return RunCheckpoint(name, base.folder, base.description.replace(steps=chosen), weights, run=run)
 
 
-def weightless(run: Run) -> StoredModel:
-    """A run's model, whether or not it has a checkpoint."""
-    stored = _described(run, _finetuned(run) if run.recipe.finetune else _pretrained(run))
+def _choose_steps(name: str, run: Run, steps: Sequence[int], last: int) -> tuple[int, ...]:
+    saved = saved_steps(run.checkpoints)
+    if not saved:
+        raise UserError(f"{name} has no checkpoint yet. Train it further first.")
+    listed = ", ".join(map(str, saved))
+    for step in steps:
+        if step not in saved:
+            raise UserError(f"{name} has no checkpoint at step {step}; it has {listed}.")
+    if last > len(saved):
+        raise UserError(f"{name} has not {last} checkpoints, but only those of the steps {listed}.")
+    if steps:
+        return tuple(sorted(set(steps)))
+    if run.recipe.finetune and last == 1:
+        best = read_notes(run.checkpoints, saved[-1]).get("best", {}).get("step")
+        if best in saved:
+            return (best,)
+    return tuple(saved[-last:])
+
+
+def run_model_without_weights(run: Run) -> StoredModel:
+    """A run's config and tokenizer, whether or not it has a checkpoint."""
+    describe = _finetuning_description if run.recipe.finetune else _pretraining_description
+    stored = _with_description(run, describe(run))
     if stored.description.origin and not stored.description.template:
         own = load_stored(run.local, run.record.tokenizer)
-        stored = _described(run, migrate_finetuned(stored, own))
+        stored = _with_description(run, migrate_finetuned(stored, own))
     return stored
 
 
-def _described(run: Run, description: Description) -> StoredModel:
-    folder = (
-        run.local if description.tokenizer else storage.local_folder(run.folder / ORIGIN, files.COMPANIONS)
-    )
-    return _Weightless(str(run.folder), folder, description, {})
+def _with_description(run: Run, description: Description) -> StoredModel:
+    folder = run.local
+    if not description.tokenizer:
+        folder = storage.local_folder(run.folder / ORIGIN, files.TOKENIZER_FILES)
+    return _WithoutWeights(str(run.folder), folder, description, {})
 
 
-def _pretrained(run: Run) -> Description:
+def _pretraining_description(run: Run) -> Description:
     recipe, inherited = run.recipe, run.record.inherited
     description = Description(
         model=model_config(recipe),
@@ -197,7 +220,7 @@ def _pretrained(run: Run) -> Description:
     return description.replace(tokenizer=None, fingerprint=None) if inherited.tokenizer_files else description
 
 
-def _finetuned(run: Run) -> Description:
+def _finetuning_description(run: Run) -> Description:
     try:
         # The file has no format of its own, so a model's migrations must leave a newer one as it is.
         stored = migrate({"format": 1} | json.loads((run.local / MODEL).read_bytes()), "model", run.folder)
@@ -207,33 +230,32 @@ def _finetuned(run: Run) -> Description:
         raise UserError(f"{run.folder / MODEL} is damaged; restore it from a copy. {error}") from None
 
 
-class _Weightless(StoredModel):
-    has_output_layer = True  # wherever its run needs one
+def _merge_lora(weights: dict[str, Weight], lora: Lora) -> dict[str, Weight]:
+    """Adds the adapters to their matrices, and the new tokens' rows to their tables."""
 
-
-def _merged(weights: dict[str, Weight], lora: Lora) -> dict[str, Weight]:
-    def with_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        np.add.at(table := table.copy(), list(lora.tokens), rows)
+    def add_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        table = table.copy()
+        np.add.at(table, list(lora.tokens), rows)
         return table
 
     merged = {key: weight for key, weight in weights.items() if not key.startswith(ADAPTERS)}
     for key in weights.keys() - merged.keys():
-        owner, _, part = key.replace(ADAPTERS, "backbone", 1).rpartition("/")
-        if part == "a":
-            merged[f"{owner}/kernel"] = merged[f"{owner}/kernel"].map(
-                lora.merged, weights[key], weights[f"{key[:-1]}b"]
-            )
-        elif part == "rows":
-            merged[f"{owner}/embedding"] = merged[f"{owner}/embedding"].map(with_rows, weights[key])
+        adapter, _, leaf = key.rpartition("/")
+        module = adapter.replace(ADAPTERS, "backbone", 1)
+        if leaf == "a":
+            factors = weights[key], weights[f"{adapter}/b"]
+            merged[f"{module}/kernel"] = merged[f"{module}/kernel"].map(lora.merged, *factors)
+        elif leaf == "rows":
+            merged[f"{module}/embedding"] = merged[f"{module}/embedding"].map(add_rows, weights[key])
     return merged
 
 
 def is_hugging_face(model: StoredModel) -> bool:
-    return bool(model.description.origin) and not isinstance(model, Converted | Checkpointed)
+    return bool(model.description.origin) and not isinstance(model, ConvertedModel | RunCheckpoint)
 
 
 def describe_model(model: StoredModel) -> dict[str, Any]:
-    """Without reading any weight."""
+    """What `llm inspect` shows. Reads no weight."""
     description, tokenizer = model.description, model.tokenizer
     facts: dict[str, Any] = {
         "kind": "huggingface" if is_hugging_face(model) else "converted",
@@ -244,7 +266,7 @@ def describe_model(model: StoredModel) -> dict[str, Any]:
         "steps": list(description.steps),
         "step": max(description.steps, default=None),
     }
-    if isinstance(model, Checkpointed):
+    if isinstance(model, RunCheckpoint):
         state = jax.tree.leaves(stored_shapes(model.run.checkpoints, facts["step"], "optimizer"))
         facts |= {"kind": "run", "steps": saved_steps(model.run.checkpoints)}
         facts["optimizer_bytes"] = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in state)

@@ -1,4 +1,4 @@
-"""A model on disk, in any format. Its weights are read only when asked for, a layer at a time."""
+"""`StoredModel`: a model on disk, in any format. Its weights are read lazily, a layer at a time."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 import pydantic
 from flax import traverse_util
 
-from llm.config.finetune import TaskConfig
+from llm.config.finetune import StoredTaskConfig
 from llm.config.model import HeadConfig, ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.config.schema import Config, flatten
@@ -29,28 +29,29 @@ log = logging.getLogger(__name__)
 
 
 STACKED = re.compile(r"^(backbone|generator)/(encoder|decoder)/layers/")
-TABLE = "backbone/embedding/embedding"
+EMBEDDING_TABLE = "backbone/embedding/embedding"
 OUTPUT_LAYER = ("backbone/output/", "backbone/unembedding/")
 _LIMITS = {"layers": 10_000, "bucket_distance": 100_000}  # loops run over these; the rest must fit 31 bits
 
 
 class Weight(NamedTuple):
-    part: tuple[int, ...]
-    """The shape of one layer's; or without layers, of the whole."""
+    """A weight that is read on demand, in parts: one for each layer, or just one if it is not stacked."""
+
+    part_shape: tuple[int, ...]
     dtype: np.dtype
-    parts: Callable[[], Iterator[np.ndarray]]
+    read_parts: Callable[[], Iterator[np.ndarray]]
     layers: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.part if self.layers is None else (self.layers, *self.part)
+        return self.part_shape if self.layers is None else (self.layers, *self.part_shape)
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def whole(self) -> np.ndarray:
-        return np.stack(list(self.parts())).reshape(self.shape)
+        return np.stack(list(self.read_parts())).reshape(self.shape)
 
     def map(self, function: Callable[..., np.ndarray], *others: "Weight", **changes: Any) -> "Weight":
         """Each part becomes `function` of it and of the same part of the `others`."""
@@ -58,10 +59,10 @@ class Weight(NamedTuple):
 
         def parts() -> Iterator[np.ndarray]:
             # Unlike a loop's variable, `map` does not keep a part alive while the next is read.
-            results = map(function, *(weight.parts() for weight in (self, *others)))
+            results = map(function, *(weight.read_parts() for weight in (self, *others)))
             return map(lambda x: x.astype(dtype, copy=False), results)  # noqa: C417
 
-        return self._replace(parts=parts, **changes)
+        return self._replace(read_parts=parts, **changes)
 
     @classmethod
     def stack(cls, layers: list["Weight"]) -> "Weight":
@@ -69,23 +70,26 @@ class Weight(NamedTuple):
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
         def parts() -> Iterator[np.ndarray]:
-            return (next(layer.parts()).astype(dtype, copy=False) for layer in layers)
+            return (next(layer.read_parts()).astype(dtype, copy=False) for layer in layers)
 
-        return cls(layers[0].part, dtype, parts, len(layers))
+        return cls(layers[0].part_shape, dtype, parts, len(layers))
 
 
 class Origin(Config):
-    """What an imported model needs in order to go back as it came."""
+    """What a model imported from Hugging Face needs to be exported as it came."""
 
     config: dict[str, Any]
+    """Its `config.json`."""
     spellings: dict[str, str]
-    """The tensors that its files spelled in another way than our exports do."""
+    """Its files' names for tensors, by the names that our exports would use, where the two differ."""
 
 
 class Description(Config):
+    """All about a model but its weights. A converted folder and a fine-tuning run store it."""
+
     model: ModelConfig
     head: HeadConfig | None = None
-    task: TaskConfig | None = None
+    task: StoredTaskConfig | None = None
     """What it was fine-tuned for here."""
     objective: ObjectiveConfig | None = None
     """This and the next three are known only for a model that was trained here."""
@@ -101,30 +105,30 @@ class Description(Config):
     """That of the imported model which it was trained from. Unset: its folder's, or its objective's."""
 
     @pydantic.model_validator(mode="after")
-    def _sizes(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.model.vocab_size is None:
             raise ValueError("model.vocab_size is missing")
-        if self.model.max_positions is None and any(
-            s.positions == "learned" for s in self.model.stacks.values()
-        ):
+        learns_positions = any(stack.positions == "learned" for stack in self.model.stacks.values())
+        if learns_positions and self.model.max_positions is None:
             raise ValueError("model.max_positions is missing")
         for key, value in flatten(self.model.model_dump()).items():
-            if isinstance(value, int) and value > (limit := _LIMITS.get(key.split(".")[-1], (1 << 31) - 1)):
+            limit = _LIMITS.get(key.split(".")[-1], (1 << 31) - 1)
+            if isinstance(value, int) and value > limit:
                 raise ValueError(f"{key} is over the limit of {limit:,}")
         return self
 
 
 class WeightShape(NamedTuple):
-    """What a weight must look like."""
+    """The shape that a config gives a weight."""
 
-    part: tuple[int, ...]
+    part_shape: tuple[int, ...]
     layers: int | None
-    inputs: int
-    """How many of the part's axes make a matrix's rows."""
+    input_axes: int
+    """How many of a part's leading axes are a matrix's inputs."""
 
 
 def classifiers(model: ModelConfig, head: HeadConfig | None) -> dict[str, Classifier]:
-    """All that may stand beside the backbone and read its states."""
+    """The heads that a model may have beside its backbone, by their names among the weights."""
     found = {"sentence": sentence_classifier(model), "detector": detector(model)} if model.stacks else {}
     return found | ({"head": Classifier(model, len(head.labels), head.activation, head.bias)} if head else {})
 
@@ -180,6 +184,7 @@ class StoredModel:
         if name is None:
             found = self._foreign_tokenizer()
             if fingerprint and not (found and found.fingerprint == fingerprint):
+                # It was trained with the bare tokenizer file, without the settings beside it.
                 return find_recorded(self.folder, fingerprint) or found
             return found
         tokenizer = load_stored(self.folder, name)
@@ -191,7 +196,7 @@ class StoredModel:
         return tokenizer
 
     def read_foreign_tokenizer(self) -> Tokenizer | None:
-        """Raises if the folder has one that we would not read as transformers does."""
+        """The folder's Hugging Face tokenizer. Raises if we would not read it as transformers does."""
         origin = self.description.origin
         return find_tokenizer(self.folder, origin.config if origin else None)
 
@@ -201,8 +206,11 @@ class StoredModel:
         except UserError as error:  # its files can still be copied, and the weights used
             log.warning("%s", error)
             return None
-        if found and (ids := found.vocab_size) > (rows := self.config.vocab_size or 0):
-            log.warning("The tokenizer of %s has %d ids, but the model only %d.", self.name, ids, rows)
+        rows = self.config.vocab_size or 0
+        if found and found.vocab_size > rows:
+            log.warning(
+                f"The tokenizer of {self.name} has {found.vocab_size} ids, but the model only {rows}."
+            )
         return found
 
     def need_tokenizer(self) -> Tokenizer:
@@ -211,32 +219,35 @@ class StoredModel:
             raise UserError(f"{self.name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
         return found
 
-    def changed(self, weights: dict[str, Weight], **description: Any) -> "StoredModel":
-        return StoredModel(
-            self.name, self.folder, self.description.replace(**description), weights, self.carried
-        )
+    def changed(self, weights: dict[str, Weight], **changes: Any) -> "StoredModel":
+        """A copy with other weights, and with changes to its description."""
+        copy = StoredModel(self.name, self.folder, self.description.replace(**changes), weights, self.carried)
+        if "tokenizer" in vars(self) and not changes.keys() & {"tokenizer", "fingerprint", "origin"}:
+            vars(copy)["tokenizer"] = self.tokenizer  # it has been read already
+        return copy
 
     def load(self, like: Params) -> Params:
-        """Those of its weights that are in `like`, with the type and the sharding that they have there."""
-        return nested({name: _place(self.weights[name], each) for name, each in flat(like).items()})
+        """Loads the weights that are in `like`, with the dtype and the sharding that they have there."""
+        return nested({name: _to_devices(self.weights[name], each) for name, each in flat(like).items()})
 
 
-def _place(weight: Weight, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """Reads each layer once, and keeps only what this host's devices hold of it."""
+def _to_devices(weight: Weight, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Reads each layer once, and keeps only the shards of this host's devices."""
     shape, sharding = weight.shape, like.sharding
-    indices = set(map(_edges, sharding.addressable_devices_indices_map(shape).values()))
-    buffers = {edges: np.empty(sharding.shard_shape(shape), like.dtype) for edges in indices}
-    for number, part in enumerate(weight.parts()):
-        for edges, buffer in buffers.items():
-            index = tuple(slice(*pair) for pair in edges)
+    indices: dict[Any, Any] = {
+        _hashable(index): index for index in sharding.addressable_devices_indices_map(shape).values()
+    }
+    shards = {key: np.empty(sharding.shard_shape(shape), like.dtype) for key in indices}
+    for layer, part in enumerate(weight.read_parts()):
+        for key, index in indices.items():
             if weight.layers is None:
-                buffer[...] = part[index]
+                shards[key][...] = part[index]
             else:  # no mesh splits the layers
-                buffer[number] = part[index[1:]]
-    return jax.make_array_from_callback(shape, sharding, lambda index: buffers[_edges(index)])
+                shards[key][layer] = part[index[1:]]
+    return jax.make_array_from_callback(shape, sharding, lambda index: shards[_hashable(index)])
 
 
-def _edges(index: Any) -> tuple[tuple[int, int], ...]:
+def _hashable(index: Any) -> tuple[tuple[int, int], ...]:
     return tuple((each.start, each.stop) for each in index)
 
 

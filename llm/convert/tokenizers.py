@@ -1,7 +1,4 @@
-"""The special-token template of a stored model.
-
-An export's tokenizer: a `tokenizer.json` that gives our ids, with the special-token template.
-"""
+"""A stored model's special-token template, and the tokenizer files of its export."""
 
 import json
 import logging
@@ -25,6 +22,7 @@ log = logging.getLogger(__name__)
 
 
 Languages = tuple[str | None, str | None]
+"""Of the input and of the output."""
 
 SAMPLES = (
     "It was late when the ferry came in, and nobody on the quay had thought to bring a lamp.",
@@ -37,31 +35,33 @@ _ANY_CLASS = "PreTrainedTokenizerFast"  # reads tokenizer.json as it is, in both
 
 
 def stored_template(stored: StoredModel, model: ModelConfig | None = None) -> TokenTemplate:
-    """The one that it recorded; else that of its Hugging Face folder, or of the objective that trained it.
+    """The template that a model recorded; else that of its Hugging Face folder, or of its objective.
 
     `model` is the architecture that it is about to get.
     """
-    known, tokenizer, model = stored.description, stored.need_tokenizer(), model or stored.config
-    if known.template:
-        return known.template
-    if not known.origin:
-        return objective_template(tokenizer, model.family, known.objective, model)
+    description, tokenizer = stored.description, stored.need_tokenizer()
+    model = model or stored.config
+    if description.template:
+        return description.template
+    if not description.origin:
+        return objective_template(tokenizer, model.family, description.objective, model)
     frame = tokenizer.frame
     if frame is None and model.family == "decoder":
         frame = decoder_frame(tokenizer.opening)
     elif frame is None:
         frame = objective_template(tokenizer, model.family, None, model).frame
-    return TokenTemplate.imported(tokenizer, model.family, frame, stored.folder, known.origin.config)
+    return TokenTemplate.imported(tokenizer, model.family, frame, stored.folder, description.origin.config)
 
 
 def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
-    """With the template and the tokenizer that a fine-tuning run in format 2 had. `own` is the run's copy.
+    """Adds the template and the tokenizer that a fine-tuning run in format 2 had. `own` is the run's copy.
 
     Such a run read only `tokenizer.json`, `eos_token` and `add_bos_token` of the model that it began from.
     """
-    known, family = stored.description, stored.config.family
-    assert known.origin
-    settings, opening = hub.read_settings(stored.folder / hub.TOKENIZER_CONFIG), own.opening
+    description, family = stored.description, stored.config.family
+    assert description.origin
+    settings = hub.read_settings(stored.folder / hub.TOKENIZER_CONFIG)
+    opening = own.opening
     bos = own.special_tokens.get(token_text(settings.get("bos_token")))
     if settings.get("add_bos_token") is False:
         opening = []
@@ -74,17 +74,15 @@ def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
     else:
         between = [own.eos] * (2 if opening else 1)
         frame = untyped_frame([*opening, "A", own.eos], [*opening, "A", *between, "B", own.eos])
-    known = known.replace(
-        template=TokenTemplate.imported(own, family, frame, stored.folder, known.origin.config)
+    description = description.replace(
+        template=TokenTemplate.imported(own, family, frame, stored.folder, description.origin.config)
     )
+    # Without a fingerprint, its tokenizer is the original files as they are read now, with no fallback.
     today = stored.changed({}, fingerprint=None)
-    if (
-        today.tokenizer
-        and _pipeline(today.tokenizer) == _pipeline(own)
-        and stored_template(today).frame == frame
-    ):
-        return known
-    return known.replace(tokenizer=own.stored_name)
+    same_tokenizer = today.tokenizer and _pipeline(today.tokenizer) == _pipeline(own)
+    if same_tokenizer and stored_template(today).frame == frame:
+        return description
+    return description.replace(tokenizer=own.stored_name)
 
 
 def _pipeline(tokenizer: Tokenizer) -> tuple[str, list[str]]:
@@ -97,15 +95,16 @@ def _pipeline(tokenizer: Tokenizer) -> tuple[str, list[str]]:
 def template_in(
     stored: StoredModel, languages: Languages = (None, None), model: ModelConfig | None = None
 ) -> TokenTemplate:
-    """For reading one language and writing another, if the model marks languages."""
-    template, objective = stored_template(stored, model), stored.description.objective
-    if (task := stored.description.task) and not any(languages):
+    """`stored_template`, for reading one language and writing another if the model marks languages."""
+    template = stored_template(stored, model)
+    objective, task = stored.description.objective, stored.description.task
+    if task and not any(languages):
         languages = task.language, task.target_language
     if not (objective and objective.marks_languages):
         if any(languages):
             raise UserError(f"{stored.name} was not trained to tell languages apart; name none.")
         return template
-    source, target = _numbered(stored, languages)
+    source, target = _language_pair(stored, languages)
     if objective.language_types:
         template = template.replace(types=(source[0], target[0]))
     if objective.framing == "language":
@@ -114,12 +113,14 @@ def template_in(
     return template
 
 
-def _numbered(stored: StoredModel, languages: Languages) -> list[tuple[int, str]]:
-    """Of the input and the output. By default the first language; for a model of pairs, into the next."""
-    known, objective = stored.description.languages or ("",), stored.description.objective
+def _language_pair(stored: StoredModel, languages: Languages) -> list[tuple[int, str]]:
+    """The index and name of both. The default is the first language; for a model of pairs, into the next."""
+    known = stored.description.languages or ("",)
+    objective = stored.description.objective
     source = languages[0] or known[0]
-    others = [name for name in known if name != source and objective and objective.kind == "pairs"]
-    target = languages[1] or (*others, source)[0]
+    target = languages[1] or source
+    if not languages[1] and objective and objective.kind == "pairs":
+        target = next((name for name in known if name != source), source)
     for name in (source, target):
         if name not in known:
             raise UserError(f"{stored.name} does not know the language '{name}'; it has {list(known)}.")
@@ -128,15 +129,24 @@ def _numbered(stored: StoredModel, languages: Languages) -> list[tuple[int, str]
     return [(known.index(name), name) for name in (source, target)]
 
 
-def _template(model: StoredModel) -> TokenTemplate:
-    """What the model's texts were framed with in training, or by a head's fine-tuning."""
-    known, tokenizer = model.description, model.need_tokenizer()
-    is_custom = known.objective is None or (known.objective.kind == "custom" and not known.task)
-    if is_custom and not (known.template or known.origin):  # only its author knows how it framed them
+def _export_template(model: StoredModel) -> TokenTemplate:
+    """The special tokens around the model's texts in pretraining, or in the fine-tuning of its head."""
+    description, tokenizer = model.description, model.need_tokenizer()
+    is_custom = description.objective is None or (
+        description.objective.kind == "custom" and not description.task
+    )
+    if is_custom and not (
+        description.template or description.origin
+    ):  # only its author knows how it framed them
         bare = TokenTemplate.for_decoder(tokenizer)
         return bare.replace(start=bare.roles.get("pad"))
     template = stored_template(model)
-    if model.config.family == "decoder" and known.head and known.task and not model.has_imported_tokenizer:
+    if (
+        model.config.family == "decoder"
+        and description.head
+        and description.task
+        and not model.has_imported_tokenizer
+    ):
         # transformers finds the extract token as the last that is not padding.
         roles = {"pad": tokenizer.eos, "bos": tokenizer.eos} | template.roles
         return template.replace(frame=extract_frame(tokenizer) or template.frame, roles=roles)
@@ -144,14 +154,14 @@ def _template(model: StoredModel) -> TokenTemplate:
 
 
 def token_ids(model: StoredModel) -> dict[str, Any]:
-    """For the config, unless an imported one has them. An id that was left out would get a default."""
-    known = model.description
-    if not model.tokenizer or (known.origin and (model.has_imported_tokenizer or not known.head)):
+    """The `*_token_id` keys of an export, unless an imported config has them. One left out gets a default."""
+    description = model.description
+    if not model.tokenizer or (description.origin and (model.has_imported_tokenizer or not description.head)):
         return {}
-    template = _template(model)
+    template = _export_template(model)
     ids: dict[str, Any] = {f"{role}_token_id": template.roles.get(role) for role in ("pad", "bos", "eos")}
     if template.ends:
-        ids["eos_token_id"] = list(template.ends) if template.ends[1:] else template.ends[0]
+        ids["eos_token_id"] = list(template.ends) if len(template.ends) > 1 else template.ends[0]
     if len(model.config.stacks) == 2:
         ids |= {"decoder_start_token_id": template.start, "forced_eos_token_id": None}
     return ids
@@ -159,10 +169,10 @@ def token_ids(model: StoredModel) -> dict[str, Any]:
 
 def write_tokenizer(model: StoredModel, folder: Path) -> None:
     if model.has_imported_tokenizer:
-        files.copy_companions(model.folder, folder)
+        files.copy_tokenizer_files(model.folder, folder)
         _make_portable(folder / hub.TOKENIZER_CONFIG)
     elif model.tokenizer:
-        _write_own(model, model.tokenizer, folder)
+        _write_tokenizer_json(model, model.tokenizer, folder)
 
 
 def _make_portable(path: Path) -> None:
@@ -177,8 +187,10 @@ def _make_portable(path: Path) -> None:
         files.write_json(path, settings)
 
 
-def _write_own(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
-    pieces, template = tokenizer.vocabulary(), _template(model)
+def _write_tokenizer_json(model: StoredModel, tokenizer: Tokenizer, folder: Path) -> None:
+    """A `tokenizer.json` that gives our ids and adds our special tokens, and the configs beside it."""
+    pieces = tokenizer.vocabulary()
+    template = _export_template(model)
     layouts = [part for layout in template.frame for part in layout]
     frames_text = any(isinstance(part, int) for part, _ in layouts)
     post_processor = write_frames(template.frame, pieces) if frames_text else None

@@ -1,4 +1,4 @@
-"""Runs one padded batch through our model and through transformers', in float32, and compares the outputs."""
+"""`llm convert --verify`: compares our outputs with transformers' on one padded batch, in float32."""
 
 import importlib.util
 import itertools
@@ -25,12 +25,13 @@ class Comparison(NamedTuple):
     largest: float
     """Of their outputs."""
     beyond: int
-    """Places where the difference is over the tolerance. A mistake shows at most places, rounding at few."""
+    """Positions where the difference is over the tolerance. A mistake shows at most, rounding at few."""
     other_argmax: int
-    """Places where the two prefer different outputs."""
+    """Positions where the two prefer different outputs."""
     close_calls: int
     """Those of them where transformers itself has the two within the tolerance."""
     places: int
+    """The positions compared."""
 
     @property
     def agrees(self) -> bool:
@@ -53,16 +54,21 @@ class Report(NamedTuple):
         }
 
     def __str__(self) -> str:
-        lines = [
-            f"Largest logit difference from transformers ({name}): {each.difference:.1e}, which is "
-            f"{each.difference / (each.largest or 1):.1e} of the largest; "
-            f"the same argmax at {each.places - each.other_argmax} of {each.places} places."
-            + f" It is over {TOLERANCE:.0e} at {each.beyond} of them."
-            * bool(each.beyond)
-            for name, each in self.outputs.items()
-        ]
-        ids = {True: "The tokenizers give the same ids.", False: "The tokenizers give different ids."}
-        return "\n".join([*lines, "The ids were random." if self.same_ids is None else ids[self.same_ids]])
+        lines = []
+        for name, each in self.outputs.items():
+            line = (
+                f"Largest logit difference from transformers ({name}): {each.difference:.1e}, which is "
+                f"{each.difference / (each.largest or 1):.1e} of the largest; "
+                f"the same argmax at {each.places - each.other_argmax} of {each.places} positions."
+            )
+            if each.beyond:
+                line += f" It is over {TOLERANCE:.0e} at {each.beyond} of them."
+            lines.append(line)
+        if self.same_ids is None:
+            lines.append("The ids were random.")
+        else:
+            lines.append(f"The tokenizers give {'the same' if self.same_ids else 'different'} ids.")
+        return "\n".join(lines)
 
 
 def check_installed() -> None:
@@ -95,8 +101,8 @@ def compare(
         for tensor in theirs.state_dict().values():
             tensor.copy_(tensor.to(getattr(torch, rounding)))
 
-    rows, same_ids = _rows(model, folder, theirs.config, texts)
-    tokens, source = _padded(model, rows, theirs.config)
+    sequences, same_ids = _test_sequences(model, folder, theirs.config, texts)
+    tokens, source = _pad(model, sequences, theirs.config)
     with torch.no_grad():
         expected = _their_outputs(model, theirs, tokens, source)
     del theirs
@@ -104,26 +110,34 @@ def compare(
     real_BT = np.greater(np.asarray(tokens.segments), 0)
     outputs = {}
     for name, wanted in expected.items():
-        by_token = found[name].ndim == 3
-        wanted = wanted.reshape(found[name].shape)
-        outputs[name] = _comparison(*(x[real_BT] if by_token else x for x in (found[name], wanted)))
+        ours, wanted = found[name], wanted.reshape(found[name].shape)
+        if ours.ndim == 3:  # an output for each token
+            ours, wanted = ours[real_BT], wanted[real_BT]
+        outputs[name] = _compare_outputs(ours, wanted)
     return Report(outputs, same_ids)
 
 
-def _comparison(ours_NV: np.ndarray, theirs_NV: np.ndarray) -> Comparison:
-    largest, choices_N = float(np.abs(theirs_NV).max()), ours_NV.argmax(1)
+def _compare_outputs(ours_NV: np.ndarray, theirs_NV: np.ndarray) -> Comparison:
+    largest = float(np.abs(theirs_NV).max())
+    choices_N = ours_NV.argmax(1)
     other_N = choices_N != theirs_NV.argmax(1)
     close_N = theirs_NV.max(1) - theirs_NV[np.arange(len(choices_N)), choices_N] <= TOLERANCE * largest
     differences_N = np.abs(ours_NV - theirs_NV).max(1)
     beyond_N = ~(differences_N <= TOLERANCE * largest)  # NaN too
-    counts = (int(x.sum()) for x in (beyond_N, other_N, other_N & close_N, np.ones_like(other_N)))
-    return Comparison(float(differences_N.max()), largest, *counts)
+    return Comparison(
+        difference=float(differences_N.max()),
+        largest=largest,
+        beyond=int(beyond_N.sum()),
+        other_argmax=int(other_N.sum()),
+        close_calls=int((other_N & close_N).sum()),
+        places=len(ours_NV),
+    )
 
 
-def _rows(
+def _test_sequences(
     model: StoredModel, folder: Path, config: Any, texts: Sequence[str]
 ) -> tuple[list[list[int]], bool | None]:
-    """Of unequal lengths. The first is long enough for every window and bucket to matter."""
+    """Sequences of unequal lengths, and whether the tokenizers agree. The first outruns every window."""
     import transformers
 
     windows = [window + 32 for window in model.config.last.windows if window]
@@ -142,22 +156,27 @@ def _rows(
         model.tokenizer.encode(text).tolist() == theirs.encode(text, add_special_tokens=False)
         for text in texts
     )
-    rows = theirs(list(texts), truncation=True, max_length=length)["input_ids"]
+    sequences = theirs(list(texts), truncation=True, max_length=length)["input_ids"]
     if model.config.family == "decoder":
-        same &= rows[-1] == [*stored_template(model).opening, *model.tokenizer.encode(texts[-1])][:length]
-    return [[i for i in row if i < config.vocab_size] for row in rows], same
+        same &= (
+            sequences[-1] == [*stored_template(model).opening, *model.tokenizer.encode(texts[-1])][:length]
+        )
+    return [[i for i in ids if i < config.vocab_size] for ids in sequences], same
 
 
-def _padded(model: StoredModel, rows: list[list[int]], config: Any) -> tuple[Tokens, Tokens | None]:
+def _pad(model: StoredModel, sequences: list[list[int]], config: Any) -> tuple[Tokens, Tokens | None]:
     """The last stack's input, and an encoder-decoder's source."""
-    length, stack = max(map(len, rows)), model.config.last
+    length = max(map(len, sequences))
+    stack = model.config.last
     if config.pad_token_id is None:  # a decoder's classifier finds the last token by it
-        config.pad_token_id = min(set(range(length * len(rows) + 1)).difference(*rows))
-    ids_BT, real_BT = np.full((len(rows), length), config.pad_token_id), np.zeros((len(rows), length), int)
-    for number, row in enumerate(rows):
-        # XLNet's classifier reads the last place, whatever is there.
-        places = slice(length - len(row), length) if stack.query_stream else slice(len(row))
-        ids_BT[number, places], real_BT[number, places] = row, 1
+        config.pad_token_id = min(set(range(length * len(sequences) + 1)).difference(*sequences))
+    ids_BT = np.full((len(sequences), length), config.pad_token_id)
+    real_BT = np.zeros_like(ids_BT)
+    for index, ids in enumerate(sequences):
+        # XLNet's classifier reads the last position, whatever is there.
+        positions = slice(length - len(ids), length) if stack.query_stream else slice(len(ids))
+        ids_BT[index, positions] = ids
+        real_BT[index, positions] = 1
     positions_BT = np.maximum(real_BT.cumsum(1) - 1, 0)
     second_BT = positions_BT > real_BT.sum(1, keepdims=True) // 2
     types_BT = second_BT.astype(int) if stack.token_types > 1 or stack.relative_types else None
@@ -173,7 +192,8 @@ def _their_outputs(
 ) -> dict[str, np.ndarray]:
     import torch
 
-    first, head = source or tokens, model.description.head
+    first = source or tokens
+    head = model.description.head
     given = {"input_ids": first.ids, "attention_mask": first.segments, "token_type_ids": first.types}
     if source:
         given |= {"decoder_input_ids": tokens.ids, "decoder_attention_mask": tokens.segments}
@@ -183,11 +203,19 @@ def _their_outputs(
     )
     if "start_logits" in result:
         return {"head": np.stack([result.start_logits, result.end_logits], -1)}
-    logits = "head" if head else "detector" if "detector/out/kernel" in model.weights else "tokens"
     if type(theirs).__name__.endswith("NextSentencePrediction"):
         logits = "sentence"
-    names = {"logits": logits, "prediction_logits": "tokens", "last_hidden_state": "hidden"}
-    names |= dict.fromkeys(("seq_relationship_logits", "sop_logits"), "sentence")
+    elif head:
+        logits = "head"
+    else:
+        logits = "detector" if "detector/out/kernel" in model.weights else "tokens"
+    names = {
+        "logits": logits,
+        "prediction_logits": "tokens",
+        "last_hidden_state": "hidden",
+        "seq_relationship_logits": "sentence",
+        "sop_logits": "sentence",
+    }
     return {ours: result[name].numpy() for name, ours in names.items() if name in result}
 
 
@@ -197,22 +225,22 @@ def _our_outputs(model: StoredModel, tokens: Tokens, source: Tokens | None) -> d
     def run(params: Params, tokens: Tokens, source: Tokens | None) -> dict[str, Any]:
         bound = transformer.Transformer(model.config).bind({"params": params["backbone"]})
         hidden_BTD = bound.hidden(tokens, source)
-        outputs: dict[str, Any] = {"hidden": hidden_BTD} | (
-            {"tokens": bound.unembed(hidden_BTD)} if model.has_output_layer else {}
-        )
+        outputs: dict[str, Any] = {"hidden": hidden_BTD}
+        if model.has_output_layer:
+            outputs["tokens"] = bound.unembed(hidden_BTD)
         last_B = (tokens.segments * np.arange(tokens.ids.shape[1])).argmax(1)
         states = {
             None: hidden_BTD,
             "first": hidden_BTD[:, 0],
             "last": hidden_BTD[np.arange(len(last_B)), last_B],
         }
-        places = {"sentence": "first", "detector": None, "head": head.place if head else None}
+        pooling = {"sentence": "first", "detector": None, "head": head.place if head else None}
         for name, classifier in classifiers(model.config, head).items():
             if "out" in params.get(name, ()):
-                outputs[name] = classifier.apply({"params": params[name]}, states[places[name]])
+                outputs[name] = classifier.apply({"params": params[name]}, states[pooling[name]])
         return outputs
 
-    # On the CPU, as an accelerator's matrix products round their inputs.
+    # On the CPU, as an accelerator's matmuls round their inputs.
     on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
     like = {
         name: jax.ShapeDtypeStruct(x.shape, np.float32, sharding=on_cpu) for name, x in model.weights.items()

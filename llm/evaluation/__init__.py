@@ -1,1 +1,1 @@
-"""Few-shot tasks and their metrics."""
+"""Evaluation: zero- and few-shot tasks, metrics, and the adapter for lm-evaluation-harness."""

@@ -1,253 +1,42 @@
-"""A task's files as records, and the data sets whose records need work before they fit a prompt.
-
-Each is taken as its authors distribute it, and in the flat form of Hugging Face and TFDS. The wording follows
-lm-evaluation-harness, so that scores can be compared; docs/evaluating.md lists the differences.
-
-A task's examples, and the demonstrations that go before each. No JAX.
-"""
+"""A task's examples, their few-shot demonstrations, and how multiple-choice labels are read. No JAX."""
 
 import collections
 import itertools
+import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
-from xml.etree import ElementTree
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from llm import storage
 from llm.config.finetune import LabelFormat
 from llm.data.shuffle import permute
 from llm.errors import UserError
-from llm.evaluation import task as evaluation_task
-from llm.evaluation.task import (
-    FORMATS,
-    OPTION_FIELD,
-    Question,
-    Task,
-    expand,
-    fill,
-    has,
-    label_format,
-    text,
-    value,
-)
-from llm.readers.base import Options
-from llm.readers.inputs import Entry, open_inputs, read_records
-from llm.readers.text import LineReader, Text
+from llm.evaluation.formats import read_task_records
+from llm.evaluation.task import FewShotTask, field_names, field_text, render, render_all
+from llm.readers.fields import listed
+from llm.readers.inputs import Entry
 from llm.tokenizer import Tokenizer, prompts
 from llm.tokenizer.prompts import MarkerCount
 
-Rows = Iterator[dict[str, Any]]
+log = logging.getLogger(__name__)
 
+CHOICE_FIELD = re.compile(
+    r"(choice|option|ending|sol|solution|answer|alternative|)[_ ]?(\d|[a-h])", re.IGNORECASE
+)
+"""The usual names of a field that holds one choice."""
 
-def read_task_records(
-    task: Task, names: Sequence[str], targets: Sequence[str], training: bool = False
-) -> Iterator[Entry]:
-    """With `training`, a folder or a dataset of several splits gives its training split."""
-    entries = _entries(task, names, targets, training)
-    if task.format is None:
-        yield from entries
-        return
-    for entry in entries:
-        try:
-            rows = list(_FORMATS[task.format](entry))
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{entry.where}: not a record of {task.format}: {error!r}.") from None
-        yield from (entry._replace(fields={**entry.fields, **row}) for row in rows)
-
-
-def _entries(task: Task, names: Sequence[str], targets: Sequence[str], training: bool) -> Iterator[Entry]:
-    templates = (task.prompt, task.answer, *task.choices)
-    expected = [name for template in templates for name in evaluation_task.names(template)]
-    if task.format == "piqa":
-        yield from _with_labels(task, names, targets, training)
-    elif targets or not (task.documents or task.format == "copa"):
-        for entry in read_records(
-            names, task.encoding, expected=expected, targets=targets, training=training
-        ):
-            if "target" in expected and not entry.named and entry.fields.keys() == {"text"}:
-                raise UserError(
-                    f"{entry.where}: plain lines hold no answers. Name the file that is aligned with this "
-                    "one: --target FILE for the data, demo_target=FILE for demonstrations."
-                )
-            yield entry
-    else:
-        for name in names:
-            inputs = open_inputs([name], Options(encoding=task.encoding), training=training, quiet=True)
-            if not any(isinstance(each, Text) for each in inputs):
-                yield from read_records([name], task.encoding, expected=expected, training=training)
-                continue
-            for each in inputs:
-                if isinstance(each, Text):
-                    yield from _whole_file(task, each)
-                else:
-                    yield from read_records([each.name], task.encoding, expected=expected)
-
-
-def _whole_file(task: Task, file: Text) -> Iterator[Entry]:
-    if task.format not in ("copa", "wikitext"):  # the document that `data prepare` would make of it
-        yield from (Entry({"text": record.load().text}, file.name) for record in file.records())
-        return
-    stream = LineReader(file.source, task.encoding)
-    whole = stream.decode(stream.whole(), 1)
-    yield from (_copa_items if task.format == "copa" else _articles)(whole, file.name)
-
-
-def _with_labels(task: Task, names: Sequence[str], targets: Sequence[str], training: bool) -> Iterator[Entry]:
-    """PIQA keeps the labels of valid.jsonl in valid-labels.lst."""
-    if targets and len(targets) != len(names):
-        raise UserError(
-            f"There are {len(names)} file(s) of data and {len(targets)} of labels; give one each."
-        )
-    for name, target in itertools.zip_longest(names, targets):
-        entries = list(read_records([name], task.encoding, training=training))
-        if not target and all(has(entry, "label") for entry in entries):
-            yield from entries
-            continue
-        if not target:
-            target = re.sub(r"\.\w+(\.(gz|zst|bz2|xz))?$", "", name) + "-labels.lst"
-            if "://" not in target and not storage.status(Path(target)):
-                raise UserError(f"{name} has no labels, and there is no {target}. Name their file: --target.")
-        labels = list(read_records([target], task.encoding))
-        if len(labels) != len(entries):
-            raise UserError(
-                f"{name} has {len(entries):,} record(s) and {target} has {len(labels):,} label(s). "
-                "Check that they belong together."
-            )
-        for entry, label in zip(entries, labels, strict=True):
-            fields = {**entry.fields, "label": text(label, "text")}
-            yield entry._replace(fields=fields, where=f"{entry.where} with {label.where}")
-
-
-def _copa_items(xml: str, name: str) -> Iterator[Entry]:
-    if "<!ENTITY" in xml:
-        raise UserError(f"{name} declares XML entities, which COPA does not. Remove them.")
-    try:
-        root = ElementTree.fromstring(xml.lstrip())
-    except ElementTree.ParseError as error:
-        raise UserError(f"{name}: neither COPA's XML nor named .jsonl: {error}.") from None
-    for number, item in enumerate(root.iter("item"), 1):
-        fields = {
-            "premise": item.findtext("p"),
-            "choice1": item.findtext("a1"),
-            "choice2": item.findtext("a2"),
-        }
-        label = {"1": "0", "2": "1"}.get(item.get("most-plausible-alternative", ""))
-        yield Entry(fields | {"question": item.get("asks-for"), "label": label}, f"{name}, item {number}")
-
-
-def _articles(whole: str, name: str) -> Iterator[Entry]:
-    """Each starts at a line like ` = Title = `. A section's heading has more signs."""
-    lines = whole.split("\n")
-    titles = [n for n, line in enumerate(lines) if re.fullmatch(r"= (?!=).*(?<!=) =", line.strip())]
-    for start, end in itertools.pairwise([0, *titles, len(lines)]):
-        yield Entry({"page": "\n".join(lines[start:end])}, f"{name}:{start + 1}")
-
-
-def _wikitext(entry: Entry) -> Rows:
-    """Takes out the spaces that WikiText's makers put around punctuation."""
-    page = text(entry, "page").replace("s '", "s'")
-    for mark in "-,.":
-        page = page.replace(f" @{mark}@ ", mark)
-    for mark in ":;.!?,":
-        page = page.replace(f" {mark} ", f"{mark} ")
-    for left, right in ("()", "[]", "{}", '""', "''"):
-        opens, closes = re.escape(left), re.escape(right)
-        page = re.sub(rf"({opens})\s*([^{closes}]*?)\s*({closes})", r"\1\2\3", page)
-    for signs in (4, 3, 2):
-        page = page.replace(" ".join("=" * signs), "=" * signs)
-    for old, new in ((" ° ", "°"), (" \n", "\n"), ("\n ", "\n"), (" N ", " 1 "), (" 's", "'s")):
-        page = page.replace(old, new)
-    yield {"text": page}
-
-
-def _lambada(entry: Entry) -> Rows:
-    context, _, word = text(entry, "passage" if has(entry, "passage") else "text").rstrip().rpartition(" ")
-    yield {"context": context, "word": word}
-
-
-def _hellaswag(entry: Entry) -> Rows:
-    def without_markup(part: str) -> str:  # WikiHow's, such as [header]
-        return re.sub(r"\[.*?\]", "", part.strip().replace(" [title]", ". ")).replace("  ", " ")
-
-    if has(entry, "ctx_a"):
-        context = f"{text(entry, 'ctx_a')} {text(entry, 'ctx_b').capitalize()}"
-    else:
-        context = text(entry, "context")
-    yield {
-        "context": without_markup(f"{text(entry, 'activity_label')}: {context}"),
-        "endings": [without_markup(ending) for ending in expand(["{endings}"], entry)],
-    }
-
-
-def _copa(entry: Entry) -> Rows:
-    link = {"cause": "because", "effect": "therefore"}[text(entry, "question").strip().lower()]
-    choices = [text(entry, name).strip() for name in ("choice1", "choice2")]
-    yield {
-        "context": f"{text(entry, 'premise').strip().removesuffix('.')} {link}",
-        "endings": [choice[:1].lower() + choice[1:] for choice in choices],
-    }
-
-
-def _multirc(entry: Entry) -> Rows:
-    if not has(entry, "passage"):
-        yield {}
-        return
-    for question in value(entry, "passage.questions"):
-        for answer in question["answers"]:
-            asked = {"paragraph": text(entry, "passage.text"), "question": question["question"]}
-            yield asked | {"answer": answer["text"], "label": answer.get("label")}
-
-
-def _record(entry: Entry) -> Rows:
-    if has(entry, "qas"):
-        passage = text(entry, "passage.text")
-        entities = [passage[span["start"] : span["end"] + 1] for span in value(entry, "passage.entities")]
-        queries = [(qa["query"], [each["text"] for each in qa["answers"]]) for qa in value(entry, "qas")]
-    else:
-        passage, entities = text(entry, "passage"), expand(["{entities}"], entry)
-        queries = [(text(entry, "query"), expand(["{answers}"], entry))]
-    story, *highlights = passage.strip().split("\n@highlight\n")
-    entities = sorted(set(entities))
-    for query, answers in queries:
-        yield {
-            "context": story + "\n\n" + "".join(f"  - {highlight}.\n" for highlight in highlights),
-            "endings": [query.replace("@placeholder", entity) for entity in entities],
-            "entities": entities,
-            "answers": sorted(set(answers)),
-        }
-
-
-def _wic(entry: Entry) -> Rows:
-    yield {"word": text(entry, "sentence1")[int(text(entry, "start1")) : int(text(entry, "end1"))]}
-
-
-def _wsc(entry: Entry) -> Rows:
-    inside = "target." if has(entry, "target") else ""
-    noun, pronoun, place = (text(entry, inside + key) for key in ("span1_text", "span2_text", "span2_index"))
-    words = text(entry, "text").split()
-    before, rest = words[: int(place)], " ".join(words[int(place) :])
-    if not (found := re.search(re.escape(pronoun), rest, re.IGNORECASE)):
-        raise UserError(f"{entry.where}: the text has no '{pronoun}' at word {place}, counting from 0.")
-    passage = " ".join([*before, f"{rest[: found.start()]}*{found[0]}*{rest[found.end() :]}"])
-    passage = re.sub(r""" (?=n't|[)"'.,])|(?<=[("]) """, "", passage)
-    yield {"passage": passage, "noun": noun, "pronoun": pronoun}
-
-
-_FORMATS: dict[str, Callable[[Entry], Rows]] = {
-    "lambada": _lambada,
-    "wikitext": _wikitext,
-    "piqa": lambda entry: iter([{}]),
-    "hellaswag": _hellaswag,
-    "copa": _copa,
-    "multirc": _multirc,
-    "record": _record,
-    "wic": _wic,
-    "wsc": _wsc,
+LABEL_FORMATS: Mapping[LabelFormat, str] = {
+    "from_0": "a number from 0",
+    "from_1": "a number from 1",
+    "letter": "a letter",
+    "text": "a choice's text",
+    "field": "the name of a choice's field",
 }
+_OTHER_BASE = {"from_0": "from_1", "from_1": "from_0"}
+_FEW_LABELS = 20  # among so many numbers from 0, a 0 is all but certain
 
 
-class Example(NamedTuple):
+class PromptExample(NamedTuple):
     """Its texts are `prompts.Prompt`s, which know the task's own text from the record's."""
 
     entry: Entry
@@ -258,69 +47,73 @@ class Example(NamedTuple):
     demos: tuple[str, ...] = ()
 
 
-def read_examples(task: Task) -> list[Example]:
+def read_examples(task: FewShotTask) -> list[PromptExample]:
     if not task.data:
         raise UserError("The task names no data. Give its file: --data FILE, or in a recipe the key data.")
-    own = task.shots and not task.demos
+    demos_from_data = task.shots and not task.demos
     # All of the data gives the demonstrations and decides how labels are read, so a limit changes neither.
-    whole = own or (task.kind == "choice" and not task.label_format)
-    examples = list(itertools.islice(_read(task, task.data, task.target), None if whole else task.limit))
+    reads_all = demos_from_data or (task.kind == "choice" and not task.label_format)
+    examples = list(itertools.islice(_read(task, task.data, task.target), None if reads_all else task.limit))
     if not examples:
         raise UserError(f"There are no examples in {', '.join(task.data)}.")
-    examples, form = _with_right_choices(task, examples)
+    examples, label_format = _resolve_labels(task, examples)
     if not task.shots:
         return examples[: task.limit]
     pool = examples
-    if not own:
-        pool, _ = _with_right_choices(
-            task, list(_read(task, task.demos, task.demo_target, training=True)), form
-        )
-    shown = [(_question(task, each), _shown(task, each)) for each in pool]
+    if not demos_from_data:
+        pool = list(_read(task, task.demos, task.demo_target, training=True))
+        pool, _ = _resolve_labels(task, pool, label_format)
+    demos = [(_question_key(task, each), _as_demo(task, each)) for each in pool]
     return [
-        example._replace(demos=_draw(task, shown, example, number))
-        for number, example in enumerate(examples[: task.limit])
+        example._replace(demos=_draw_demos(task, demos, example, index))
+        for index, example in enumerate(examples[: task.limit])
     ]
 
 
-def check_special_tokens(task: Task, examples: Sequence[Example], tokenizer: Tokenizer) -> None:
-    """Counts the records whose fields spell one, and refuses a file that is written in them."""
+def _read(
+    task: FewShotTask, names: Sequence[str], targets: Sequence[str], training: bool = False
+) -> Iterator[PromptExample]:
+    for entry in read_task_records(task, names, targets, training):
+        answers = render_all([task.answer], entry, task.parses)
+        choices = render_all(task.choices, entry, task.parses)
+        if task.documents:
+            yield from (PromptExample(entry, "", [text], []) for text in answers if text.strip())
+            continue
+        if not answers or not all(text.strip() for text in answers + choices):
+            raise UserError(f"{entry.where}: the answer, or a choice, is empty. Mend or remove the record.")
+        if task.kind == "likelihood" and len(answers) > 1:
+            raise UserError(f"{entry.where}: there are {len(answers)} answers, and likelihood scores one.")
+        yield PromptExample(entry, render(task.prompt, entry, task.parses), answers, choices)
+
+
+def check_special_tokens(task: FewShotTask, examples: Sequence[PromptExample], tokenizer: Tokenizer) -> None:
+    """Counts the records whose fields spell a special token, and refuses a file that is written in them."""
     counts: dict[str, MarkerCount] = collections.defaultdict(MarkerCount)
     for each in examples:
         texts = (each.prompt, *(each.choices or each.answers))
         # Plain files are one document each, and count together.
         name = each.entry.file or ", ".join(task.data)
         counts[name].add(tokenizer, *(field for text in texts for field in prompts.fields(text)))
-    for demo in dict.fromkeys(demo for each in examples for demo in each.demos if task.demos):
-        counts[", ".join(task.demos)].add(tokenizer, *prompts.fields(demo))
+    if task.demos:
+        for demo in dict.fromkeys(demo for each in examples for demo in each.demos):
+            counts[", ".join(task.demos)].add(tokenizer, *prompts.fields(demo))
     for name, count in counts.items():
         count.check(name, task.special_tokens)
 
 
-def _question(task: Task, example: Example) -> tuple[str, ...]:
-    """The same for two examples that ask the same, whatever their spacing, letter case and choices."""
-    options = {name for template in task.choices for name in evaluation_task.names(template)}
-
-    def is_option(name: str) -> bool:
-        if len(name) == 1 and task.kind != "choice":
-            return name in "ABCDEFGH"  # a lower-case letter may well be an operand
-        return name in options or name == "answer" or bool(OPTION_FIELD.fullmatch(name.rpartition(".")[2]))
-
-    names = [name for name in evaluation_task.names(task.prompt) if not is_option(name)]
-    if names:
-        return tuple(_folded(evaluation_task.text(example.entry, name)) for name in names)
-    return _folded(example.prompt), *sorted(map(_folded, example.choices))
+def _as_demo(task: FewShotTask, example: PromptExample) -> str:
+    answer = example.answers[0]
+    if task.demo_answer is not None:
+        answer = render(task.demo_answer, example.entry, task.parses)
+    return prompts.join(example.prompt, prompts.fixed(task.delimiter), answer) if example.prompt else answer
 
 
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(" .?")
-
-
-def _draw(
-    task: Task, pool: Sequence[tuple[tuple[str, ...], str]], example: Example, number: int
+def _draw_demos(
+    task: FewShotTask, pool: Sequence[tuple[tuple[str, ...], str]], example: PromptExample, index: int
 ) -> tuple[str, ...]:
-    """The nearest to the prompt is drawn first, so fewer shots are the end of more."""
-    own = _question(task, example)
-    shuffled = (pool[permute(n, len(pool), "demos", task.seed, number)] for n in range(len(pool)))
+    """The demonstration nearest to the prompt is drawn first, so fewer shots are the end of more."""
+    own = _question_key(task, example)
+    shuffled = (pool[permute(n, len(pool), "demos", task.seed, index)] for n in range(len(pool)))
     drawn = list(itertools.islice((text for question, text in shuffled if question != own), task.shots))
     if len(drawn) < task.shots:
         raise UserError(
@@ -331,49 +124,128 @@ def _draw(
     return tuple(reversed(drawn))
 
 
-def _shown(task: Task, example: Example) -> str:
-    answer = example.answers[0]
-    if task.demo_answer is not None:
-        answer = fill(task.demo_answer, example.entry, task.parses)
-    return prompts.join(example.prompt, prompts.fixed(task.delimiter), answer) if example.prompt else answer
+def _question_key(task: FewShotTask, example: PromptExample) -> tuple[str, ...]:
+    """Equal for two examples that ask the same, whatever their spacing, letter case and choices."""
+    choice_fields = {name for template in task.choices for name in field_names(template)}
+
+    def is_choice(name: str) -> bool:
+        if len(name) == 1 and task.kind != "choice":
+            return name in "ABCDEFGH"  # a lower-case letter may well be an operand
+        return name in {*choice_fields, "answer"} or bool(CHOICE_FIELD.fullmatch(name.rpartition(".")[2]))
+
+    def normalize(text: str) -> str:
+        return " ".join(text.casefold().split()).rstrip(" .?")
+
+    names = [name for name in field_names(task.prompt) if not is_choice(name)]
+    if names:
+        return tuple(normalize(field_text(example.entry, name)) for name in names)
+    return normalize(example.prompt), *sorted(map(normalize, example.choices))
 
 
-def _read(
-    task: Task, names: Sequence[str], targets: Sequence[str], training: bool = False
-) -> Iterator[Example]:
-    for entry in read_task_records(task, names, targets, training):
-        answers = expand([task.answer], entry, task.parses)
-        choices = expand(task.choices, entry, task.parses)
-        if task.documents:
-            yield from (Example(entry, "", [text], []) for text in answers if text.strip())
-            continue
-        if not answers or not all(text.strip() for text in answers + choices):
-            raise UserError(f"{entry.where}: the answer, or a choice, is empty. Mend or remove the record.")
-        if task.kind == "likelihood" and len(answers) > 1:
-            raise UserError(f"{entry.where}: there are {len(answers)} answers, and likelihood scores one.")
-        yield Example(entry, fill(task.prompt, entry, task.parses), answers, choices)
-
-
-def _with_right_choices(
-    task: Task, examples: list[Example], known: LabelFormat | None = None
-) -> tuple[list[Example], LabelFormat | None]:
-    """With the choices that the answers name in place of the answers; and how they name them."""
+def _resolve_labels(
+    task: FewShotTask, examples: list[PromptExample], known: LabelFormat | None = None
+) -> tuple[list[PromptExample], LabelFormat | None]:
+    """Replaces each multiple-choice label by the choice that it names. Also returns the labels' format."""
     if task.kind != "choice" or not examples:
         return examples, None
     questions = []
     for each in examples:
-        names, where = expand(task.labels, each.entry) or each.choices, each.entry.where
+        names = render_all(task.labels, each.entry) or each.choices
         if len(names) != len(each.choices):
-            raise UserError(f"{where}: the task has {len(names)} labels for {len(each.choices)} choices.")
-        questions.append(Question(each.answers, names, where))
-    allowed: list[LabelFormat] = [form for form in FORMATS if form != "field"]
+            raise UserError(
+                f"{each.entry.where}: the task has {len(names)} labels for {len(each.choices)} choices."
+            )
+        questions.append(ChoiceQuestion(each.answers, names, each.entry.where))
+    allowed: list[LabelFormat] = [form for form in LABEL_FORMATS if form != "field"]
     if task.label_format:
         allowed = [task.label_format]
     elif task.labels:  # Hugging Face and TFDS hold such names as their numbers
         numbered = any(name.strip().isdecimal() for each in questions for name in each.choices)
         allowed = ["text"] if numbered else ["text", "from_0"]
-    form = label_format(questions, "label_format", allowed, known)
-    return [
+    form = infer_label_format(questions, "label_format", allowed, known)
+    resolved = [
         each._replace(answers=[each.choices[n] for n in question.indices(form)])
         for each, question in zip(examples, questions, strict=True)
-    ], form
+    ]
+    return resolved, form
+
+
+class ChoiceQuestion(NamedTuple):
+    """A question's choices, and its labels as the file spells them."""
+
+    labels: Sequence[str]
+    """Each of them is right."""
+    choices: Sequence[str]
+    where: str
+    fields: Sequence[str] = ()
+    """The name of each choice's field, if each has its own."""
+
+    def indices(self, form: LabelFormat) -> list[int]:
+        """Of the right choices, if the labels are in this format."""
+        count = len(self.choices)
+        names = {
+            "from_0": map(str, range(count)),
+            "from_1": map(str, range(1, count + 1)),
+            "letter": string.ascii_lowercase[:count],
+            "text": self.choices,
+            "field": self.fields[:count],
+        }
+        exact = [_normalize_label(name) for name in names[form]]
+        folded = [name.casefold() for name in exact]
+        found = set()
+        for label in map(_normalize_label, self.labels):
+            if label in exact:
+                found.add(exact.index(label))
+            elif label.casefold() in folded:
+                found.add(folded.index(label.casefold()))
+        return sorted(found)
+
+
+def _normalize_label(text: str) -> str:
+    """A spreadsheet saves 1 as 1.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", text.strip())
+
+
+def infer_label_format(
+    questions: Sequence[ChoiceQuestion],
+    option: str,
+    allowed: Sequence[LabelFormat] = tuple(LABEL_FORMATS),
+    known: LabelFormat | None = None,
+) -> LabelFormat:
+    """The one format in `allowed` that fits every label. `option` is the key with which the user can name it.
+
+    `known` is the format of a companion file. It holds if it fits, and numbers never change their base.
+    """
+    if known and known in allowed and all(each.indices(known) for each in questions):
+        return known
+    read = {form: [each.indices(form) for each in questions] for form in allowed}
+    fitting = [form for form in allowed if all(read[form])]
+    if not fitting:
+        best = max(allowed, key=lambda form: sum(map(bool, read[form])))
+        bad = questions[read[best].index([])]
+        tried = [best] if any(read[best]) else allowed
+        raise UserError(
+            f"{bad.where}: the label {bad.labels[0][:60]!r} is not among the {len(bad.choices)} choices, "
+            f"{listed(bad.choices)}, as {' or '.join(LABEL_FORMATS[form] for form in tried)}. All labels are "
+            f"read in one way, which {option} can name. Mend this one, or give a split that has its labels."
+        )
+    if known and fitting == [_OTHER_BASE.get(known)]:
+        bad = next(each for each in questions if not each.indices(known))
+        raise UserError(
+            f"{bad.where}: the label {bad.labels[0]!r} is not {LABEL_FORMATS[known]}, as the labels of the "
+            f"other file are. Mend it, or if all are numbered in the other way, set {option}={fitting[0]}."
+        )
+    if fitting[:2] == ["from_0", "from_1"] and len(questions) < _FEW_LABELS:
+        fitting.remove("from_1")
+    first, *others = fitting
+    for other in others:
+        for question, one, another in zip(questions, read[first], read[other], strict=True):
+            if one != another:
+                raise UserError(
+                    f"{question.where}: the label {question.labels[0][:60]!r} could be {LABEL_FORMATS[first]} "
+                    f"or {LABEL_FORMATS[other]}, and so could all the others. Say which: {option}={first} or "
+                    f"{option}={other}."
+                )
+    if first == "from_1" and len(allowed) > 1:
+        log.info(f"{questions[0].where}: the labels are read as numbers from 1.")
+    return first

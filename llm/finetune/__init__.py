@@ -1,1 +1,1 @@
-"""Training a pretrained model on labelled files, and labelling files with it."""
+"""Fine-tuning on labelled files, with a head or as text-to-text, and predicting with the result."""

@@ -1,4 +1,4 @@
-"""Which fields of a file hold the text, the choices and the label."""
+"""Column inference: which fields of a file hold the text, the choices and the label."""
 
 import collections
 import re
@@ -7,29 +7,36 @@ from typing import Any, NamedTuple
 
 from llm.config.finetune import FinetuneConfig
 from llm.errors import UserError
-from llm.evaluation.task import OPTION_FIELD
-from llm.finetune.labels import number
+from llm.evaluation.examples import CHOICE_FIELD
+from llm.finetune.labels import parse_number
 from llm.readers.fields import find_key, listed, lookup
 from llm.readers.inputs import Entry
 
-TEXT, CHOICES, LABEL = "--text-field", "finetune.choice_fields", "--label-field"
-_WRITTEN = "target completion output response answer summary tgt label"
-_LABELS = {  # the first wins over the others
+# The options that name the fields, for messages.
+TEXT = "--text-field"
+CHOICES = "finetune.choice_fields"
+LABEL = "--label-field"
+
+_TARGET_NAMES = "target completion output response answer summary tgt label"
+_LABEL_NAMES = {  # the first wins over the others
     "classify": "label labels gold_label class category sentiment target rating score",
     "regress": "label labels score similarity rating target",
     "choice": "label labels answer answerkey target",
     "tag": "tags ner_tags labels label",
     "span": "answers answer",
-    "seq2seq": _WRITTEN,
-    "complete": _WRITTEN,
+    "seq2seq": _TARGET_NAMES,
+    "complete": _TARGET_NAMES,
 }
-_ID = re.compile(r"(?i:|#|idx|ind|index|unnamed.*|(.*[_. -]|g?u{0,2}|q)id\d?)|.*[a-z]I[Dd]")
+_ID_NAME = re.compile(r"(?i:|#|idx|ind|index|unnamed.*|(.*[_. -]|g?u{0,2}|q)id\d?)|.*[a-z]I[Dd]")
 _CHOICE_LISTS = ("choices", "options", "endings", "choices.text")
-_PAIR = re.compile(  # two names, sorted
+_PAIR_NAMES = re.compile(  # two names, sorted
     r"(.*)[1a] \1[2b]|hypothesis premise|input instruction|context instruction"
     r"|(answer|article|context|document|paragraph|passage|premise) (query|question)|question (sentence|text)"
 )
 _FIRST_OF_A_PAIR = ("premise", "sentence1", "question1", "text1", "text_a", "instruction")
+
+Values = Mapping[str, list[Any]]
+"""The first values of each column that has no role yet."""
 
 
 class Columns(NamedTuple):
@@ -38,87 +45,76 @@ class Columns(NamedTuple):
     label: str | None
 
 
-def choose(sample: Sequence[Entry], config: FinetuneConfig, labelled: bool) -> Columns:
+def infer_columns(sample: Sequence[Entry], config: FinetuneConfig, labelled: bool) -> Columns:
     """Those that `config` names, and for the rest those that the first records leave no doubt about."""
     first, task = sample[0], config.task
     if not first.named:
-        text, *label = first.fields
-        if labelled and not label:
+        text, *others = first.fields
+        if labelled and not others:
             raise UserError(
                 f"{first.where}: there is no label. A file with fields needs a name like .csv, .tsv or "
                 ".jsonl; the lines of plain text need a file of targets, and CoNLL's words a column of tags."
             )
-        return Columns((text,), (), label[0] if labelled else None)
+        return Columns((text,), (), others[0] if labelled else None)
 
-    values = collections.defaultdict(list)
+    free = collections.defaultdict(list)
     for entry in sample:
         for name, value in _leaves(entry.fields):
-            values[name].append(value)
-    texts, choices = _split(config.text_fields, first), _split(config.choice_fields, first)
-    if len(texts) == len(values) == 1 and not labelled:
-        texts = tuple(values)  # whatever the training file called it
-    taken = {lookup(first.fields, name, first.where, TEXT)[0] for name in texts}
-    taken |= {lookup(first.fields, name, first.where, CHOICES)[0] for name in choices}
-    # A separator at the end of each line makes a column without a name or a value.
-    blank = {name for name, column in values.items() if name.isdecimal() and not any(map(str, column))}
-    free = {name: column for name, column in values.items() if name not in taken | blank}
+            free[name].append(value)
 
+    def take(names: Iterable[str], option: str) -> None:
+        keys = {lookup(first.fields, name, first.where, option)[0] for name in names}
+        for name in [name for name in free if name in keys or name.partition(".")[0] in keys]:
+            del free[name]
+
+    texts = _split_names(config.text_fields, first)
+    choices = _split_names(config.choice_fields, first)
+    if len(texts) == len(free) == 1 and not labelled:
+        texts = tuple(free)  # whatever the training file called it
+    take(texts, TEXT)
+    take(choices, CHOICES)
+    # A separator at the end of each line makes a column without a name or a value.
+    for name in [name for name in free if name.isdecimal() and not any(map(str, free[name]))]:
+        del free[name]
+
+    label = None
     if labelled:
-        chosen = config.label_field or _label(first, free, task)
-        taken.add(lookup(first.fields, chosen, first.where, LABEL)[0])
+        label = config.label_field or _infer_label(first, free, task)
+        take([label], LABEL)
     else:
-        names = [config.label_field] if config.label_field else _LABELS[task].split()
-        chosen, taken = None, taken | {find_key(first.fields, name) or "" for name in names}
-    free = {n: column for n, column in free.items() if not {n, n.partition(".")[0]} & taken}
+        usual = [config.label_field] if config.label_field else _LABEL_NAMES[task].split()
+        take([name for name in usual if find_key(first.fields, name)], LABEL)
     if task == "choice" and not choices:
-        choices = _choices(first, free)
-        free = {name: column for name, column in free.items() if name not in choices}
-    texts = texts or _texts(first, free, task)
+        choices = _infer_choices(first, free)
+        take(choices, CHOICES)
+    texts = texts or _infer_texts(first, free, task)
+
     if task == "span" and len(texts) != 2:
         raise UserError(f"span reads a question and a context, and {TEXT} names {listed(texts)}.")
-    if len(texts) > {"tag": 1, "classify": 2, "regress": 2}.get(task, len(texts)):
-        wanted = "one field of words" if task == "tag" else "a text or a pair"
-        raise UserError(f"{task} reads {wanted}, and {TEXT} names {listed(texts)}.")
-    if chosen and find_key(texts, chosen):
-        raise UserError(f"{TEXT} and {LABEL} are both '{chosen}'; name two fields.")
-    return Columns(texts, choices, chosen)
+    if task == "tag" and len(texts) > 1:
+        raise UserError(f"tag reads one field of words, and {TEXT} names {listed(texts)}.")
+    if task in ("classify", "regress") and len(texts) > 2:
+        raise UserError(f"{task} reads a text or a pair, and {TEXT} names {listed(texts)}.")
+    if label and find_key(texts, label):
+        raise UserError(f"{TEXT} and {LABEL} are both '{label}'; name two fields.")
+    return Columns(texts, choices, label)
 
 
-def remembered(first: Entry, config: FinetuneConfig, like: FinetuneConfig) -> FinetuneConfig:
-    """With the names of the training file's fields, where none is given and this file has those."""
+def with_trained_fields(first: Entry, config: FinetuneConfig, trained: FinetuneConfig) -> FinetuneConfig:
+    """With the training file's field names, where none is given and this file has those."""
     present = {*first.fields, *(name for name, _ in _leaves(first.fields))}
     changes = {}
     for key in ("text_fields", "choice_fields", "label_field"):
-        names = [known] if isinstance(known := getattr(like, key), str) else known or ()
+        value = getattr(trained, key)
+        names = [value] if isinstance(value, str) else value or ()
         if not getattr(config, key) and all(find_key(present, name) for name in names):
-            changes[key] = known
+            changes[key] = value
     return config.replace(**changes)
 
 
-def _leaves(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
-        else:
-            yield name, value
-
-
-def _split(names: Iterable[str], first: Entry) -> tuple[str, ...]:
-    """`--text-field a,b` names two, unless one is called so."""
-    parts = ([name] if find_key(first.fields, name) else name.split(",") for name in names)
-    return tuple(part.strip() for each in parts for part in each)
-
-
-def _unclear(first: Entry, what: str, fix: str) -> UserError:
-    names = [name for name, _ in _leaves(first.fields)]
-    if names[:1] == ["1"]:
-        fix += ". The columns have numbers, as no header was found; see finetune.header"
-    return UserError(f"{first.where}: cannot tell which of {listed(names)} {what}. {fix}.")
-
-
-def _label(first: Entry, free: Mapping[str, list[Any]], task: str) -> str:
+def _infer_label(first: Entry, free: Values, task: str) -> str:
     names = [name for name in first.fields if name in free or isinstance(first.fields[name], dict)]
-    usual = _LABELS[task].split()
+    usual = _LABEL_NAMES[task].split()
     found = [key for name in usual if (key := find_key(names, name))]
     if found and found[0].lower() == usual[0]:
         return found[0]
@@ -132,35 +128,25 @@ def _label(first: Entry, free: Mapping[str, list[Any]], task: str) -> str:
     return found[0]
 
 
-def _are_numbers(column: list[Any]) -> bool:
-    """Most, since a bad value is best reported at its own line."""
-    return 2 * sum(number(str(value)) is not None for value in column) > len(column)
-
-
-def _are_words(column: list[Any]) -> bool:
-    """As labels, ids and addresses are. Other scripts may write whole sentences without a space."""
-    return all(str(value).isascii() and " " not in str(value).strip() for value in column)
-
-
-def _choices(first: Entry, free: Mapping[str, list[Any]]) -> tuple[str, ...]:
-    families = collections.defaultdict(list)
+def _infer_choices(first: Entry, free: Values) -> tuple[str, ...]:
+    groups = collections.defaultdict(list)
     for name in free:
         if name.lower() in _CHOICE_LISTS:
-            families[name].append(name)
-        elif (match := OPTION_FIELD.fullmatch(name)) and not name.isdecimal():
-            families[match[1].lower()].append(name)
-    if len(families) != 1:
+            groups[name].append(name)
+        elif (match := CHOICE_FIELD.fullmatch(name)) and not name.isdecimal():
+            groups[match[1].lower()].append(name)
+    if len(groups) != 1:
         raise _unclear(first, "are the choices", f"Name them, or the field that lists them: {CHOICES}=a,b")
-    return tuple(sorted(*families.values(), key=str.lower))
+    return tuple(sorted(*groups.values(), key=str.lower))
 
 
-def _texts(first: Entry, free: Mapping[str, list[Any]], task: str) -> tuple[str, ...]:
+def _infer_texts(first: Entry, free: Values, task: str) -> tuple[str, ...]:
     if task == "span":
-        question, context = (find_key(free, name) for name in ("question", "context"))
+        question, context = find_key(free, "question"), find_key(free, "context")
         if not (question and context):
             raise _unclear(first, "are the question and the context", f"Name them in that order: {TEXT} a,b")
         return question, context
-    names = [name for name in free if not _ID.fullmatch(name)]
+    names = [name for name in free if not _ID_NAME.fullmatch(name)]
     if task == "tag":
         names = [key for name in ("tokens", "words") if (key := find_key(names, name))] or names
     if len(names) > 1:
@@ -169,15 +155,44 @@ def _texts(first: Entry, free: Mapping[str, list[Any]], task: str) -> tuple[str,
         return (names[0],)
     if task == "tag":
         raise _unclear(first, "is the text", f"Name it with {TEXT}")
-    # A second column may be a comment, which can give the label away. Only names or places show a pair.
-    if all(map(str.isdecimal, names)) and len(names) == 2:
-        is_pair = int(names[0]) + 1 == int(names[1]) and _are_words(free[names[0]]) == _are_words(
-            free[names[1]]
-        )
-    else:
-        is_pair = len(names) == 2 and bool(
-            _PAIR.fullmatch(" ".join(sorted(x.strip().lower() for x in names)))
-        )
-    if not is_pair:
+    if len(names) != 2 or not _is_pair(names[0], names[1], free):
         raise _unclear(first, "is the text", f"Name it with {TEXT}, or a pair with {TEXT} a,b")
     return tuple(sorted(names, key=lambda name: name.lower() not in _FIRST_OF_A_PAIR))
+
+
+def _is_pair(a: str, b: str, free: Values) -> bool:
+    """A second column may be a comment that gives the label away. Only names or adjacency show a pair."""
+    if a.isdecimal() and b.isdecimal():
+        return int(a) + 1 == int(b) and _are_words(free[a]) == _are_words(free[b])
+    return bool(_PAIR_NAMES.fullmatch(" ".join(sorted(name.strip().lower() for name in (a, b)))))
+
+
+def _are_numbers(column: list[Any]) -> bool:
+    """Most of them, since a bad value is best reported at its own line."""
+    return 2 * sum(parse_number(str(value)) is not None for value in column) > len(column)
+
+
+def _are_words(column: list[Any]) -> bool:
+    """As labels, ids and addresses are. Other scripts may write whole sentences without a space."""
+    return all(str(value).isascii() and " " not in str(value).strip() for value in column)
+
+
+def _leaves(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", each) for inner, each in value.items())
+        else:
+            yield name, value
+
+
+def _split_names(names: Iterable[str], first: Entry) -> tuple[str, ...]:
+    """`--text-field a,b` names two, unless one is called so."""
+    parts = ([name] if find_key(first.fields, name) else name.split(",") for name in names)
+    return tuple(part.strip() for each in parts for part in each)
+
+
+def _unclear(first: Entry, what: str, fix: str) -> UserError:
+    names = [name for name, _ in _leaves(first.fields)]
+    if names[:1] == ["1"]:
+        fix += ". The columns have numbers, as no header was found; see finetune.header"
+    return UserError(f"{first.where}: cannot tell which of {listed(names)} {what}. {fix}.")

@@ -1,7 +1,4 @@
-"""Running a task's examples through a model on a mesh. Every host holds all of them.
-
-A fine-tuned model on users' files: its predictions, and their scores.
-"""
+"""Evaluating a fine-tuned model: validation during a run, and `llm predict` and `llm eval` after it."""
 
 import dataclasses
 import functools
@@ -25,15 +22,14 @@ from llm.distributed import runtime, sharding
 from llm.distributed.mesh import make_mesh
 from llm.errors import UserError
 from llm.evaluation.metrics import Result
-from llm.finetune.batches import buckets
 from llm.finetune.examples import Examples, read_examples
-from llm.finetune.heads import head_kind, named, template_of
-from llm.finetune.objective import FineTune
-from llm.finetune.tasks import TASKS
-from llm.finetune.tasks.base import Encoded, Prediction, Task, warn_of
-from llm.inference.loading import inference_options, load_for_inference, make_engine
+from llm.finetune.heads import head_kind, rename_labels, task_template
+from llm.finetune.objective import TASK, FinetuneObjective
+from llm.finetune.tasks import make_task
+from llm.finetune.tasks.base import Encoded, FinetuneTask, Prediction, warn_about_examples
+from llm.inference.batching import length_buckets
+from llm.inference.loading import inference_model, load_for_inference, make_engine
 from llm.inference.sampling import Sampling
-from llm.model.transformer import Transformer
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Params
 
@@ -43,34 +39,44 @@ _LENGTH_PENALTY = 0.6  # Vaswani et al. 2017, and T5 after them
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TaskEvaluator:
-    task: Task
-    objective: FineTune
+    """Runs a task's examples through a model on a mesh. Every host holds all of them."""
+
+    task: FinetuneTask
+    objective: FinetuneObjective
     mesh: Mesh
     progress: Progress = lambda done, total: None
 
     @functools.cached_property
     def _step(self) -> Callable[..., Any]:
-        return jax.jit(self.objective.judge, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
+        return jax.jit(
+            self.objective.loss_and_logits, out_shardings=NamedSharding(self.mesh, PartitionSpec())
+        )
 
-    def read(self, params: Params, batch: Batch) -> tuple[float, np.ndarray | None]:
-        """The task's loss, and a head's logits for each row."""
-        count, width = len(batch.targets), batch.tokens.ids.shape[-1]
-        by_token = self.objective.head and not self.objective.head.place
-        means, outputs, done = [], None, 0
+    def loss_and_logits(self, params: Params, batch: Batch) -> tuple[float, np.ndarray | None]:
+        """The task's loss, and a head's logits for each sample."""
+        count, length = len(batch.targets), batch.tokens.ids.shape[-1]
+        per_token = self.objective.head and not self.objective.head.place
+        # A head's decoder reads the source again. A text-to-text target has a length of its own.
+        buckets = length_buckets(batch, sharding.shard_count("batch", self.mesh), TASK in batch.weights)
+        means = []
+        outputs = None
+        done = 0
         with jax.set_mesh(self.mesh):
-            for rows, part in buckets(batch, sharding.shard_count("batch", self.mesh)):
-                mean, logits = jax.device_get(self._step(params, part))
+            for indices, bucket in buckets:
+                mean, logits = jax.device_get(self._step(params, bucket))
                 means.append(mean)
                 if logits is not None:
-                    if by_token:
-                        logits = np.pad(logits, ((0, 0), (0, width - logits.shape[1]), (0, 0)))
-                    outputs = np.zeros((count, *logits.shape[1:]), np.float32) if outputs is None else outputs
-                    outputs[rows] = logits[: len(rows)]
-                self.progress(done := done + len(rows), count)
+                    if per_token:
+                        logits = np.pad(logits, ((0, 0), (0, length - logits.shape[1]), (0, 0)))
+                    if outputs is None:
+                        outputs = np.zeros((count, *logits.shape[1:]), np.float32)
+                    outputs[indices] = logits[: len(indices)]
+                done += len(indices)
+                self.progress(done, count)
         total, weight = map(math.fsum, zip(*means, strict=True))
         return total / (weight or 1), outputs
 
-    def write(self, params: Params, prompts: list[list[int]]) -> list[str]:
+    def generate(self, params: Params, prompts: list[list[int]]) -> list[str]:
         """Empties `params`: pass a copy of a dict that is still needed."""
         template, lora, beams = self.task.template, self.objective.lora, self.task.config.beams
         with jax.set_mesh(self.mesh):
@@ -84,23 +90,23 @@ class TaskEvaluator:
 
     def predict(self, params: Params, examples: Examples) -> list[Prediction]:
         if self.task.generates:
-            return self.task.predictions(examples, None, self.write(params, self.task.prompts(examples)))
+            return self.task.predictions(examples, None, self.generate(params, self.task.prompts(examples)))
         encoded = self.task.encode(examples)
-        _, outputs = self.read(params, encoded.batch)
+        _, outputs = self.loss_and_logits(params, encoded.batch)
         assert outputs is not None
         if not np.isfinite(outputs).all():
             raise UserError("The model's outputs are not numbers. Has its run diverged? See --step.")
         return self.task.predictions(examples, encoded, outputs)
 
     def validation(self, examples: Examples, encoded: Encoded) -> Callable[[Params], dict[str, float]]:
-        """Gives the loss and the metrics. Of a model that has diverged, the metrics are not numbers."""
+        """A function that gives the loss and the metrics. For a model that has diverged, they are NaN."""
         prompts = self.task.prompts(examples) if self.task.generates else None
 
         def validate(params: Params) -> dict[str, float]:
-            loss, logits = self.read(params, encoded.batch)
+            loss, logits = self.loss_and_logits(params, encoded.batch)
             if not math.isfinite(loss):
-                return {"loss": loss, self.task.main: math.nan}
-            outputs = self.write(dict(params), prompts) if prompts else logits
+                return {"loss": loss, self.task.main_metric: math.nan}
+            outputs = self.generate(dict(params), prompts) if prompts else logits
             metrics = self.task.metrics(examples, self.task.predictions(examples, encoded, outputs))
             return {"loss": loss} | {name: each.value for name, each in metrics.items()}
 
@@ -112,7 +118,7 @@ class _Lengths(schema.Config):
     target_len: schema.Count | None = None
 
 
-class _Settings(schema.Config):
+class _PredictSettings(schema.Config):
     """Under the keys that they have in a recipe."""
 
     finetune: FinetuneConfig
@@ -121,62 +127,61 @@ class _Settings(schema.Config):
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
+    """A stored model and its task, to run on users' files."""
+
     stored: StoredModel
-    task: Task
+    task: FinetuneTask
 
     @classmethod
-    def open(cls, location: str, step: int | None, name: str | None, overrides: Sequence[str]) -> "Predictor":
-        """`name` is the task's. Reads no weight yet."""
+    def open(cls, location: str, step: int | None, task: str | None, overrides: Sequence[str]) -> "Predictor":
+        """Reads no weight yet. `task` defaults to the model's own."""
         stored = open_model(location, () if step is None else (step,))
-        settings, head = loader.amend(_as_trained(stored, name), overrides), stored.description.head
-        config = settings.finetune
-        template = template_of(stored, config, stored.config)
+        settings = loader.amend(_as_trained(stored, task), overrides)
+        config, head = settings.finetune, stored.description.head
+        template = task_template(stored, config, stored.config)
         if template.layout != "text":
-            if (
-                not head
-                or head.task != head_kind(config.task)
-                or _is_score(stored) != (config.task == "regress")
-            ):
+            wants_regression = config.task == "regress"
+            if not head or head.task != head_kind(config.task) or _is_regression(stored) != wants_regression:
                 has = f"its head is for {_task_of(stored)}" if head else "it has none"
                 raise UserError(
                     f"{stored.name} has no head for {config.task}: {has}. `llm finetune` gives it one."
                 )
             if config.task in ("classify", "tag"):
-                config = config.replace(labels=named(config.labels, head.labels))
+                config = config.replace(labels=rename_labels(config.labels, head.labels))
         elif config.task == "classify" and not config.labels:
             raise UserError(f"{stored.name} writes its labels as text. Name them: finetune.labels=a,b.")
-        return cls(
-            stored, TASKS[config.task](config, template, settings.data.seq_len, settings.data.target_len)
-        )
+        return cls(stored, make_task(config, template, settings.data.seq_len, settings.data.target_len))
 
     def read(self, names: Sequence[str], labelled: bool, targets: Sequence[str] = ()) -> Examples:
         examples = read_examples(names, self.task.config, labelled, targets, self.stored.description.task)
         examples.check_special_tokens(self.task.template.tokenizer, self.task.config)
         return examples
 
-    def predict_rows(
-        self, examples: Examples, sizes: MeshConfig, progress: Progress
+    def predict_records(
+        self, examples: Examples, mesh_config: MeshConfig, progress: Progress
     ) -> list[Prediction | None]:
-        """None for a row that has no text."""
-        asked = dataclasses.replace(examples, items=[each for each in examples if not each.empty])
-        warn_of(
-            examples, (n for n, each in enumerate(examples) if each.empty), "have no text, and no prediction"
-        )
-        found = iter(self.predict(asked, sizes, progress) if asked else ())
-        return [None if each.empty else next(found) for each in examples]
+        """As `predict`, with None for a record that has no text."""
+        empty = [n for n, each in enumerate(examples) if each.empty]
+        warn_about_examples(examples, empty, "have no text, and no prediction")
+        with_text = dataclasses.replace(examples, items=[each for each in examples if not each.empty])
+        predictions = iter(self.predict(with_text, mesh_config, progress) if with_text else ())
+        return [None if each.empty else next(predictions) for each in examples]
 
-    def predict(self, examples: Examples, sizes: MeshConfig, progress: Progress) -> list[Prediction]:
+    def predict(self, examples: Examples, mesh_config: MeshConfig, progress: Progress) -> list[Prediction]:
         runtime.configure()
-        config, mesh, task = self.stored.config, make_mesh(dict(sizes)), self.task
-        model = Transformer(config, inference_options(config))
-        data = DataConfig(seq_len=task.longest)
+        task = self.task
+        mesh = make_mesh(dict(mesh_config))
+        model = inference_model(self.stored.config)
+        data = DataConfig(seq_len=task.max_len)
         collator = Collator(ObjectiveConfig(kind="finetune"), data, Vocabulary(task.template.tokenizer))
-        objective = FineTune(model, collator, None if task.generates else self.stored.description.head)
+        objective = FinetuneObjective(
+            model, collator, None if task.generates else self.stored.description.head
+        )
         params = load_for_inference(self.stored, model, objective.shapes(mesh))
         return TaskEvaluator(task, objective, mesh, progress).predict(params, examples)
 
-    def evaluate(self, examples: Examples, sizes: MeshConfig, progress: Progress) -> Result:
-        predictions = self.predict(examples, sizes, progress)
+    def evaluate(self, examples: Examples, mesh_config: MeshConfig, progress: Progress) -> Result:
+        predictions = self.predict(examples, mesh_config, progress)
         records = [
             {"where": example.where, "answer": example.label, "prediction": prediction}
             for example, prediction in zip(examples, predictions, strict=True)
@@ -184,19 +189,22 @@ class Predictor:
         return Result(len(examples), self.task.metrics(examples, predictions), records)
 
 
-def _is_score(stored: StoredModel) -> bool:
+def _is_regression(stored: StoredModel) -> bool:
     head = stored.description.head
     return bool(head and head.task == "classify" and len(head.labels) == 1)
 
 
 def _task_of(stored: StoredModel) -> str | None:
-    known = stored.description
-    return "regress" if _is_score(stored) else getattr(known.task or known.head, "task", None)
+    if _is_regression(stored):
+        return "regress"
+    task_or_head = stored.description.task or stored.description.head
+    return task_or_head.task if task_or_head else None
 
 
-def _as_trained(stored: StoredModel, name: str | None) -> _Settings:
+def _as_trained(stored: StoredModel, name: str | None) -> _PredictSettings:
     trained, origin = stored.description.task, stored.description.origin
-    if not (name := name or _task_of(stored)):
+    name = name or _task_of(stored)
+    if not name:
         raise UserError(
             f"{stored.name} has no head, and was not fine-tuned here. If it writes its answers, say for "
             "which task, as in --task seq2seq. Otherwise see `llm finetune`."
@@ -204,8 +212,8 @@ def _as_trained(stored: StoredModel, name: str | None) -> _Settings:
     if not trained and origin and origin.config.get("problem_type") == "multi_label_classification":
         raise UserError(f"{stored.name} gives each text several labels, and we predict exactly one.")
     if not trained or trained.task != name:
-        return _Settings.model_validate({"finetune": {"task": name, "parse_prefix": True}})
+        return _PredictSettings.model_validate({"finetune": {"task": name, "parse_prefix": True}})
     # This file may be saved in another way. The names of the fields serve as a hint.
     kept = FinetuneConfig.model_fields.keys() - set(OF_THE_FILES)
     lengths = _Lengths(seq_len=trained.seq_len, target_len=trained.target_len)
-    return _Settings(finetune=FinetuneConfig(**trained.model_dump(include=kept)), data=lengths)
+    return _PredictSettings(finetune=FinetuneConfig(**trained.model_dump(include=kept)), data=lengths)

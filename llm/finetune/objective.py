@@ -1,4 +1,4 @@
-"""Fine-tuning as an objective: a head's loss, with or without the language model's, or that of a text."""
+"""The fine-tuning objective: a head's loss, with or without an auxiliary LM loss, or a text-to-text loss."""
 
 import dataclasses
 import functools
@@ -19,17 +19,19 @@ from llm.model.lora import ADAPTERS, Lora
 from llm.objectives.base import Objective, at_places, mean
 from llm.types import Array, Batch, Losses, Mean, Params, Tokens
 
-TASK, LANGUAGE = "task", "next_token"  # the terms of a batch for a head
+# The loss terms of a batch for a head.
+TASK = "task"
+LANGUAGE = "next_token"
 _OUTPUT_LAYER = ("output", "unembedding")
-_ABSENT = -1e9  # finite, as a row of padding has nothing else
+_MASK_VALUE = -1e9  # finite, as a sample of padding has nothing else
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class FineTune(Objective):
-    """Its rows are a task's batch already."""
+class FinetuneObjective(Objective):
+    """Its samples are a task's batch already, so there is nothing to collate."""
 
     head: HeadConfig | None
-    """None: the model writes its answer."""
+    """None for text-to-text."""
     lm_weight: float = 0.0
     lora: Lora | None = None
 
@@ -43,24 +45,25 @@ class FineTune(Objective):
     def loss(self, params: Params, batch: Batch, key: Array | None) -> Losses:
         return self._losses(params, batch, key)[0]
 
-    def judge(self, params: Params, batch: Batch) -> tuple[Mean, Array | None]:
-        """Without dropout: the task's loss, and the head's logits."""
+    def loss_and_logits(self, params: Params, batch: Batch) -> tuple[Mean, Array | None]:
+        """For evaluation: the task's loss and the head's logits, without dropout."""
         (terms, _), logits = self._losses(params, batch, None)
         (term,) = terms.values()
         return term, logits
 
     def _losses(self, params: Params, batch: Batch, key: Array | None) -> tuple[Losses, Array | None]:
         model = self._bound({"backbone": self.lora.applied(params)} if self.lora else params, key)
-        hidden_BTD = model.hidden(_flat(batch.tokens), batch.source and _flat(batch.source))
+        hidden_BTD = model.hidden(_merge_choices(batch.tokens), batch.source and _merge_choices(batch.source))
         if not self.head:
             (name,) = batch.weights
             return self._predict(model.output_layer(hidden_BTD), batch, name, key), None
 
         logits = self._logits(params["head"], hidden_BTD, batch, key)
-        terms, reports = {TASK: mean(self._errors(logits, batch.targets), batch.weights[TASK])}, {}
+        terms = {TASK: mean(self._head_losses(logits, batch.targets), batch.weights[TASK])}
+        reports = {}
         if self.lm_weight and key is not None:
             assert batch.extras
-            ids_BT, weights_BT = _flat((batch.extras["next_ids"], batch.weights[LANGUAGE]))
+            ids_BT, weights_BT = _merge_choices((batch.extras["next_ids"], batch.weights[LANGUAGE]))
             total = self._scores(model.output_layer(hidden_BTD), ids_BT, weights_BT, key).total
             reports = {"task_loss": terms[TASK], "lm_loss": Mean(total, weights_BT.sum())}
             terms[LANGUAGE] = Mean(self.lm_weight * total, weights_BT.sum())
@@ -68,11 +71,12 @@ class FineTune(Objective):
 
     def _logits(self, params: Params, hidden_BTD: Array, batch: Batch, key: Array | None) -> Array:
         assert self.head
-        rows, states = batch.tokens.ids.shape[:-1], hidden_BTD
+        batch_shape = batch.tokens.ids.shape[:-1]
+        states = hidden_BTD
         if batch.places is not None:
-            states = along_length(at_places(hidden_BTD, _flat(batch.places))[:, 0], "batch", None)
-            if rows[1:] and self.head.task != "choice":  # a pair in both orders
-                states = states.reshape(*rows, -1).sum(1)
+            states = along_length(at_places(hidden_BTD, _merge_choices(batch.places))[:, 0], "batch", None)
+            if len(batch_shape) > 1 and self.head.task != "choice":  # a pair in both orders
+                states = states.reshape(*batch_shape, -1).sum(1)
         if key is not None and (rate := self._model.dropout.residual):
             states = dropped(states, jax.random.fold_in(key, 1), rate)
         logits = jnp.asarray(self._classifier.apply({"params": params}, states))
@@ -80,10 +84,10 @@ class FineTune(Objective):
             return logits
         assert batch.extras
         if self.head.task == "choice":
-            return jnp.where(batch.extras["allowed"], logits.reshape(rows), _ABSENT)
-        return jnp.where(batch.extras["allowed"][..., None], logits, _ABSENT)
+            return jnp.where(batch.extras["allowed"], logits.reshape(batch_shape), _MASK_VALUE)
+        return jnp.where(batch.extras["allowed"][..., None], logits, _MASK_VALUE)
 
-    def _errors(self, logits: Array, targets: Array) -> Array:
+    def _head_losses(self, logits: Array, targets: Array) -> Array:
         assert self.head
         if jnp.issubdtype(targets.dtype, jnp.floating):
             return jnp.square(logits[:, 0] - targets)
@@ -130,8 +134,8 @@ class FineTune(Objective):
         return total * 2 // 3 if self.lora else total  # a third of the work is the weights' gradients
 
 
-def _flat(arrays: Tokens | Any) -> Any:
-    """Each choice, or each order of a pair, becomes a row."""
+def _merge_choices(arrays: Tokens | Any) -> Any:
+    """Each choice, or each order of a pair, becomes a sequence of the batch."""
     return jax.tree.map(
         lambda x: constrain(x.reshape(-1, x.shape[-1]), "batch", None) if x.ndim > 2 else x, arrays
     )

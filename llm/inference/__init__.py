@@ -1,1 +1,1 @@
-"""Scoring and generating text with trained weights."""
+"""Inference: scoring and generating text, with prefill, a KV cache, sampling and beam search."""

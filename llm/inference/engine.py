@@ -1,4 +1,4 @@
-"""A model on a mesh, which scores and continues ids. It frames them, and sorts them into batches."""
+"""The inference engine: a model on a mesh, which adds special tokens to ids, batches, scores and generates."""
 
 import dataclasses
 import functools
@@ -14,11 +14,9 @@ from llm.config.model import UNLIMITED
 from llm.distributed import sharding
 from llm.errors import UserError
 from llm.inference import decode, steps
-from llm.inference import steps as inference_steps
-from llm.inference.batching import Ids, batches, padded, rounded
-from llm.inference.decode import Hypothesis, Step
+from llm.inference.batching import Ids, bucket_size, group_by_length, pad_ids, pad_tokens
+from llm.inference.decode import Hypothesis, ScoredToken
 from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, Sampling, Score
-from llm.inference.steps import DecodeState, decode_step
 from llm.inference.tokenizing import Detokenizer, PromptEncoder, sentinels
 from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
@@ -27,23 +25,29 @@ from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
 Progress = Callable[[int], None] | None
-_SCORED_TOKENS = {"cpu": 1 << 10}  # in a batch, on each device
-_ACCELERATED_TOKENS = 1 << 14
-_CACHE_BYTES = 1 << 30  # on each device
-_DECODED_ROWS = 64  # on each device
-_LOGITS = 1 << 24
+
+# What one batch may hold on each device.
+_MAX_TOKENS = 1 << 14
+_MAX_SCORED_TOKENS_ON_CPU = 1 << 10
+_MAX_KV_CACHE_BYTES = 1 << 30
+_MAX_DECODED_SEQUENCES = 64
+_MAX_LOGITS = 1 << 24
 
 
 class Row(NamedTuple):
+    """One unpadded input of the model, with its special tokens."""
+
     ids: tuple[int, ...]
-    """The input of the last stack."""
+    """For the last stack."""
     source: tuple[int, ...] = ()
     ranks: tuple[int, ...] | None = None
 
 
 class Question(NamedTuple):
-    row: Row
-    places: Sequence[int]
+    """Asks for the log-probability of each of `targets`, as predicted at that one of `positions`."""
+
+    inputs: Row
+    positions: Sequence[int]
     targets: Ids
 
 
@@ -59,179 +63,213 @@ class Engine:
     def __post_init__(self) -> None:
         self.config = self.model.config
         self.context = self.config.max_positions or UNLIMITED
+        self.has_source = len(self.config.stacks) == 2
         self.prompt_encoder = PromptEncoder(self.tokenizer, self.config)
         self.detokenizer = Detokenizer(self.tokenizer, sentinels(self.tokenizer, self.config))
-        self._has_source = len(self.config.stacks) == 2
 
     def encode(self, text: str) -> list[int]:
         return self.prompt_encoder.plain(text)
 
     def encode_prompt(self, text: str, parse: bool) -> list[int]:
-        """Without a BOS or an end that the text spells, since the template adds those."""
+        """Without a BOS or an EOS that the text spells, since the template adds those."""
         return unframed(self.prompt_encoder.encode(text, parse), self.template.opening, self.template.closing)
 
-    def room(self, continuation: int) -> int:
-        """The most ids of a prompt that fit beside so many more."""
-        return self.context - len(self.template.around(())) - (0 if self._has_source else continuation)
+    def max_prompt_len(self, continuation_len: int) -> int:
+        available = self.context - len(self.template.around(()))
+        return available if self.has_source else available - continuation_len
 
-    def _row(self, prompt: Ids, continuation: Ids = ()) -> Row:
-        template, framed = self.template, self.template.around(prompt)
+    def check_prompt_fits(self, ids: Ids) -> None:
+        """For an encoder's input, with its special tokens."""
+        if len(ids) > self.context:
+            raise UserError(
+                f"The prompt's {len(ids)} tokens do not fit the model's context of {self.context}. "
+                "Shorten the prompt."
+            )
+
+    def _model_input(self, prompt: Ids, continuation: Ids = ()) -> Row:
+        template = self.template
+        prompt = template.around(prompt)
         if template.start is not None:
-            if len(framed) > self.context:
-                raise UserError(
-                    f"The prompt's {len(framed)} tokens do not fit the model's context of {self.context}. "
-                    "Shorten the prompt."
-                )
-            return Row((template.start, *template.target_opening, *continuation), tuple(framed))
-        framed = framed or [self.tokenizer.eos]
-        ranks = (*[0] * len(framed), *range(1, len(continuation) + 1)) if template.prefix else None
-        return Row((*framed, *continuation), (), ranks)
+            self.check_prompt_fits(prompt)
+            return Row((template.start, *template.document_start, *continuation), source=tuple(prompt))
+        prompt = prompt or template.document_start
+        ranks = (*[0] * len(prompt), *range(1, len(continuation) + 1)) if template.prefix else None
+        return Row((*prompt, *continuation), ranks=ranks)
 
-    def _tokens(self, rows: Sequence[Row], count: int, left: bool = False) -> tuple[Tokens, Tokens | None]:
-        ids, sources, ranks = zip(*rows, strict=True)
-        source_type, own_type = self.template.types or (None, None)
+    def _pad(self, inputs: list[Row], batch_size: int, left: bool = False) -> tuple[Tokens, Tokens | None]:
+        """The last stack's tokens, and the source. Copies of the last input fill the batch."""
+        ids, sources, ranks = zip(*inputs, *[inputs[-1]] * (batch_size - len(inputs)), strict=True)
+        source_type, target_type = self.template.types or (None, None)
         length = max(map(len, ids))
-        length = length if left and self._has_source else rounded(length)
-        tokens = padded(ids, count, length, own_type, left)
+        if not (left and self.has_source):  # an encoder-decoder's prefill always has the same length
+            length = bucket_size(length)
+        tokens = pad_tokens(ids, length, target_type, left=left)
         if ranks[0] is not None:
-            tokens = tokens._replace(ranks=padded(ranks, count, length, left=left).ids)
-        if self._has_source:
-            return tokens, padded(sources, count, rounded(max(map(len, sources))), source_type)
-        # A causal token never sees the padding on its right, so kernels can take their fast path.
-        unmasked = self.config.decoder and not left and tokens.ranks is None
-        return tokens._replace(segments=None) if unmasked else tokens, None
+            tokens = tokens._replace(ranks=pad_ids(ranks, length, left=left))
+        if self.has_source:
+            return tokens, pad_tokens(sources, bucket_size(max(map(len, sources))), source_type)
+        if self.config.decoder and not left and tokens.ranks is None:
+            # A causal token never sees the padding on its right, so kernels can take their fast path.
+            tokens = tokens._replace(segments=None)
+        return tokens, None
+
+    @property
+    def _batch_shards(self) -> int:
+        return sharding.shard_count("batch", self.mesh)
 
     def score(self, pairs: Sequence[tuple[Ids, Ids]], progress: Progress = None) -> list[Score]:
-        """The likelihood of each continuation after its prompt."""
-        questions = []
+        """The log-likelihood of each continuation after its prompt."""
+        queries = []
         for prompt, continuation in pairs:
-            row, count = self._row(prompt, continuation[:-1]), len(continuation)
-            if len(row.ids) > self.context:
+            inputs = self._model_input(prompt, continuation[:-1])
+            length, count = len(inputs.ids), len(continuation)
+            if length > self.context:
                 raise UserError(
-                    f"{len(row.ids) - max(0, count - 1)} + {count} tokens do not fit the model's context of "
+                    f"{length - max(0, count - 1)} + {count} tokens do not fit the model's context of "
                     f"{self.context}."
                 )
-            questions.append(Question(row, range(len(row.ids) - count, len(row.ids)), continuation))
-        scores = [Score(0.0, 0, True)] * len(pairs)
-        for number, found in self.ask(questions, 1, progress):
-            greedy = all(step.id == step.alternatives[0][0] for step in found)
-            scores[number] = Score(math.fsum(step.log_probability for step in found), len(found), greedy)
+            queries.append(Question(inputs, range(length - count, length), continuation))
+        scores = []
+        for _, tokens in sorted(self.ask(queries, 1, progress)):
+            greedy = all(token.id == token.alternatives[0][0] for token in tokens)
+            scores.append(Score(math.fsum(token.log_probability for token in tokens), len(tokens), greedy))
         return scores
 
     def ask(
-        self, questions: Sequence[Question], top: int, progress: Progress = None
-    ) -> Iterator[tuple[int, list[Step]]]:
-        """Each question's number, and its targets with the `top` likeliest. Equal rows are computed once."""
-        asking: dict[Row, list[int]] = {}
-        for number, question in enumerate(questions):
-            asking.setdefault(question.row, []).append(number)
-        rows, done, parts = list(asking), 0, sharding.shard_count("batch", self.mesh)
-        budget = _SCORED_TOKENS.get(self.mesh.devices.flat[0].platform, _ACCELERATED_TOKENS) * parts
-        lengths = [len(row.ids) + len(row.source) for row in rows]
-        for members, count in batches(lengths, budget, budget, parts):
-            asked = [(n, number) for n, member in enumerate(members) for number in asking[rows[member]]]
-            wanted = [
-                (n, place, target)
-                for n, number in asked
-                for place, target in zip(*questions[number][1:], strict=True)
+        self, queries: Sequence[Question], top: int, progress: Progress = None
+    ) -> Iterator[tuple[int, list[ScoredToken]]]:
+        """Each query's index and its scored targets, with the `top` likeliest tokens, in any order.
+
+        Queries with equal inputs share one forward pass.
+        """
+        queries_of: dict[Row, list[int]] = {}
+        for index, query in enumerate(queries):
+            queries_of.setdefault(query.inputs, []).append(index)
+        distinct = list(queries_of)
+        lengths = [len(each.ids) + len(each.source) for each in distinct]
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        budget = (_MAX_SCORED_TOKENS_ON_CPU if on_cpu else _MAX_TOKENS) * self._batch_shards
+        done = 0
+        for members, batch_size in group_by_length(lengths, budget, budget, self._batch_shards):
+            inputs = [distinct[member] for member in members]
+            asked = [(sequence, index) for sequence, each in enumerate(inputs) for index in queries_of[each]]
+            targets = [
+                (sequence, position, target)
+                for sequence, index in asked
+                for position, target in zip(queries[index].positions, queries[index].targets, strict=True)
             ]
-            steps = iter(self._read([rows[member] for member in members], count, wanted, top))
-            for _, number in asked:
-                yield number, list(itertools.islice(steps, len(questions[number].targets)))
+            scored = iter(self._score_batch(inputs, batch_size, targets, top))
+            for _, index in asked:
+                yield index, list(itertools.islice(scored, len(queries[index].targets)))
             done += len(asked)
             if progress:
                 progress(done)
 
-    def _read(self, rows: list[Row], count: int, wanted: list[tuple[int, int, int]], top: int) -> list[Step]:
+    def _score_batch(
+        self, inputs: list[Row], batch_size: int, targets: list[tuple[int, int, int]], top: int
+    ) -> list[ScoredToken]:
+        """Each of `targets` is a sequence, a position and an id. Their logits are made in chunks."""
         assert self.config.vocab_size
-        most = _LOGITS * sharding.shard_count("batch", self.mesh) // self.config.vocab_size
-        size = max(32, 1 << (min(most // 2, len(wanted)) - 1).bit_length())
-        steps: list[Step] = []
+        max_chunk = _MAX_LOGITS * self._batch_shards // self.config.vocab_size
+        chunk_size = bucket_size(min(max_chunk // 2, len(targets)), multiple=32, per_doubling=1)
+        scored = []
         with jax.set_mesh(self.mesh):
-            hidden_BTD = inference_steps.hidden(self.model, self.params, *self._tokens(rows, count))
-            for first in range(0, len(wanted), size):
-                chunk = wanted[first : first + size]
-                rows_N, places_N, targets_N = np.resize(np.array(chunk, np.int32), (size, 3)).T
-                hidden_ND = inference_steps.gather(hidden_BTD, rows_N, places_N)
-                choice = jax.device_get(
-                    inference_steps.read(self.model, self.params, hidden_ND, targets_N, top)
-                )
-                steps += [decode.step_of(choice, n, top) for n in range(len(chunk))]
-        return steps
+            hidden_BTD = steps.forward(self.model, self.params, *self._pad(inputs, batch_size))
+            for start in range(0, len(targets), chunk_size):
+                chunk = targets[start : start + chunk_size]
+                sequences_N, positions_N, ids_N = np.resize(np.array(chunk, np.int32), (chunk_size, 3)).T
+                hidden_ND = steps.gather_states(hidden_BTD, sequences_N, positions_N)
+                found = jax.device_get(steps.target_logprobs(self.model, self.params, hidden_ND, ids_N, top))
+                scored += [decode.scored_token(found, n, top) for n in range(len(chunk))]
+        return scored
 
     def generate(
         self,
         prompts: Sequence[Ids],
         sampling: Sampling,
         progress: Progress = None,
-        watch: Callable[[Hypothesis], None] | None = None,
+        on_token: Callable[[Hypothesis], None] | None = None,
     ) -> list[Completion]:
-        """`n` completions for each prompt. `watch` sees the first hypothesis of a batch after each token."""
-        rows = [self._row(prompt) for prompt in prompts]
-        hypotheses = [self._hypothesis(row, sampling) for row in rows]
-        # A search stays in one batch. Samples need not.
-        width, each = (sampling.beams, 1) if sampling.beams > 1 else (1, sampling.candidates)
-        jobs = list(itertools.product(range(len(rows)), range(each)))
-        lengths = [len(rows[n].ids) + len(rows[n].source) + hypotheses[n].limit for n, _ in jobs]
-        found: list[dict[int, Hypothesis]] = [{} for _ in rows]
-        advance = functools.partial(decode_step, self.model, self.params)
-        parts, done = sharding.shard_count("batch", self.mesh), 0
-        most = _DECODED_ROWS * parts // width
-        for members, count in batches(lengths, self._cached_tokens() // width, most, parts):
-            owners, numbers = zip(*(jobs[member] for member in members), strict=True)
-            own = [hypotheses[n] for n in owners]
+        """`n` completions for each prompt. `on_token` sees a batch's first hypothesis after each step."""
+        inputs = [self._model_input(prompt) for prompt in prompts]
+        empty = [self._empty_hypothesis(each, sampling) for each in inputs]
+        # A job is one sample, or one prompt's whole beam search, which must stay in one batch.
+        beams = sampling.beams
+        jobs_per_prompt = 1 if beams > 1 else sampling.candidates
+        jobs = list(itertools.product(range(len(inputs)), range(jobs_per_prompt)))
+        lengths = [len(inputs[n].ids) + len(inputs[n].source) + empty[n].max_tokens for n, _ in jobs]
+        max_tokens = self._kv_cache_tokens() // beams
+        max_jobs = _MAX_DECODED_SEQUENCES * self._batch_shards // beams
+        decode_step = functools.partial(steps.decode_step, self.model, self.params)
+
+        results: dict[tuple[int, int], list[Hypothesis]] = {}
+        for members, batch_size in group_by_length(lengths, max_tokens, max_jobs, self._batch_shards):
+            batch = [jobs[member] for member in members]
+            hypotheses = [empty[n] for n, _ in batch]
+            max_new_tokens = max(each.max_tokens for each in hypotheses)
             with jax.set_mesh(self.mesh):
-                state = self._start([rows[n] for n in owners], count, width, max(d.limit for d in own))
-                if width > 1:
-                    searches = decode.search(advance, state, own, len(self.template.target_opening))
-                    for owner, ended in zip(owners, searches, strict=True):
-                        found[owner] = dict(enumerate(ended))
+                state = self._prefill([inputs[n] for n, _ in batch], batch_size, beams, max_new_tokens)
+                if beams > 1:
+                    ended = decode.beam_search(
+                        decode_step, state, hypotheses, len(self.template.target_opening)
+                    )
                 else:
-                    ended = decode.sample(advance, state, own, numbers, sampling, watch)
-                    for owner, number, hypothesis in zip(owners, numbers, ended, strict=True):
-                        found[owner][number] = hypothesis
-            done += len(members)
+                    draws = [draw for _, draw in batch]
+                    sampled = decode.sample(decode_step, state, hypotheses, draws, sampling, on_token)
+                    ended = [[each] for each in sampled]
+            results.update(zip(batch, ended, strict=True))
             if progress:
-                progress(done // each)
+                progress(len(results) // jobs_per_prompt)
 
-        def chosen(candidates: dict[int, Hypothesis]) -> list[Hypothesis]:
-            listed = [candidates[number] for number in sorted(candidates)]
+        completions = []
+        for n in range(len(inputs)):
+            candidates = [each for draw in range(jobs_per_prompt) for each in results[n, draw]]
             if sampling.best_of:
-                listed.sort(key=lambda hypothesis: -hypothesis.log_probability / len(hypothesis.steps))
-            return listed[: sampling.n]
+                candidates.sort(key=lambda each: -each.log_probability / len(each.tokens))
+            completions += [each.completion() for each in candidates[: sampling.n]]
+        return completions
 
-        return [hypothesis.completion() for candidates in found for hypothesis in chosen(candidates)]
-
-    def _start(self, rows: list[Row], count: int, width: int, limit: int) -> DecodeState:
-        """Reads each prompt once, and gives it `width` rows wherever it occurs."""
-        distinct = {row: n for n, row in enumerate(dict.fromkeys(rows))}
-        read = count if len(distinct) == len(rows) else rounded(len(distinct), 1)
-        tokens = self._tokens(list(distinct), read, left=True)
-        state = steps.prefill(self.model, self.params, *tokens, rounded(limit, 32))
-        if len(distinct) == len(rows) and width == 1:
+    def _prefill(
+        self, inputs: list[Row], batch_size: int, beams: int, max_new_tokens: int
+    ) -> steps.DecodeState:
+        """Reads each distinct prompt once, then copies its KV cache for each of its samples and beams."""
+        distinct = {each: n for n, each in enumerate(dict.fromkeys(inputs))}
+        has_repeats = len(distinct) < len(inputs)
+        prefill_size = bucket_size(len(distinct), multiple=1) if has_repeats else batch_size
+        prompt, source = self._pad(list(distinct), prefill_size, left=True)
+        state = steps.prefill(
+            self.model, self.params, prompt, source, bucket_size(max_new_tokens, multiple=32)
+        )
+        if not has_repeats and beams == 1:
             return state
-        return steps.take(
-            state, np.resize(np.array([distinct[row] for row in rows], np.int32), count).repeat(width)
+        indices = np.array([distinct[each] for each in inputs], np.int32)
+        return steps.reorder(state, np.resize(indices, batch_size).repeat(beams))
+
+    def _empty_hypothesis(self, inputs: Row, sampling: Sampling) -> Hypothesis:
+        available = self.context - len(inputs.ids)
+        if self.has_source:
+            # The last token is never read. A decoder-only model counts it anyway, as other libraries do.
+            available += 1
+        max_tokens = sampling.max_tokens or max(1, min(DEFAULT_MAX_TOKENS, available))
+        if max_tokens > available:
+            fix = f"Ask for at most {available}." if available > 0 else "Shorten the prompt."
+            if self.has_source:
+                asked = f"{max_tokens} tokens"
+            else:
+                asked = f"The prompt's {len(inputs.ids)} tokens and {max_tokens} more"
+            raise UserError(f"{asked} do not fit the model's context of {self.context}. {fix}")
+        return Hypothesis(
+            sampling,
+            detokenize=self.detokenizer.for_stops(sampling.stop).added_text,
+            end_ids={self.tokenizer.eos, *self.template.ends},
+            prompt=() if self.has_source else inputs.ids,
+            max_tokens=max_tokens,
         )
 
-    def _hypothesis(self, row: Row, sampling: Sampling) -> Hypothesis:
-        # The last token is never read. A decoder-only model counts it all the same, as other libraries do.
-        room = self.context - len(row.ids) + self._has_source
-        limit = sampling.max_tokens or max(1, min(DEFAULT_MAX_TOKENS, room))
-        if limit > room:
-            fix = f"Ask for at most {room}." if room > 0 else "Shorten the prompt."
-            asked = (
-                f"{limit} tokens"
-                if self._has_source
-                else f"The prompt's {len(row.ids)} tokens and {limit} more"
-            )
-            raise UserError(f"{asked} do not fit the model's context of {self.context}. {fix}")
-        ends = {self.tokenizer.eos, *self.template.ends}
-        detokenize = self.detokenizer.for_stops(sampling.stop).after
-        return Hypothesis(sampling, detokenize, ends, () if self._has_source else row.ids, limit)
-
-    def _cached_tokens(self) -> int:
+    def _kv_cache_tokens(self) -> int:
+        """How many tokens the KV cache of one batch may hold."""
         stack = self.config.last
-        _, groups, width = self.config.heads(stack)
-        each = 2 * stack.layers * groups * width * jax.numpy.dtype(self.model.execution.dtype).itemsize
-        return min(_ACCELERATED_TOKENS, _CACHE_BYTES // max(1, each)) * self.mesh.size
+        _, kv_heads, head_width = self.config.heads(stack)
+        itemsize = jax.numpy.dtype(self.model.execution.dtype).itemsize
+        bytes_per_token = 2 * stack.layers * kv_heads * head_width * itemsize
+        return min(_MAX_TOKENS, _MAX_KV_CACHE_BYTES // max(1, bytes_per_token)) * self.mesh.size

@@ -1,7 +1,4 @@
-"""An encoder's guesses for the masks in a text.
-
-A trained model that takes and gives text.
-"""
+"""`LanguageModel`: generation, scoring and mask filling, from text to text."""
 
 import heapq
 import math
@@ -9,85 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from llm.errors import UserError
-from llm.inference.decode import Hypothesis, Step
+from llm.inference.decode import Hypothesis, ScoredToken
 from llm.inference.engine import Engine, Progress, Question, Row
 from llm.inference.sampling import Completion, Sampling, Score
 from llm.tokenizer.prompts import unframed
 
-_DECODING = (
-    "max_tokens",
-    "top_k",
-    "top_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "stop",
-    "best_of",
-    "beams",
-)
-
 SpecialTokens = Literal["parse", "text"]
-
-
-def fill_masks(engine: Engine, texts: Sequence[str], sampling: Sampling, parse: bool) -> list[Completion]:
-    """The `n` likeliest fillings of each text. A mask is one token, guessed without the others' guesses."""
-    sampling.refuse(
-        _DECODING + ("temperature",) * (sampling.temperature > 0),
-        "has no meaning for an encoder, which fills masks with the likeliest tokens",
-    )
-    questions = [_question(engine, text, parse) for text in texts]
-    answers = dict(engine.ask(questions, max(sampling.n, sampling.logprobs or 0)))
-    return [
-        _completion(engine, text, questions[number], steps, sampling)
-        for number, text in enumerate(texts)
-        for steps in _likeliest(answers[number], sampling)
-    ]
-
-
-def _question(engine: Engine, text: str, parse: bool) -> Question:
-    ids, mask = engine.template.around(engine.encode_prompt(text, parse)), engine.prompt_encoder.mask
-    if not (places := [place for place, i in enumerate(ids) if i == mask]):
-        raise UserError(
-            f"An encoder fills masks, and the prompt {text[:60]!r} has none. Write [MASK] or <mask> in it."
-        )
-    if len(places) != len(engine.prompt_encoder.parts(text)) // 2:
-        raise UserError(f"The prompt {text[:60]!r} has a mask in another spelling. Write [MASK] or <mask>.")
-    if len(ids) > engine.context:
-        raise UserError(
-            f"The prompt's {len(ids)} tokens do not fit the model's context of {engine.context}. "
-            "Shorten the prompt."
-        )
-    ranks = tuple(int(i == mask) for i in ids) if engine.config.last.query_stream else None
-    return Question(Row(tuple(ids), (), ranks), places, [0] * len(places))
-
-
-def _likeliest(masks: list[Step], sampling: Sampling) -> list[list[Step]]:
-    best: list[list[Step]] = [[]]
-    for mask in masks:
-        shown = mask.alternatives[: sampling.logprobs or 0]
-        longer = ([*steps, Step(*guess, shown)] for steps in best for guess in mask.alternatives)
-        best = heapq.nlargest(sampling.n, longer, key=_total)
-    return best
-
-
-def _total(steps: list[Step]) -> float:
-    return math.fsum(step.log_probability for step in steps)
-
-
-def _completion(
-    engine: Engine, text: str, question: Question, steps: list[Step], sampling: Sampling
-) -> Completion:
-    ids, parts, tokens = list(question.row.ids), engine.prompt_encoder.parts(text), []
-    for place, step in zip(question.places, steps, strict=True):
-        ids[place] = step.id
-        tokens.append(step.token(lambda i: engine.detokenizer.after(ids[:place], [i])))  # noqa: B023
-    parts[1::2] = [token.text for token in tokens]
-    return Completion(
-        "".join(parts[1::2]).strip(),
-        [step.id for step in steps],
-        log_probability=_total(steps),
-        tokens=None if sampling.logprobs is None else tuple(tokens),
-        filled="".join(parts),
-    )
 
 
 class LanguageModel:
@@ -110,21 +34,21 @@ class LanguageModel:
         The options are max_tokens, temperature, top_k, top_p, frequency_penalty, presence_penalty, stop, n,
         best_of, logprobs, seed, beams and length_penalty.
         """
-        return complete(self._engine, _listed(prompts), Sampling(**options), _parses(special_tokens), on_text)
+        return complete(
+            self._engine, _as_list(prompts), Sampling(**options), _parses(special_tokens), on_text
+        )
 
     def score(
         self, texts: str | Sequence[str], *, context: str = "", special_tokens: SpecialTokens = "parse"
     ) -> list[Score]:
-        """The likelihood of each text after `context`, or as the start of a document."""
+        """The log-likelihood of each text after `context`, or as the start of a document."""
         engine = self._engine
         if not engine.config.decoder:
             raise UserError("An encoder gives a text no likelihood. Its `generate` fills masks.")
-        parse, template = _parses(special_tokens), engine.template
+        parse = _parses(special_tokens)
         prompt = engine.encode_prompt(context, parse)
-        opening = template.target_opening
-        if not (engine.config.encoder or prompt):
-            opening = template.opening or (engine.tokenizer.eos,)
-        continuations = [engine.prompt_encoder.encode(text, parse) for text in _listed(texts)]
+        opening = engine.template.document_start if engine.has_source or not prompt else ()
+        continuations = [engine.prompt_encoder.encode(text, parse) for text in _as_list(texts)]
         return engine.score([(prompt, unframed(ids, opening)) for ids in continuations])
 
 
@@ -136,12 +60,13 @@ def complete(
     on_text: Callable[[str], None] | None = None,
     progress: Progress = None,
 ) -> list[Completion]:
+    """Generates with a model that has a decoder, and fills masks with an encoder."""
     if on_text and not (len(texts) == sampling.candidates == 1 and engine.config.decoder):
         raise UserError("Only one completion of one prompt can stream: no n, best_of, beams or masks.")
     if not engine.config.decoder:
-        return fill_masks(engine, texts, sampling, parse)
+        return _fill_masks(engine, texts, sampling, parse)
     ids = [engine.encode_prompt(text, parse) for text in texts]
-    return engine.generate(ids, sampling, progress, _streaming(on_text) if on_text else None)
+    return engine.generate(ids, sampling, progress, _streamer(on_text) if on_text else None)
 
 
 def _parses(special_tokens: str) -> bool:
@@ -150,17 +75,79 @@ def _parses(special_tokens: str) -> bool:
     return special_tokens == "parse"
 
 
-def _listed(texts: str | Sequence[str]) -> list[str]:
+def _as_list(texts: str | Sequence[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
-def _streaming(on_text: Callable[[str], None]) -> Callable[[Hypothesis], None]:
+def _streamer(on_text: Callable[[str], None]) -> Callable[[Hypothesis], None]:
     sent = 0
 
-    def watch(hypothesis: Hypothesis) -> None:
+    def on_token(hypothesis: Hypothesis) -> None:
         nonlocal sent
-        if new := hypothesis.settled()[sent:]:
+        if new := hypothesis.stable_text()[sent:]:
             sent += len(new)
             on_text(new)
 
-    return watch
+    return on_token
+
+
+def _fill_masks(engine: Engine, texts: Sequence[str], sampling: Sampling, parse: bool) -> list[Completion]:
+    """The `n` likeliest fillings of each text. A mask is one token, predicted independently of the others."""
+    sampling.refuse_sampling(
+        "has no meaning for an encoder, which fills masks with the likeliest tokens",
+        also=("max_tokens", "stop", "beams"),
+    )
+    queries = [_mask_query(engine, text, parse) for text in texts]
+    masks = dict(engine.ask(queries, max(sampling.n, sampling.logprobs or 0)))
+    return [
+        _filled(engine, text, queries[index], filling, sampling)
+        for index, text in enumerate(texts)
+        for filling in _likeliest_fillings(masks[index], sampling)
+    ]
+
+
+def _mask_query(engine: Engine, text: str, parse: bool) -> Question:
+    ids = engine.template.around(engine.encode_prompt(text, parse))
+    mask = engine.prompt_encoder.mask
+    positions = [position for position, i in enumerate(ids) if i == mask]
+    if not positions:
+        raise UserError(
+            f"An encoder fills masks, and the prompt {text[:60]!r} has none. Write [MASK] or <mask> in it."
+        )
+    if len(positions) != len(engine.prompt_encoder.parts(text)) // 2:
+        raise UserError(f"The prompt {text[:60]!r} has a mask in another spelling. Write [MASK] or <mask>.")
+    engine.check_prompt_fits(ids)
+    ranks = tuple(int(i == mask) for i in ids) if engine.config.last.query_stream else None
+    return Question(Row(tuple(ids), ranks=ranks), positions, [0] * len(positions))
+
+
+def _likeliest_fillings(masks: list[ScoredToken], sampling: Sampling) -> list[list[ScoredToken]]:
+    best: list[list[ScoredToken]] = [[]]
+    for mask in masks:
+        shown = mask.alternatives[: sampling.logprobs or 0]
+        longer = ([*filling, ScoredToken(*guess, shown)] for filling in best for guess in mask.alternatives)
+        best = heapq.nlargest(sampling.n, longer, key=_log_probability)
+    return best
+
+
+def _log_probability(filling: list[ScoredToken]) -> float:
+    return math.fsum(token.log_probability for token in filling)
+
+
+def _filled(
+    engine: Engine, text: str, query: Question, filling: list[ScoredToken], sampling: Sampling
+) -> Completion:
+    ids = list(query.inputs.ids)
+    tokens = []
+    for position, token in zip(query.positions, filling, strict=True):
+        ids[position] = token.id
+        tokens.append(token.with_text(lambda i: engine.detokenizer.added_text(ids[:position], [i])))  # noqa: B023
+    parts = engine.prompt_encoder.parts(text)
+    parts[1::2] = [token.text for token in tokens]
+    return Completion(
+        "".join(parts[1::2]).strip(),
+        [token.id for token in filling],
+        log_probability=_log_probability(filling),
+        tokens=None if sampling.logprobs is None else tuple(tokens),
+        filled="".join(parts),
+    )

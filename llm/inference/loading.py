@@ -1,9 +1,5 @@
-"""From weights as they are stored or trained to an engine.
+"""Loading a model for inference: from stored or trained weights to an `Engine`."""
 
-A stored model on the devices, ready to generate and to score.
-"""
-
-import logging
 import os
 from collections.abc import Mapping
 
@@ -26,76 +22,13 @@ from llm.inference.steps import hidden_states
 from llm.model import execution, transformer
 from llm.model.kernels import check
 from llm.model.stack import unstack_layers
-from llm.model.transformer import Transformer, shapes
+from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
-log = logging.getLogger(__name__)
-
-
-_CHECKED = 304  # tokens in the prompts of the start-up check: several tiles, and a part of one
-
-_MESH = MeshConfig()
-
-
-def inference_options(config: ModelConfig, wanted: Execution | None = None) -> Execution:
-    """With the fused attention kernel that takes padded prompts of any length, checked on this device.
-
-    It does the prefill, and scores. A decoding step has one query, and attends in plain JAX.
-    """
-    wanted, device = wanted or Execution(), jax.devices()[0]
-    kernel = "auto" if wanted.attention.startswith("cudnn") else wanted.attention
-    wanted = wanted.replace(attention=kernel, remat="none", fp8=False)
-    needs = execution.Needs(lengths=(1,), segments=True)
-    options = execution.resolve(wanted, config, needs, device)
-    if not config.attends:
-        return options
-    kernels = execution.candidates(wanted, config, needs, device)
-    return execution.checked(options, kernels, device, lambda: _cases(config), gradients=False)
-
-
-def _cases(config: ModelConfig) -> list[check.Case]:
-    """Of prompts with padding, and for a decoder, of those without it and of a prefix."""
-    ids = jax.ShapeDtypeStruct((1, min(config.max_positions or _CHECKED, _CHECKED)), "int32")
-    padded = Tokens(ids, ids, ids)
-    prompts = [padded]
-    if config.decoder:
-        prompts.append(Tokens(ids, ids))
-    if config.family == "decoder" or config.last.query_stream:
-        prompts.append(padded._replace(ranks=ids))
-
-    def read(params: Params, prompts: list[Tokens]) -> list[jax.Array]:
-        source = prompts[0] if len(config.stacks) == 2 else None
-        return [hidden_states(Transformer(config), params, prompt, source) for prompt in prompts]
-
-    return check.cases_of(read, shapes(config), prompts)
-
-
-def make_engine(
-    model: Transformer,
-    backbone: Params,
-    tokenizer: Tokenizer,
-    mesh: jax.sharding.Mesh,
-    template: TokenTemplate,
-) -> Engine:
-    """Empties `backbone`, and goes a weight at a time, so that the model need never be held twice."""
-    weights, options, placed = traverse_util.flatten_dict(backbone), model.execution, {}
-    backbone.clear()
-    split = jax.jit(unstack_layers, static_argnums=1)
-    with jax.set_mesh(mesh):
-        for path in list(weights):
-            value, stack = weights.pop(path), model.config.stacks.get(path[0])
-            value = value.astype(options.dtype) if path[-1] == "kernel" else value
-            if stack and path[1] == "layers" and options.layers == "unroll" and not stack.shared_layers:
-                for n, part in enumerate(jax.block_until_ready(split(value, stack.layers))):
-                    placed[*path[:2], n, *path[2:]] = part
-            else:
-                placed[path] = value
-    params = traverse_util.unflatten_dict(placed)
-    for own in (params[name] for name in model.config.stacks if 0 in params[name]["layers"]):
-        own["layers"] = tuple(own["layers"].values())
-    return Engine(model, params, tokenizer, mesh, template)
+_CHECKED_LENGTH = 304  # of the prompts in the kernel check: several tiles, and a part of one
+_DEFAULT_MESH = MeshConfig()
 
 
 def load_model(
@@ -124,28 +57,97 @@ def mesh_config(sizes: Mapping[str, int]) -> MeshConfig:
 def load_engine(
     location: str | os.PathLike[str],
     step: int | None = None,
-    mesh: MeshConfig = _MESH,
+    mesh: MeshConfig = _DEFAULT_MESH,
     languages: Languages = (None, None),
 ) -> Engine:
     runtime.configure()
     stored = open_model(location, () if step is None else (step,))
     stored.check_has_a_stack()
     if not stored.has_output_layer:
-        advice = " `llm predict` runs its head." * bool(stored.description.head)
+        advice = " `llm predict` runs its head." if stored.description.head else ""
         raise UserError(
             f"{stored.name} was saved without its output layer, so it cannot predict tokens.{advice}"
         )
-    config, template, devices = stored.config, template_in(stored, languages), make_mesh(dict(mesh))
-    model = transformer.Transformer(config, inference_options(config))
-    params = load_for_inference(stored, model, {"backbone": transformer.shapes(config, devices)})
-    assert stored.tokenizer
-    return make_engine(model, params["backbone"], stored.tokenizer, devices, template)
+    template = template_in(stored, languages)
+    device_mesh = make_mesh(dict(mesh))
+    model = inference_model(stored.config)
+    params = load_for_inference(stored, model, {"backbone": transformer.shapes(stored.config, device_mesh)})
+    return make_engine(model, params["backbone"], stored.need_tokenizer(), device_mesh, template)
 
 
-def load_for_inference(stored: StoredModel, model: transformer.Transformer, shapes: Params) -> Params:
-    """With the backbone's matrices in the type that the model computes in."""
+def inference_model(config: ModelConfig, wanted: Execution | None = None) -> Transformer:
+    """The model as all inference runs it, without activation checkpointing or FP8. `wanted` is a recipe's.
+
+    Prefill and scoring use a fused attention kernel that takes padded prompts of any length, checked on this
+    device. A decode step has one query, and attends in plain JAX.
+    """
+    wanted = wanted or Execution()
+    kernel = "auto" if wanted.attention.startswith("cudnn") else wanted.attention
+    wanted = wanted.replace(attention=kernel, remat="none", fp8=False)
+    needs = execution.Needs(lengths=(1,), segments=True)
+    device = jax.devices()[0]
+    options = execution.resolve(wanted, config, needs, device)
+    if config.attends:
+        kernels = execution.candidates(wanted, config, needs, device)
+        options = execution.checked(options, kernels, device, lambda: _kernel_cases(config), gradients=False)
+    return Transformer(config, options)
+
+
+def _kernel_cases(config: ModelConfig) -> list[check.Case]:
+    """Attention over padded prompts, and for a decoder, over unpadded ones and over a prefix."""
+    ids = jax.ShapeDtypeStruct((1, min(config.max_positions or _CHECKED_LENGTH, _CHECKED_LENGTH)), "int32")
+    padded = Tokens(ids, ids, ids)
+    prompts = [padded]
+    if config.decoder:
+        prompts.append(Tokens(ids, ids))
+    if config.family == "decoder" or config.last.query_stream:
+        prompts.append(padded._replace(ranks=ids))
+
+    def forward(params: Params, prompts: list[Tokens]) -> list[jax.Array]:
+        source = prompts[0] if len(config.stacks) == 2 else None
+        return [hidden_states(Transformer(config), params, prompt, source) for prompt in prompts]
+
+    return check.cases_of(forward, transformer.shapes(config), prompts)
+
+
+def load_for_inference(stored: StoredModel, model: Transformer, shapes: Params) -> Params:
+    """Loads the weights, with the backbone's matrices in the dtype that the model computes in."""
     like = flat(shapes)
-    narrow = [name for name in like if name.startswith("backbone/") and name.endswith("/kernel")]
-    return stored.load(
-        nested(like | {name: like[name].update(dtype=model.execution.dtype) for name in narrow})
-    )
+    for name in like:
+        if name.startswith("backbone/") and name.endswith("/kernel"):
+            like[name] = like[name].update(dtype=model.execution.dtype)
+    return stored.load(nested(like))
+
+
+def make_engine(
+    model: Transformer,
+    backbone: Params,
+    tokenizer: Tokenizer,
+    mesh: jax.sharding.Mesh,
+    template: TokenTemplate,
+) -> Engine:
+    """Casts the matrices, and unstacks the layers of an unrolled model.
+
+    It empties `backbone`, and goes a weight at a time, so that the model need never be held twice.
+    """
+    weights = traverse_util.flatten_dict(backbone)
+    backbone.clear()
+    unrolled = model.execution.layers == "unroll"
+    unstack = jax.jit(unstack_layers, static_argnums=1)
+    prepared = {}
+    with jax.set_mesh(mesh):
+        for path in list(weights):
+            value = weights.pop(path)
+            if path[-1] == "kernel":
+                value = value.astype(model.execution.dtype)
+            stack = model.config.stacks.get(path[0])
+            if unrolled and stack and path[1] == "layers" and not stack.shared_layers:
+                for n, layer in enumerate(jax.block_until_ready(unstack(value, stack.layers))):
+                    prepared[*path[:2], n, *path[2:]] = layer
+            else:
+                prepared[path] = value
+    params = traverse_util.unflatten_dict(prepared)
+    for name in model.config.stacks:
+        if 0 in params[name]["layers"]:
+            params[name]["layers"] = tuple(params[name]["layers"].values())
+    return Engine(model, params, tokenizer, mesh, template)

@@ -1,4 +1,4 @@
-"""The options of generation, and what generating and scoring return. No JAX."""
+"""The sampling parameters, and the results of generating and scoring. No JAX."""
 
 import dataclasses
 import math
@@ -9,8 +9,8 @@ from llm.config import schema
 from llm.errors import UserError
 
 DEFAULT_MAX_TOKENS = 64
-MOST_ALTERNATIVES = 20
-MOST_CANDIDATES = 1024
+_MAX_LOGPROBS = 20
+_MAX_CANDIDATES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Sampling:
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         for field in dataclasses.fields(self):
-            if field.name != "stop" and (value := getattr(self, field.name)) is not None:
+            value = getattr(self, field.name)
+            if field.name != "stop" and value is not None:
                 kind = float if field.type is float else int
                 object.__setattr__(self, field.name, schema.parse_argument(kind, field.name, value))
         if not 0 <= self.temperature < math.inf:
@@ -42,35 +43,41 @@ class Sampling:
         ranges = {
             "top_k": (1, math.inf),
             "top_p": (0, 1),
-            **dict.fromkeys(("frequency_penalty", "presence_penalty"), (-2, 2)),
-            **dict.fromkeys(("n", "best_of", "beams"), (1, MOST_CANDIDATES)),
-            "logprobs": (0, MOST_ALTERNATIVES),
+            "frequency_penalty": (-2, 2),
+            "presence_penalty": (-2, 2),
+            "n": (1, _MAX_CANDIDATES),
+            "best_of": (1, _MAX_CANDIDATES),
+            "beams": (1, _MAX_CANDIDATES),
+            "logprobs": (0, _MAX_LOGPROBS),
             "length_penalty": (-10, 10),
         }
         for name, (low, high) in ranges.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise UserError(f"{name} must be {allowed}, not {value}.")
         if "" in self.stop:
             raise UserError("A stop string cannot be empty.")
-        if self.beams == 1:
-            self.refuse(["length_penalty"], "is for beam search. Ask for 2 beams or more")
-        else:
-            drawing = ["top_k", "top_p", "frequency_penalty", "presence_penalty", "best_of"]
-            self.refuse(drawing + ["temperature"] * (self.temperature > 0), "has no meaning in beam search")
+        if self.beams > 1:
+            self.refuse_sampling("has no meaning in beam search")
+        elif self.length_penalty != 1:
+            raise UserError("length_penalty is for beam search. Ask for 2 beams or more.")
         if self.candidates < self.n:
             name = "beams" if self.beams > 1 else "best_of"
             raise UserError(f"n is {self.n}, so {name} must be at least that, not {self.candidates}.")
 
-    def refuse(self, names: Sequence[str], why: str) -> None:
-        """Raises if one of those options is set."""
+    def refuse_sampling(self, why: str, also: Sequence[str] = ()) -> None:
+        """Raises if an option of random sampling is set, or one of `also`."""
+        names = ["top_k", "top_p", "frequency_penalty", "presence_penalty", "best_of", *also]
+        if self.temperature > 0:
+            names.append("temperature")
         for field in dataclasses.fields(self):
             if field.name in names and getattr(self, field.name) != field.default:
                 raise UserError(f"{field.name} {why}.")
 
     @property
     def candidates(self) -> int:
-        """The rows that one prompt takes."""
+        """How many sequences are decoded for one prompt."""
         return self.beams if self.beams > 1 else self.best_of or self.n
 
 
@@ -79,9 +86,9 @@ class Token:
     id: int
     text: str
     log_probability: float
-    """In nats, before the temperature, the penalties and the cuts."""
+    """In nats, before the temperature, the penalties, top-k and top-p."""
     alternatives: tuple["Token", ...] = ()
-    """The likeliest tokens at its place."""
+    """The likeliest tokens at its position."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,4 +112,4 @@ class Score:
     """In nats, summed over the tokens."""
     tokens: int
     greedy: bool = dataclasses.field(default=False, compare=False)
-    """Each token was the likeliest at its place."""
+    """Each token was the likeliest at its position."""

@@ -14,18 +14,20 @@ from llm.tokenizer.template import find_special
 
 _MASKS = ("<mask>", "[MASK]")
 _SENTINEL = re.compile(r"<extra_id_\d+>")
-_TAGS = ("[NLU]", "[NLG]", "[S2S]")
-_ANCHOR = 8  # ids that usually decide how the text after them is spaced
+_MODE_TAGS = ("[NLU]", "[NLG]", "[S2S]")
+_CONTEXT_IDS = 8  # ids that usually decide how the text after them is spaced
 _WORD = re.compile(r"[^\s\ufffd]")
 
 
 def sentinels(tokenizer: Tokenizer, config: ModelConfig) -> dict[str, int]:
-    """Those that an encoder-decoder reads and writes by name."""
+    """The sentinel tokens, such as `<extra_id_0>`, which an encoder-decoder reads and writes by name."""
     special = tokenizer.special_tokens if len(config.stacks) == 2 else {}
     return {piece: i for piece, i in special.items() if _SENTINEL.fullmatch(piece)}
 
 
 class PromptEncoder:
+    """Tokenizes prompts. Marks (masks, sentinels and UL2's mode tags) are always read as tokens."""
+
     def __init__(self, tokenizer: Tokenizer, config: ModelConfig) -> None:
         self._tokenizer, self._config = tokenizer, config
 
@@ -35,12 +37,12 @@ class PromptEncoder:
 
     @functools.cached_property
     def _marks(self) -> dict[str, int]:
-        """The masks, sentinels and mode tags of an encoder's input. They are never read as text."""
+        """Only an encoder's input has any."""
         if not self._config.encoder:
             return {}
         special = self._tokenizer.special_tokens
         marks = sentinels(self._tokenizer, self._config)
-        marks |= {tag: special[tag] for tag in _TAGS if tag in special and self._config.decoder}
+        marks |= {tag: special[tag] for tag in _MODE_TAGS if tag in special and self._config.decoder}
         if self.mask is not None:
             marks |= dict.fromkeys((*_MASKS, self._names[self.mask]), self.mask)
         return marks
@@ -54,18 +56,20 @@ class PromptEncoder:
         return re.split(f" ?({'|'.join(map(re.escape, self._marks))})", text) if self._marks else [text]
 
     def plain(self, text: str) -> list[int]:
-        """All of it as text, even a mark."""
-        return self.checked(self._tokenizer.encode(_valid(text)).tolist())
+        """Encodes all of it as text, even a mark."""
+        return self.checked(self._tokenizer.encode(_check_unicode(text)).tolist())
 
     def encode(self, text: str, parse: bool) -> list[int]:
         """With `parse`, every special token that the text spells is that token. Without, only the marks."""
-        tokenizer, parts = self._tokenizer, self.parts(_valid(text))
+        tokenizer = self._tokenizer
+        parts = self.parts(_check_unicode(text))
         read = tokenizer.parse if parse else tokenizer.encode
         marks = [self._marks[part] for part in parts[1::2]]
         if parse and marks and isinstance(tokenizer, HuggingFace):
             # Its file says which white space a mark strips, and which it puts back.
             named = [self._names[self._marks[part]] if n % 2 else part for n, part in enumerate(parts)]
-            ids, known = read("".join(named)).tolist(), set(self._marks.values())
+            ids = read("".join(named)).tolist()
+            known = set(self._marks.values())
             if [i for i in ids if i in known] == marks:
                 return self.checked(ids)
         ids = read(parts[0]).tolist()
@@ -74,8 +78,9 @@ class PromptEncoder:
         return self.checked(ids)
 
     def checked(self, ids: list[int]) -> list[int]:
-        """A tokenizer that was given more tokens may have outgrown its model."""
-        if (largest := max(ids, default=0)) >= (self._config.vocab_size or 0):
+        """Refuses an id past the model's vocabulary, as a tokenizer may have been given more tokens."""
+        largest = max(ids, default=0)
+        if largest >= (self._config.vocab_size or 0):
             raise UserError(
                 f"The model has no embedding for the token {self._tokenizer.vocabulary()[largest]!r} "
                 f"(id {largest}). Leave it out, or grow the vocabulary by training with init_from."
@@ -83,7 +88,7 @@ class PromptEncoder:
         return ids
 
 
-def _valid(text: str) -> str:
+def _check_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -92,20 +97,20 @@ def _valid(text: str) -> str:
 
 
 class Detokenizer:
-    """Leaves out special tokens, except those in `shown`."""
+    """Decodes generated ids. It leaves out special tokens, except those in `shown`."""
 
     def __init__(self, tokenizer: Tokenizer, shown: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._shown = {tokenizer.special_tokens[name]: name for name in shown}
 
     def for_stops(self, stops: Sequence[str]) -> "Detokenizer":
-        """One in whose text a stop string that spells a special token can be found."""
+        """A detokenizer that also shows the special tokens in these stop strings, so that they can match."""
         spelled = [name for stop in stops for name in self._tokenizer.special_pattern.findall(stop)]
         return Detokenizer(self._tokenizer, [*self._shown.values(), *spelled]) if spelled else self
 
-    def after(self, before: Ids, ids: Ids) -> str:
+    def added_text(self, before: Ids, ids: Ids) -> str:
         """The text that `ids` add to `before`. Decoded alone, they can lose their leading space."""
-        count = _ANCHOR
+        count = _CONTEXT_IDS
         # Spaces, stray bytes and special tokens may decode to nothing, as if the text had not begun.
         while not _WORD.search(start := self._text(before[-count:])) and count < len(before):
             count *= 2
@@ -114,7 +119,8 @@ class Detokenizer:
         return whole[len(start if whole.startswith(start) else start.rstrip("\ufffd")) :]
 
     def _text(self, ids: Ids) -> str:
-        tokenizer, text = self._tokenizer, ""
+        tokenizer = self._tokenizer
+        text = ""
         known = (i for i in ids if i < tokenizer.vocab_size)  # a table may have spare rows
         for shown, run in itertools.groupby(known, self._shown.__contains__):
             if shown:

@@ -1,6 +1,6 @@
-"""The settings that a recipe takes from the pretrained model in `init_from`, where the user gives none.
+"""The recipe defaults that come from the pretrained model in `init_from`. The user's own keys always win.
 
-Continued pretraining: what the recipe `continue` takes from the model, and from the corpora.
+There are three cases: a pretraining recipe with a model of its own, fine-tuning, and the recipe `continue`.
 """
 
 import logging
@@ -29,16 +29,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-RATE = "optimizer.learning_rate"
+_RATE_KEY = "optimizer.learning_rate"
 # BERT's authors pretrain at 1e-4, and advise 2e-5 for further steps from their checkpoint.
 _SHARE_OF_PEAK = 0.2
 # Where the pretraining rate is unknown. Muon's steps have the size of Adam's. The other two are relative to
 # each weight's size: T5's rate for fine-tuning, and a fifth of ALBERT's peak.
-_RATES = {"adamw": 2e-5, "muon": 2e-5, "adafactor": 1e-3, "lamb": 3.5e-4}
+_DEFAULT_RATES = {"adamw": 2e-5, "muon": 2e-5, "adafactor": 1e-3, "lamb": 3.5e-4}
 
 CONTINUE = "continue"
 _DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
-_OF_THE_DATA = {"seq_len", "target_len", "mask_documents", "languages"}
+_DATA_KEYS = {"seq_len", "target_len", "mask_documents", "languages"}
 # For each model_type, the bundled recipe with the objective that it was pretrained with. The rest are causal.
 _PRETRAINED_AS = {
     "bert": "bert-base",
@@ -49,10 +49,11 @@ _PRETRAINED_AS = {
     "bart": "bart-base",
     **dict.fromkeys(("roberta", "xlm-roberta", "distilbert"), "roberta-base"),
 }
-_LONGEST_CONTEXT = 8192  # a longer one is usually reached in a short last stage of pretraining
-# Tokens in a batch for each root of a token in the run: 8k for 1M tokens, and 2.5M for 100B.
+_MAX_SEQ_LEN = 8192  # a longer one is usually reached in a short last stage of pretraining
+# A batch has this times the square root of the run's tokens: 8k for 1M tokens, and 2.5M for 100B.
 _BATCH_FACTOR = 8
-_FEWEST_SEQUENCES, _MOST_BATCH_TOKENS = 8, 1 << 22
+_MIN_BATCH_SIZE = 8
+_MAX_BATCH_TOKENS = 1 << 22
 _ASSUMED_TOKENS = 1_000_000_000
 
 
@@ -64,27 +65,27 @@ class Pretrained(NamedTuple):
     stored: "StoredModel"
     has_output_layer: bool
     recipe: Recipe | None
-    """Of a run that pretrained it."""
+    """Set if it is a pretraining run."""
 
 
 def open_pretrained(location: str) -> Pretrained:
-    """Reads no weight. A run need not have a checkpoint yet."""
+    """Opens `init_from` without reading a weight. A run need not have a checkpoint yet."""
     on_hub = location.startswith(hub.PREFIX)
     if not on_hub and "://" not in location and not storage.status(local_path(location)):
         raise ModelNotFound(
             f"init_from: there is no {location}. Give a run folder, a converted or Hugging Face folder, or "
             "hf:NAME for a model on the hub."
         )
-    from llm.convert.opening import open_model, weightless
+    from llm.convert.opening import open_model, run_model_without_weights
 
     run = None if on_hub else find_run(location)
     if not run:
         stored = open_model(location, quiet=True)
         return Pretrained(stored, stored.has_output_layer, None)
-    stored = weightless(run)
+    stored = run_model_without_weights(run)
     objective = stored.description.objective
-    discriminates = bool(objective and objective.kind == "replaced_token")
-    has_output_layer = not (stored.description.head or discriminates)
+    is_discriminator = objective and objective.kind == "replaced_token"
+    has_output_layer = not (stored.description.head or is_discriminator)
     return Pretrained(stored, has_output_layer, None if run.recipe.finetune else run.recipe)
 
 
@@ -93,7 +94,7 @@ def for_pretraining(written: loader.RawConfig, location: str) -> dict[str, Any]:
 
     A default in place of a pretrained model's setting would leave its weights exact and its loss random.
     """
-    from_recipe = [name for name in ("encoder", "decoder") if written.get(f"model.{name}")]
+    own_stacks = [name for name in ("encoder", "decoder") if written.get(f"model.{name}")]
     try:
         pretrained = open_pretrained(location)
     except ModelNotFound:  # training fails later; a plan is of use where only the hosts see the folder
@@ -102,7 +103,7 @@ def for_pretraining(written: loader.RawConfig, location: str) -> dict[str, Any]:
     from llm.convert.rewrites import OUTPUT_KEYS
 
     config = pretrained.stored.config
-    stacks = from_recipe or list(config.stacks)
+    stacks = own_stacks or list(config.stacks)
     if stacks and not config.stacks.keys() & stacks:  # word vectors: all but the embeddings starts at random
         return {}
     left_out = {"init", "init_std"}
@@ -111,20 +112,24 @@ def for_pretraining(written: loader.RawConfig, location: str) -> dict[str, Any]:
     if not pretrained.has_output_layer or stacks[-1:] != list(config.stacks)[-1:]:
         left_out |= set(OUTPUT_KEYS)
     log.info("The architecture is that of %s, but for the model keys that you set yourself.", location)
-    model = with_positions_for(config.model_dump(exclude=left_out), written)
-    return {"model": model} | _framing(written, pretrained) | _rate_for_trained_weights(written, pretrained)
+    model = _with_max_positions(config.model_dump(exclude=left_out), written)
+    return (
+        {"model": model}
+        | _framing_default(written, pretrained)
+        | _rate_for_trained_weights(written, pretrained)
+    )
 
 
-def _framing(written: loader.RawConfig, pretrained: Pretrained) -> dict[str, Any]:
+def _framing_default(written: loader.RawConfig, pretrained: Pretrained) -> dict[str, Any]:
     """An encoder-decoder keeps its BOS token, or its lack of one."""
     takes_framing = written.get("objective.kind") in KINDS["encoder-decoder"]
     if not takes_framing or written.get("objective.framing") == "language":
         return {}
-    framing = framing_of(pretrained.stored)
+    framing = _framing_of(pretrained.stored)
     return {"objective": {"framing": framing}} if framing else {}
 
 
-def framing_of(stored: "StoredModel") -> str | None:
+def _framing_of(stored: "StoredModel") -> str | None:
     """The `objective.framing` of an encoder-decoder that has a tokenizer."""
     if stored.config.family != "encoder-decoder" or not stored.tokenizer:
         return None
@@ -133,20 +138,20 @@ def framing_of(stored: "StoredModel") -> str | None:
     return "bos" if stored_template(stored).opening else "plain"
 
 
-def with_positions_for(model: dict[str, Any], written: loader.RawConfig) -> dict[str, Any]:
-    """With a context that is long enough for the recipe's sequences."""
+def _with_max_positions(model: dict[str, Any], written: loader.RawConfig) -> dict[str, Any]:
+    """Extends the model's context to the recipe's sequence lengths."""
     if not model["max_positions"]:
         return model
     lengths = (model["max_positions"], written.get("data.seq_len"), written.get("data.target_len"))
     return model | {"max_positions": max(n for n in lengths if isinstance(n, int))}
 
 
-def suited_rate(pretrained: Pretrained, optimizer: str, written: loader.RawConfig) -> float:
+def _suitable_rate(pretrained: Pretrained, optimizer: str, written: loader.RawConfig) -> float:
     """The peak learning rate at which that kind of optimizer trains the model further."""
     recipe = pretrained.recipe
     # A rate means something else to another optimizer, or under another muP.
     if not recipe or recipe.optimizer.kind != optimizer or written.is_own("model.mup"):
-        return _RATES.get(optimizer, _RATES["adamw"])
+        return _DEFAULT_RATES.get(optimizer, _DEFAULT_RATES["adamw"])
     if recipe.init_from:  # its rate is one for trained weights already
         return recipe.optimizer.learning_rate
     return float(f"{_SHARE_OF_PEAK * recipe.optimizer.learning_rate:.3g}")
@@ -154,116 +159,118 @@ def suited_rate(pretrained: Pretrained, optimizer: str, written: loader.RawConfi
 
 def inherits_rate(written: loader.RawConfig) -> bool:
     """Whether the learning rate comes from a recipe that starts from random weights."""
-    return not (written.is_own(RATE) or written.comes_from(RATE, "finetuning"))
+    return not (written.is_own(_RATE_KEY) or written.comes_from(_RATE_KEY, "finetuning"))
 
 
 def _rate_for_trained_weights(written: loader.RawConfig, pretrained: Pretrained) -> dict[str, Any]:
-    if not inherits_rate(written) or written.get(RATE) is None:
+    if not inherits_rate(written) or written.get(_RATE_KEY) is None:
         return {}
-    inherited = float(written.get(RATE))
-    rate = suited_rate(pretrained, str(written.get("optimizer.kind") or "adamw"), written)
+    inherited = float(written.get(_RATE_KEY))
+    rate = _suitable_rate(pretrained, str(written.get("optimizer.kind") or "adamw"), written)
     if rate >= inherited:
         return {}
     log.warning(
-        "The learning rate is %g, to suit %s. The recipe's %g is meant for random weights; to use it all the "
-        "same, set %s=%g.",
-        *(rate, pretrained.stored.name, inherited, RATE, inherited),
+        f"The learning rate is {rate:g}, to suit {pretrained.stored.name}. The recipe's {inherited:g} is "
+        f"meant for random weights; to use it all the same, set {_RATE_KEY}={inherited:g}."
     )
     return {"optimizer": {"learning_rate": rate}}
 
 
 def for_finetuning(written: loader.RawConfig, location: str) -> dict[str, Any]:
-    """The whole architecture, and the longest sequences that it takes."""
+    """For fine-tuning: the whole architecture, and the longest sequences that it takes."""
     pretrained = open_pretrained(location)
     model = pretrained.stored.config.without_mup()  # so that its learning rates are the usual
     longest = written.get("model.max_positions") or model.max_positions or UNLIMITED
     if written.get("finetune.task") == "span" and isinstance(longest, int):
         longest = min(longest, SPAN_WINDOW)
-    found = {"model": model.model_dump(), "data": {"seq_len": longest}} | finetuning_defaults(written)
+    defaults = {"model": model.model_dump(), "data": {"seq_len": longest}} | finetuning_defaults(written)
     if written.get("finetune.from_scratch"):
-        return found
-    return found | _rate_for_trained_weights(written, pretrained._replace(recipe=None))
+        return defaults
+    return defaults | _rate_for_trained_weights(written, pretrained._replace(recipe=None))
 
 
 def finetuning_defaults(written: loader.RawConfig) -> dict[str, Any]:
     if written.get("train.steps") and written.get("finetune.epochs"):
         raise UserError("Set train.steps or finetune.epochs, not both.")
-    found: dict[str, Any] = {"objective": {"kind": "finetune"}}
+    defaults: dict[str, Any] = {"objective": {"kind": "finetune"}}
     if not (written.get("train.steps") or written.get("train.tokens")):
-        found |= {"finetune": {"epochs": EPOCHS}, "train": {"steps": 1}}  # until the examples are counted
-    return found
+        defaults |= {"finetune": {"epochs": EPOCHS}, "train": {"steps": 1}}  # until the examples are counted
+    return defaults
 
 
 def for_continuing(written: loader.RawConfig, location: str) -> dict[str, Any]:
+    """For the recipe `continue`: the model's own objective and optimizer, for one epoch of the corpora."""
     pretrained = open_pretrained(location)
-    found = _as_recorded(pretrained.recipe) if pretrained.recipe else _as_described(pretrained)
-    found["model"] = with_positions_for(pretrained.stored.config.model_dump(), written)
+    defaults = _from_recipe(pretrained.recipe) if pretrained.recipe else _from_description(pretrained)
+    defaults["model"] = _with_max_positions(pretrained.stored.config.model_dump(), written)
 
-    kind = str(written.get("optimizer.kind") or found["optimizer"]["kind"])
-    if kind != found["optimizer"]["kind"]:
-        found["optimizer"] = {}
-    found["optimizer"]["learning_rate"] = suited_rate(pretrained, kind, written)
+    kind = str(written.get("optimizer.kind") or defaults["optimizer"]["kind"])
+    if kind != defaults["optimizer"]["kind"]:
+        defaults["optimizer"] = {}
+    defaults["optimizer"]["learning_rate"] = _suitable_rate(pretrained, kind, written)
 
-    # A mistake in the user's keys is reported, with its place, when the whole recipe is validated.
+    # A mistake in the user's keys is reported, with its file and line, when the whole recipe is validated.
     try:
-        data = DataConfig.model_validate(found["data"] | (written.get("data") or {}))
+        data = DataConfig.model_validate(defaults["data"] | (written.get("data") or {}))
         asked = pydantic.TypeAdapter(schema.Count | None).validate_python(written.get("train.tokens"))
     except (pydantic.ValidationError, TypeError):
-        return found | {"train": {"tokens": 1, "batch_size": 1}}
-    tokens = asked or _one_epoch(data)
+        return defaults | {"train": {"tokens": 1, "batch_size": 1}}
+    tokens = asked or _epoch_tokens(data)
     if tokens is None:
         tokens = _ASSUMED_TOKENS
         log.info("The corpora are not at hand, so they are taken to have %s tokens.", f"{tokens:,}")
     batch = batch_size(tokens, data.seq_len)
     if pretrained.recipe:
         batch = min(batch, pretrained.recipe.train.batch_size)
-    found["train"] |= {"tokens": tokens, "batch_size": batch}
-    return found
+    defaults["train"] |= {"tokens": tokens, "batch_size": batch}
+    return defaults
 
 
 def for_resumed_continuing(recipe: Recipe) -> dict[str, Any]:
-    """The same keys, as the run has them."""
-    found = _as_recorded(recipe)
-    found["train"] |= recipe.train.model_dump(include={"steps", "tokens", "batch_size"})
-    return found | {"model": recipe.model.model_dump()}
+    """The keys of `for_continuing`, as the run has them."""
+    defaults = _from_recipe(recipe)
+    defaults["train"] |= recipe.train.model_dump(include={"steps", "tokens", "batch_size"})
+    return defaults | {"model": recipe.model.model_dump()}
 
 
-def _as_recorded(recipe: Recipe) -> dict[str, Any]:
+def _from_recipe(recipe: Recipe) -> dict[str, Any]:
     return {
         "objective": recipe.objective.model_dump(),
-        "data": recipe.data.model_dump(include=_OF_THE_DATA),
+        "data": recipe.data.model_dump(include=_DATA_KEYS),
         "train": recipe.train.model_dump(include=set(_DROPOUTS)),
         "optimizer": recipe.optimizer.model_dump(),
     }
 
 
-def _as_described(pretrained: Pretrained) -> dict[str, Any]:
-    """Of a model that has no recipe of pretraining: an import, a converted folder or a fine-tuning run."""
-    known, model = pretrained.stored.description, pretrained.stored.config
+def _from_description(pretrained: Pretrained) -> dict[str, Any]:
+    """For a model that has no pretraining recipe: an import, a converted folder or a fine-tuning run."""
+    description, model = pretrained.stored.description, pretrained.stored.config
     published = _published_recipe(pretrained)
-    objective = known.objective or (published.objective if published else None)
+    objective = description.objective or (published.objective if published else None)
     if objective and objective.sentence_task and "sentence/out/kernel" not in pretrained.stored.weights:
         objective = objective.replace(sentence_task=None)
-    if objective and not known.objective:
-        objective = objective.replace(framing=framing_of(pretrained.stored) or objective.framing)
+    if objective and not description.objective:
+        objective = objective.replace(framing=_framing_of(pretrained.stored) or objective.framing)
 
     if published:
         mask_documents = published.data.mask_documents
     else:
         mask_documents = not (objective and (objective.sentence_task or objective.kind == "permutation"))
-    context = model.max_positions or (published.data.seq_len if published else _LONGEST_CONTEXT)
+    context = model.max_positions or (published.data.seq_len if published else _MAX_SEQ_LEN)
     data = {
-        "seq_len": min(context, _LONGEST_CONTEXT),
+        "seq_len": min(context, _MAX_SEQ_LEN),
         "mask_documents": mask_documents,
-        "languages": known.languages or None,
+        "languages": description.languages or None,
     }
     # T5's weights differ in size by orders of magnitude, so it needs Adafactor's relative steps.
-    relative = published and published.optimizer.kind == "adafactor"
+    optimizer = {"kind": "adamw"}
+    if published and published.optimizer.kind == "adafactor":
+        optimizer = published.optimizer.model_dump()
     return {
         "objective": objective.model_dump() if objective else {},
         "data": data,
         "train": dict(zip(_DROPOUTS, _dropouts(pretrained), strict=True)),
-        "optimizer": published.optimizer.model_dump() if published and relative else {"kind": "adamw"},
+        "optimizer": optimizer,
     }
 
 
@@ -277,24 +284,25 @@ def _published_recipe(pretrained: Pretrained) -> Recipe | None:
 
 
 def _dropouts(pretrained: Pretrained) -> tuple[float, ...]:
-    from llm.convert.importing import choose
+    from llm.convert.importing import find_architecture
 
-    known = pretrained.stored.description
-    if known.dropout or not known.origin:
-        return known.dropout or (0.0, 0.0, 0.0)
-    config = known.origin.config
-    architecture, _ = choose(config, pretrained.stored.name)
+    description = pretrained.stored.description
+    if description.dropout or not description.origin:
+        return description.dropout or (0.0, 0.0, 0.0)
+    config = description.origin.config
+    architecture, _ = find_architecture(config, pretrained.stored.name)
     return tuple((config.get(keys[0]) or 0.0) if keys else 0.0 for keys in architecture.dropout)
 
 
-def _one_epoch(data: DataConfig) -> int | None:
+def _epoch_tokens(data: DataConfig) -> int | None:
     """The tokens of the corpora, or fewer if the weights would repeat one too often. None if not known."""
     paths = {name: entry.path for name, entry in data.corpora.items() if entry.path}
     prepared = concurrently(lambda name: MANIFEST in storage.sizes(storage.resolve(paths[name])), paths)
     corpora = open_all({name: path for name, path in paths.items() if prepared[name]})
     sizes, padded = {}, {}
     for name, entry in data.corpora.items():
-        if corpus := corpora.get(name):
+        corpus = corpora.get(name)
+        if corpus:
             sizes[name] = padded[name] = corpus.train_tokens
             if corpus.paired:
                 padded[name] = (corpus.documents - len(corpus.held_out)) * data.seq_len
@@ -310,6 +318,6 @@ def _one_epoch(data: DataConfig) -> int | None:
 
 
 def batch_size(tokens: int, seq_len: int) -> int:
-    """Sequences in a step of a run of so many tokens: a power of two, which the usual meshes divide."""
-    wanted = min(_BATCH_FACTOR * math.sqrt(tokens), _MOST_BATCH_TOKENS) / seq_len
-    return 1 << round(math.log2(max(wanted, _FEWEST_SEQUENCES)))
+    """The default batch size for a run of so many tokens: a power of two, which the usual meshes divide."""
+    wanted = min(_BATCH_FACTOR * math.sqrt(tokens), _MAX_BATCH_TOKENS) / seq_len
+    return 1 << round(math.log2(max(wanted, _MIN_BATCH_SIZE)))

@@ -11,8 +11,9 @@ from llm.convert.opening import exact_name, open_on_all_hosts
 from llm.convert.stored import StoredModel
 from llm.data.schedule import DataState
 from llm.objectives.base import Objective
-from llm.pretrained.template import open_run_inputs
+from llm.pretrained.template import adds_ids, inherit
 from llm.pretrained.weights import PretrainedWeights, check_vocabulary
+from llm.training.inputs import open_inputs
 from llm.training.run_dir import ORIGIN
 from llm.training.spec import Pretraining
 from llm.training.step import TrainState
@@ -23,31 +24,33 @@ class ContinuedPretraining(Pretraining):
     """The first launch of a run that pretrains from `init_from`. Later ones are plain `Pretraining`."""
 
     def __init__(self, recipe: Recipe, custom: type[Objective] | None) -> None:
-        super().__init__(open_run_inputs(recipe), DataState(), custom)
+        assert recipe.init_from
+        self._location = recipe.init_from
+        inputs = open_inputs(recipe, None, lambda tokenizer: inherit(recipe, self._pretrained, tokenizer))
+        super().__init__(inputs, DataState(), custom)
 
     @functools.cached_property
-    def _model(self) -> StoredModel:
-        assert self.inputs.recipe.init_from
-        return open_on_all_hosts(self.inputs.recipe.init_from)
+    def _pretrained(self) -> StoredModel:
+        """Opened once, so that the template, the tokenizer and the weights are of one commit or step."""
+        return open_on_all_hosts(self._location)
 
     def build_trainer(self, recipe: Recipe, mesh: Mesh) -> Trainer:
-        model = self._model  # a model that cannot be opened fails before the step is compiled
         if not recipe.init_partial:
-            check_vocabulary(model, self.inputs.tokenizer)
+            check_vocabulary(self._pretrained, self.inputs.tokenizer)
         return super().build_trainer(recipe, mesh)
 
     def init_state(self, trainer: Trainer) -> TrainState:
-        model, tokenizer = self._model, self.inputs.tokenizer
-        keeps_all_rows = self.inputs.inherited and tokenizer.vocab_size <= model.need_tokenizer().vocab_size
-        rows = model.config.vocab_size if keeps_all_rows else None
-        weights = PretrainedWeights(model, self.inputs.recipe, trainer.abstract_state.params, tokenizer, rows)
+        stored, tokenizer = self._pretrained, self.inputs.tokenizer
+        keeps_all_rows = bool(self.inputs.inherited) and not adds_ids(stored, tokenizer)
+        wanted = trainer.abstract_state.params
+        weights = PretrainedWeights(stored, self.inputs.recipe, wanted, tokenizer, keeps_all_rows)
         state = trainer.init_state()
         return state._replace(params=weights.load_into(state.params))
 
     def pretrained_name(self) -> str:
-        return exact_name(self._model)
+        return exact_name(self._pretrained)
 
     def write_files(self, folder: Path) -> None:
         if self.inputs.inherited and self.inputs.inherited.tokenizer_files:
             (folder / ORIGIN).mkdir()
-            files.copy_companions(self._model.folder, folder / ORIGIN)
+            files.copy_tokenizer_files(self._pretrained.folder, folder / ORIGIN)

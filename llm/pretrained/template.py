@@ -1,8 +1,9 @@
-"""What a run inherits from `init_from` besides the weights: the special-token template, the rows that pad the
-token tables, and the Hugging Face settings.
+"""What a run inherits from `init_from` besides the weights.
+
+That is the special-token template, the rows that pad the embedding tables, and the Hugging Face config. The
+data commands import this, so JAX is imported only once there is a model to open.
 """
 
-import functools
 import logging
 from typing import TYPE_CHECKING
 
@@ -24,27 +25,34 @@ log = logging.getLogger(__name__)
 
 
 def open_run_inputs(recipe: Recipe, data_state: DataState | None = None, run: Run | None = None) -> Inputs:
-    """With what `run` inherited when it began; or else with what a new run would."""
-    if run:
-        return open_inputs(recipe, data_state, lambda tokenizer: run.record.inherited)
-    return open_inputs(recipe, data_state, functools.partial(_inherit, recipe))
+    """A run's inputs, with what `run` inherited when it began, or else with what a new run would."""
+
+    def inherited(tokenizer: Tokenizer) -> Inherited | None:
+        if run:
+            return run.record.inherited
+        if not recipe.init_from:
+            return None
+        try:
+            stored = open_pretrained(recipe.init_from).stored
+        except ModelNotFound:  # training refuses this later
+            return None
+        return inherit(recipe, stored, tokenizer)
+
+    return open_inputs(recipe, data_state, inherited)
 
 
-def _inherit(recipe: Recipe, tokenizer: Tokenizer) -> Inherited | None:
-    """None where the objective's own template holds: for a model that has that, or that is taken in part."""
-    if not recipe.init_from:
-        return None
-    try:
-        stored = open_pretrained(recipe.init_from).stored
-    except ModelNotFound:  # training refuses this later
-        return None
-    known, theirs = stored.description, stored.tokenizer
-    if not (theirs and (known.template or known.origin)):
+def inherit(recipe: Recipe, stored: "StoredModel", tokenizer: Tokenizer) -> Inherited | None:
+    """`tokenizer` is the corpora's.
+
+    None where the objective's own template holds: for a model that has that, or that is taken only in part.
+    """
+    from llm.convert.tokenizers import stored_template
+
+    description, theirs = stored.description, stored.tokenizer
+    if not (theirs and (description.template or description.origin)):
         return None
     if stored.config.family != recipe.model.family or not theirs.shares_ids(tokenizer):
         return None
-    from llm.convert.tokenizers import stored_template
-
     template = stored_template(stored)
     if not _fits(template, recipe.objective):
         _check_may_drop(template, recipe, theirs)
@@ -55,19 +63,22 @@ def _inherit(recipe: Recipe, tokenizer: Tokenizer) -> Inherited | None:
     encodes_alike = theirs.encodes_like(tokenizer)
     if not encodes_alike:
         log.warning(
-            "init_from: the corpora's tokenizer splits text in another way than that of %s, and the run "
-            "keeps the corpora's. To keep the model's, prepare them with --tokenizer %s.",
-            *(recipe.init_from, recipe.init_from),
+            f"init_from: the corpora's tokenizer splits text in another way than that of {recipe.init_from}, "
+            "and the run keeps the corpora's. To keep the model's, prepare them with --tokenizer "
+            f"{recipe.init_from}."
         )
-    adds_ids = tokenizer.vocab_size > theirs.vocab_size
-    vocab_size = (
-        tokenizer.vocab_size if adds_ids else max(stored.config.vocab_size or 0, tokenizer.vocab_size)
-    )
+    grows = adds_ids(stored, tokenizer)
+    vocab_size = tokenizer.vocab_size if grows else max(stored.config.vocab_size or 0, tokenizer.vocab_size)
     config = None
-    if known.origin and _computes_the_same(stored, with_vocabulary(recipe, vocab_size)):
-        config = known.origin.config
-    keeps_files = bool(config) and stored.has_imported_tokenizer and encodes_alike and not adds_ids
+    if description.origin and _same_architecture(stored, with_vocabulary(recipe, vocab_size)):
+        config = description.origin.config
+    keeps_files = bool(config) and stored.has_imported_tokenizer and encodes_alike and not grows
     return Inherited(template=template, vocab_size=vocab_size, config=config, tokenizer_files=keeps_files)
+
+
+def adds_ids(stored: "StoredModel", tokenizer: Tokenizer) -> bool:
+    """Whether the vocabulary grows. If not, a run keeps the rows that pad the model's embedding tables."""
+    return tokenizer.vocab_size > stored.need_tokenizer().vocab_size
 
 
 def _fits(template: TokenTemplate, objective: ObjectiveConfig) -> bool:
@@ -88,7 +99,9 @@ def _fits(template: TokenTemplate, objective: ObjectiveConfig) -> bool:
 
 
 def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenizer) -> None:
-    pieces, objective = tokenizer.vocabulary(), recipe.objective
+    """Raises unless the run may use the objective's special tokens in place of the model's."""
+    pieces = tokenizer.vocabulary()
+    objective = recipe.objective
     shown = " ".join([*(pieces[i] for i in template.opening), "TEXT", *(pieces[i] for i in template.closing)])
     problem = f"{recipe.init_from} reads a text as {shown}, and this objective frames it in another way."
     other_framing = objective.family == "encoder-decoder" and len(template.closing) == 1
@@ -97,8 +110,11 @@ def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenize
     log.warning("init_from: %s The run has the objective's special tokens.", problem)
 
 
-def _computes_the_same(stored: "StoredModel", recipe: Recipe) -> bool:
+def _same_architecture(stored: "StoredModel", recipe: Recipe) -> bool:
+    from llm.convert.opening import RunCheckpoint
     from llm.convert.rewrites import differences
 
-    changed = differences(model_config(recipe), stored.config, stored.has_output_layer)
-    return not changed.keys() - {"vocab_size", "max_positions"}
+    # A run always counts as having an output layer, so that its checkpoint and its record give one answer.
+    output_layer = isinstance(stored, RunCheckpoint) or stored.has_output_layer
+    changed = differences(model_config(recipe), stored.config, output_layer)
+    return changed.keys() <= {"vocab_size", "max_positions"}

@@ -1,4 +1,4 @@
-"""Loading the weights of the pretrained model in `init_from`."""
+"""Loading the pretrained checkpoint in `init_from` into a new run, whose tables may have other sizes."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from llm.config.model import ModelConfig
 from llm.config.recipe import Recipe, model_config
-from llm.convert.rewrites import differences, move_positions, spelled
+from llm.convert.rewrites import as_in_recipe, differences, move_positions
 from llm.convert.stored import STACKED, StoredModel, flat, nested
 from llm.errors import UserError
 from llm.tokenizer import Tokenizer
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 _POSITIONS = "/positions/embedding"
 _TYPES = "/types/embedding"
-_BY_TOKEN = ("/embedding/embedding", "/unembedding/embedding", "/output/bias")
+_TOKEN_TABLES = ("/embedding/embedding", "/unembedding/embedding", "/output/bias")
 _SIZES = ("vocab_size", "max_positions")
-_MOST_PADDING = 1024  # rows of a token table beyond its tokenizer's ids
+_MAX_PADDING_ROWS = 1024  # rows of a token table beyond its tokenizer's ids
 
 
 def check_vocabulary(stored: StoredModel, ours: Tokenizer) -> None:
@@ -43,7 +43,7 @@ def check_vocabulary(stored: StoredModel, ours: Tokenizer) -> None:
             f"knows of tokens. Prepare them with --tokenizer {stored.name}. To train new token tables "
             "instead, set init_partial=true."
         )
-    if not stored.tokenizer and abs(rows - ours.vocab_size) > _MOST_PADDING:
+    if not stored.tokenizer and abs(rows - ours.vocab_size) > _MAX_PADDING_ROWS:
         raise UserError(
             f"init_from={stored.name} has no tokenizer and {rows:,} ids, but the corpora's tokenizer has "
             f"{ours.vocab_size:,}. Prepare them with the one that it was trained with. If the ids that both "
@@ -59,7 +59,10 @@ def _same_ids(stored: StoredModel, ours: Tokenizer) -> bool:
 
 
 class PretrainedWeights:
-    """Making one checks that its weights fit, before anything is compiled."""
+    """The weights that a run takes from a pretrained checkpoint.
+
+    The constructor checks that they fit, and logs the missing and unused ones, before anything is compiled.
+    """
 
     def __init__(
         self,
@@ -67,35 +70,37 @@ class PretrainedWeights:
         recipe: Recipe,
         wanted: Params,
         tokenizer: Tokenizer,
-        ids: int | None = None,
+        keeps_all_rows: bool = False,
     ) -> None:
-        """`ids` is how many rows of its tables are kept, if that is known."""
-        location, model = stored.name, model_config(recipe)
+        """With `keeps_all_rows`, even the rows that pad the token tables are loaded."""
+        model = model_config(recipe)
+        if model.stacks and stored.config.stacks and not model.stacks.keys() & stored.config.stacks:
+            raise UserError(
+                f"init_from={stored.name} does not fit: its {stored.config.family} model has no stack in "
+                "common with this one."
+            )
         for key, (offset, _) in differences(model, stored.config).items():
             if key.endswith("position_offset"):
                 stored = move_positions(stored, key, offset)
         self._stored = stored
-        theirs, ours, self._tokens = stored.weights, flat(wanted), ids or self._shared_tokens(tokenizer)
+        self._token_rows = stored.config.vocab_size if keeps_all_rows else self._shared_ids(tokenizer)
+        theirs, ours = stored.weights, flat(wanted)
         self._loaded = {
             name: jax.ShapeDtypeStruct(theirs[name].shape, like.dtype, sharding=like.sharding)
             for name, like in ours.items()
-            if name in theirs and (self._tokens or not name.endswith(_BY_TOKEN))
+            if name in theirs and (self._token_rows or not name.endswith(_TOKEN_TABLES))
         }
-        if model.stacks and stored.config.stacks and not model.stacks.keys() & stored.config.stacks:
-            raise UserError(
-                f"init_from={location} does not fit: its {stored.config.family} model has no stack in common "
-                "with this one."
-            )
         for name in self._loaded:
-            skip = name.endswith((_POSITIONS, _TYPES, *_BY_TOKEN))  # a table may grow or shrink
-            if theirs[name].shape[skip:] != ours[name].shape[skip:]:
+            first_axis = 1 if name.endswith((_POSITIONS, _TYPES, *_TOKEN_TABLES)) else 0  # tables may resize
+            if theirs[name].shape[first_axis:] != ours[name].shape[first_axis:]:
                 raise UserError(
-                    f"init_from={location} does not fit: {name} is {theirs[name].shape} there and "
+                    f"init_from={stored.name} does not fit: {name} is {theirs[name].shape} there and "
                     f"{ours[name].shape} here. Leave out the model keys that change its shape."
                 )
         if stored.config.stacks and not recipe.init_partial:
             self._check_most_layers_load(ours)
-        self._report(model, ours)
+        self._log_loaded()
+        self._log_differences(model, ours)
 
     def _check_most_layers_load(self, ours: Mapping[str, Any]) -> None:
         def in_layers(weights: Mapping[str, Any]) -> int:
@@ -111,7 +116,7 @@ class PretrainedWeights:
                     f"{self._stored.config.family} model. To take only a part, set init_partial=true."
                 )
 
-    def _shared_tokens(self, ours: Tokenizer) -> int:
+    def _shared_ids(self, ours: Tokenizer) -> int:
         """How many ids, from 0 on, mean the same to both."""
         stored = self._stored
         if not _same_ids(stored, ours):
@@ -124,50 +129,61 @@ class PretrainedWeights:
         theirs = stored.tokenizer or ours
         return min(ours.vocab_size, theirs.vocab_size, stored.config.vocab_size or 0)
 
-    def _report(self, model: ModelConfig, ours: dict[str, jax.ShapeDtypeStruct]) -> None:
+    def _log_loaded(self) -> None:
         stored = self._stored
-        step = "".join(f"step {step} of " for step in stored.description.steps[-1:])
+        step = f"step {stored.description.steps[-1]} of " if stored.description.steps else ""
         log.info("init_from: %d weights from %s%s are loaded:", len(self._loaded), step, stored.name)
-        owners: dict[str, dict[str, None]] = {}
+        modules: dict[str, dict[str, None]] = {}  # the children of each, in order
         for name in self._loaded:
-            steps = name.split("/")
-            depth = 3 if steps[2:3] == ["layers"] else 2 if steps[1:2] in (["encoder"], ["decoder"]) else 1
-            owners.setdefault("/".join(steps[:depth]), {}).update(dict.fromkeys(steps[depth : depth + 1]))
-        for owner, parts in owners.items():
-            log.info("  %s: %s", owner, ", ".join(parts) or "whole")
+            path = name.split("/")
+            depth = 2 if path[1:2] in (["encoder"], ["decoder"]) else 1
+            if path[2:3] == ["layers"]:
+                depth = 3
+            modules.setdefault("/".join(path[:depth]), {}).update(dict.fromkeys(path[depth : depth + 1]))
+        for module, children in modules.items():
+            log.info("  %s: %s", module, ", ".join(children) or "whole")
 
-        for label, names in (("starts afresh", ours), ("is not used", stored.weights)):
-            for name in sorted(names.keys() - self._loaded):
-                log.warning("init_from: %s %s.", name, label)
+    def _log_differences(self, model: ModelConfig, ours: dict[str, jax.ShapeDtypeStruct]) -> None:
+        stored = self._stored
+        for name in sorted(ours.keys() - self._loaded):
+            log.warning("init_from: %s starts afresh.", name)
+        for name in sorted(stored.weights.keys() - self._loaded):
+            log.warning("init_from: %s is not used.", name)
         for name, like in self._loaded.items():
-            rows, wanted = self._rows(name, ours[name].shape), ours[name].shape[:1]
-            if rows is not None and rows < wanted[0]:
-                what = "ids" if name.endswith(_BY_TOKEN) else name.split("/")[-2]
-                start = "from the mean of the others" if what == "ids" else "afresh"
+            rows = self._kept_rows(name, ours[name].shape)
+            if rows is None:
+                continue
+            if rows < ours[name].shape[0]:
+                if name.endswith(_TOKEN_TABLES):
+                    what, start = "ids", "from the mean of the others"
+                else:
+                    what, start = name.split("/")[-2], "afresh"
                 log.warning("init_from: in %s, the %s from %d on start %s.", name, what, rows, start)
-            if rows is not None and rows < like.shape[0]:
+            if rows < like.shape[0]:
                 log.info("init_from: in %s, the rows from %d on are not used.", name, rows)
         for key, (here, there) in differences(model, stored.config, stored.has_output_layer).items():
             if key not in _SIZES:
                 log.warning(
-                    "init_from: model.%s is %s here, but the weights were trained with %s.",
-                    *(key, spelled(here), spelled(there)),
+                    f"init_from: model.{key} is {as_in_recipe(here)} here, but the weights were trained with "
+                    f"{as_in_recipe(there)}."
                 )
 
-    def _rows(self, name: str, shape: tuple[int, ...]) -> int | None:
-        """How many rows of a table are taken."""
-        if name.endswith(_BY_TOKEN):
-            return self._tokens
+    def _kept_rows(self, name: str, shape: tuple[int, ...]) -> int | None:
+        """How many rows of an embedding table are loaded. None for any other weight."""
+        if name.endswith(_TOKEN_TABLES):
+            return self._token_rows
         return min(shape[0], self._loaded[name].shape[0]) if name.endswith((_POSITIONS, _TYPES)) else None
 
-    def load_into(self, fresh: Params) -> Params:
-        theirs, ours = flat(self._stored.load(nested(self._loaded))), flat(fresh)
-        for name, value in theirs.items():
-            start, rows = ours[name], self._rows(name, ours[name].shape)
-            if name.endswith(_BY_TOKEN):
-                # A fresh row's logit is near 0, which in a trained model can be far above all the others.
-                start = jnp.broadcast_to(value[:rows].mean(0), start.shape)
-            ours[name] = jax.device_put(
-                value if rows is None else start.at[:rows].set(value[:rows]), ours[name].sharding
-            )
-        return nested(ours)
+    def load_into(self, initial: Params) -> Params:
+        """Replaces randomly initialised weights by the checkpoint's."""
+        params = flat(initial)
+        for name, value in flat(self._stored.load(nested(self._loaded))).items():
+            table = params[name]
+            rows = self._kept_rows(name, table.shape)
+            if name.endswith(_TOKEN_TABLES):
+                # A random row's logit is near 0, which in a trained model can be far above all the others.
+                table = jnp.broadcast_to(value[:rows].mean(0), table.shape)
+            if rows is not None:
+                value = table.at[:rows].set(value[:rows])
+            params[name] = jax.device_put(value, params[name].sharding)
+        return nested(params)

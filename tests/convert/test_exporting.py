@@ -18,6 +18,7 @@ from llm.convert.stored import Description, StoredModel, Weight, WeightShape, fl
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator
 from tests.convert.models import arrays, exported, logits, stored, weight
+from tests.helpers import thorough
 
 EXPORTED = {
     "gpt": "gpt2",
@@ -59,28 +60,28 @@ def test_electra_s_generator_is_exported_beside_it(tmp_path):
     ("recipe", "model_type"),
     [
         ("gpt-tiny model.decoder.windows=[null,5]", "gpt_neo"),
-        (
+        thorough(
             "gpt-tiny model.decoder.windows=[5] model.decoder.bias=false model.decoder.qkv_bias=true",
             "gpt_neo",
         ),
         ("gpt-tiny model.decoder.bias=false", "gpt2"),
-        ("gpt-tiny model.decoder.scale_scores=false", "gpt2"),
-        ("gpt-tiny model.decoder.position_offset=3", "gpt2"),
-        ("gpt-tiny model.decoder.positions=rotary model.decoder.qkv_bias=false", "gpt_neox"),
-        ("llama-tiny model.decoder.qkv_bias=true", "llama"),
+        thorough("gpt-tiny model.decoder.scale_scores=false", "gpt2"),
+        thorough("gpt-tiny model.decoder.position_offset=3", "gpt2"),
+        thorough("gpt-tiny model.decoder.positions=rotary model.decoder.qkv_bias=false", "gpt_neox"),
+        thorough("llama-tiny model.decoder.qkv_bias=true", "llama"),
         ("llama-tiny model.scale_logits=true", "llama"),
         ("roberta-tiny", "roberta"),  # the padding's id is 256
-        ("bert-tiny model.encoder.token_types=0 model.output_bias=false", "bert"),
-        ("albert-tiny model.embedding_width=null", "albert"),
-        ("gpt-tiny model.mup.base_width=8", "gpt2"),
+        thorough("bert-tiny model.encoder.token_types=0 model.output_bias=false", "bert"),
+        thorough("albert-tiny model.embedding_width=null", "albert"),
+        thorough("gpt-tiny model.mup.base_width=8", "gpt2"),
         ("gpt1-tiny model.mup.base_width=8", "openai-gpt"),
-        ("llama-tiny model.mup.base_width=8", "llama"),
-        ("albert-tiny model.mup.base_width=8", "albert"),
-        ("t5-tiny model.mup.base_width=8", "t5"),
-        ("bart-tiny model.logit_scale=0.5", "bart"),
+        thorough("llama-tiny model.mup.base_width=8", "llama"),
+        thorough("albert-tiny model.mup.base_width=8", "albert"),
+        thorough("t5-tiny model.mup.base_width=8", "t5"),
+        thorough("bart-tiny model.logit_scale=0.5", "bart"),
         ("t5-tiny model.scale_logits=false", "t5"),
-        ("t5-tiny model.tie_embeddings=false", "t5"),
-        ("t5-tiny model.encoder.scale_scores=true model.decoder.scale_scores=true", "t5"),
+        thorough("t5-tiny model.tie_embeddings=false", "t5"),
+        thorough("t5-tiny model.encoder.scale_scores=true model.decoder.scale_scores=true", "t5"),
     ],
 )
 def test_rewritten_weights_compute_the_same(recipe, model_type, tmp_path, caplog):
@@ -102,17 +103,17 @@ def test_roberta_s_positions_follow_the_padding_s_id(tmp_path):
     ("recipe", "setting"),
     [
         ("gopher-tiny", "model.decoder.positions=relative"),
-        ("palm-tiny", "model.decoder.block=parallel"),
-        ("meena-tiny", "model.decoder.block=evolved"),
-        ("lamda-tiny", "model.decoder.positions=bucketed"),
-        ("mbart-tiny", "model.encoder.norm_placement=pre"),
+        thorough("palm-tiny", "model.decoder.block=parallel"),
+        thorough("meena-tiny", "model.decoder.block=evolved"),
+        thorough("lamda-tiny", "model.decoder.positions=bucketed"),
+        thorough("mbart-tiny", "model.encoder.norm_placement=pre"),
         ("gpt-tiny objective.kind=prefix", "objective.kind=prefix"),
         ("gpt-tiny model.decoder.windows=[4,8]", "model.decoder.windows=[4, 8]"),
-        ("gpt1-tiny model.decoder.activation=gelu", "model.decoder."),
-        ("llama-tiny model.decoder.rotary_fraction=0.5", "model.decoder.rotary_fraction=0.5"),
+        thorough("gpt1-tiny model.decoder.activation=gelu", "model.decoder."),
+        thorough("llama-tiny model.decoder.rotary_fraction=0.5", "model.decoder.rotary_fraction=0.5"),
         ("llama-tiny model.decoder.rotary_scaling={kind:\tlinear,factor:\t2,gain:\t2}", "rotary_scaling"),
-        ("t5-tiny model.decoder.heads=2", "model.decoder.heads=2"),
-        ("bert-tiny model.encoder.head_width=12", "model.encoder.head_width=12"),
+        thorough("t5-tiny model.decoder.heads=2", "model.decoder.heads=2"),
+        thorough("bert-tiny model.encoder.head_width=12", "model.encoder.head_width=12"),
     ],
 )
 def test_a_model_with_no_counterpart_is_refused_and_goes_to_safetensors(recipe, setting, tmp_path):
@@ -130,18 +131,18 @@ def test_a_model_with_no_counterpart_is_refused_and_goes_to_safetensors(recipe, 
 @pytest.mark.parametrize(
     ("name", "class_name"),
     [
-        ("gpt1-117m", "OpenAIGPTLMHeadModel"),
-        ("gpt2-1.5b", "GPT2LMHeadModel"),
+        thorough("gpt1-117m", "OpenAIGPTLMHeadModel"),
+        thorough("gpt2-1.5b", "GPT2LMHeadModel"),
         ("gpt3-175b", "GPTNeoForCausalLM"),
         ("bert-large", "BertForPreTraining"),
-        ("roberta-large", "RobertaForMaskedLM"),
-        ("albert-xxlarge", "AlbertForPreTraining"),
+        thorough("roberta-large", "RobertaForMaskedLM"),
+        thorough("albert-xxlarge", "AlbertForPreTraining"),
         ("electra-small", "ElectraForPreTraining"),
-        ("xlnet-large", "XLNetLMHeadModel"),
+        thorough("xlnet-large", "XLNetLMHeadModel"),
         ("t5-11b", "T5ForConditionalGeneration"),
-        ("t5-1.1-xxl", "T5ForConditionalGeneration"),
-        ("ul2-20b", "T5ForConditionalGeneration"),
-        ("bart-large", "BartForConditionalGeneration"),
+        thorough("t5-1.1-xxl", "T5ForConditionalGeneration"),
+        thorough("ul2-20b", "T5ForConditionalGeneration"),
+        thorough("bart-large", "BartForConditionalGeneration"),
     ],
 )
 def test_a_published_size_has_a_counterpart(name, class_name, tmp_path):
@@ -170,21 +171,26 @@ def _values(cls):
             yield key, 0.25 if "float" in text else 8
 
 
-@settings(max_examples=25)
-@given(
-    st.sampled_from(["gpt", "gpt1", "llama", "roberta", "t5", "bart"]),
-    st.sampled_from([("", *x) for x in _values(ModelConfig)] + [("@", *x) for x in _values(StackConfig)]),
-)
-def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, family, change):
-    (stack, key, value), folder = change, tmp_path_factory.mktemp("setting")
-    stacks = [f"{name}." for name in load_recipe(f"{family}-tiny").model.stacks] if stack else [""]
-    try:
-        model = stored(folder, f"{family}-tiny", *(f"model.{s}{key}={json.dumps(value)}" for s in stacks))
-        convert(model, folder, Options("hf"))
-    except UserError:
-        return
-    expected = logits(model)
-    np.testing.assert_allclose(logits(open_model(folder)), expected, atol=1e-4 * abs(expected).max(), rtol=0)
+@pytest.mark.parametrize("examples", [4, thorough(25)])
+def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, examples):
+    changes = [("", *x) for x in _values(ModelConfig)] + [("@", *x) for x in _values(StackConfig)]
+
+    @settings(max_examples=examples)
+    @given(st.sampled_from(["gpt", "gpt1", "llama", "roberta", "t5", "bart"]), st.sampled_from(changes))
+    def check(family, change):
+        (stack, key, value), folder = change, tmp_path_factory.mktemp("setting")
+        stacks = [f"{name}." for name in load_recipe(f"{family}-tiny").model.stacks] if stack else [""]
+        try:
+            model = stored(folder, f"{family}-tiny", *(f"model.{s}{key}={json.dumps(value)}" for s in stacks))
+            convert(model, folder, Options("hf"))
+        except UserError:
+            return
+        expected = logits(model)
+        np.testing.assert_allclose(
+            logits(open_model(folder)), expected, atol=1e-4 * abs(expected).max(), rtol=0
+        )
+
+    check()
 
 
 @given(
@@ -195,15 +201,15 @@ def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, 
     st.sampled_from([1, 3]),
     st.integers(1, 2),
 )
-def test_a_rule_is_reversible(shape, place, count, inputs):
+def test_a_rule_is_reversible(shape, rule, count, inputs):
     names = tuple(f"backbone/decoder/layers/{n}" for n in range(count))
     values = np.arange(count * 2 * np.prod(shape), dtype=np.float32).reshape(count, 2, *shape)
-    link = WeightMapping(names, WeightShape(tuple(shape), 2, inputs), place)
+    mapping = WeightMapping(names, WeightShape(tuple(shape), 2, inputs), rule)
     theirs = list(
-        link.to_theirs({name: weight(name, x) for name, x in zip(names, values, strict=True)}).parts()
+        mapping.to_theirs({name: weight(name, x) for name, x in zip(names, values, strict=True)}).read_parts()
     )
-    assert [x.shape for x in theirs] == [link.shape] * 2
-    back = link.to_ours([Weight(x.shape, x.dtype, lambda x=x: iter([x])) for x in theirs])
+    assert [x.shape for x in theirs] == [mapping.their_shape] * 2
+    back = mapping.to_ours([Weight(x.shape, x.dtype, lambda x=x: iter([x])) for x in theirs])
     np.testing.assert_equal([back[name].whole() for name in names], values)
 
 

@@ -15,6 +15,7 @@ from llm.convert.stored import STACKED
 from testing.io_faults import WRITES
 from tests.checkpoint.test_checkpoint import each_call, faults, run  # noqa: F401
 from tests.convert.models import arrays
+from tests.helpers import thorough
 
 # ruff: noqa: F811
 
@@ -30,7 +31,7 @@ def native(trained, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("to", "stride"), [("hf", 3), ("word2vec", 1), pytest.param("native", 1, marks=pytest.mark.thorough)]
+    ("to", "stride"), [("hf", 5), ("word2vec", 1), thorough("hf", 3), thorough("native", 1)]
 )
 def test_a_disk_that_fills_at_any_call_leaves_nothing(faults, run, native, tmp_path, to, stride):
     out = tmp_path / "out"
@@ -67,13 +68,15 @@ def test_a_file_that_appears_meanwhile_stays(native, tmp_path):
     assert (list(tmp_path.iterdir()), own.read_text()) == ([own], "mine")
 
 
-@pytest.mark.parametrize("to", ["hf", "native"])
+@pytest.mark.parametrize("to", ["hf", thorough("native")])
 def test_a_run_is_exported_by_layer_and_its_last_layer_is_verified(trained, tmp_path, monkeypatch, to):
     monkeypatch.setattr(orbax_io, "CHUNK_BYTES", 64)  # so that this model's stacks count as large
     copy = shutil.copytree(trained, tmp_path / "run")
     stacks = {name: x for name, x in open_model(copy).weights.items() if STACKED.match(name)}
     kernel = max(stacks.values(), key=lambda x: x.bytes)
-    assert all((part if part.base is None else part.base).nbytes < kernel.bytes for part in kernel.parts())
+    assert all(
+        (part if part.base is None else part.base).nbytes < kernel.bytes for part in kernel.read_parts()
+    )
 
     values = kernel.whole()[-1].ravel()[:4].tobytes()
     for path in copy.glob("checkpoints/12/params/ocdbt.*/d/*"):

@@ -43,7 +43,11 @@ def copy(originals, tmp_path):
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("llama", {"model_type": "mamba"}, "'mamba' is not one that we convert"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2."),
-        ("llama", {"num_hidden_layers": 1}, "has no place: model.layers.1."),
+        (
+            "llama",
+            {"num_hidden_layers": 1},
+            "unexpected keys, which the model in its config.json lacks: model.layers.1.",
+        ),
         ("llama", {"num_hidden_layers": 10**9}, "over the limit"),
         ("llama", {"hidden_size": 10**30}, "over the limit"),
         ("llama", {"hidden_size": "wide"}, "hidden_size: expected a whole number"),
@@ -111,10 +115,10 @@ def test_older_names_and_unread_tensors_go_back_as_they_came(cli, originals, cop
     ("changes", "message"),
     [
         ({"model.norm.weight": None}, "lacks the tensor norm.weight"),
-        ({"model.layers.0.self_attn.q_norm.weight": np.ones(8)}, "no place: model.layers.0.self_attn.q_norm"),
+        ({"model.layers.0.self_attn.q_norm.weight": np.ones(8)}, "lacks: model.layers.0.self_attn.q_norm"),
         (
             {"model.layers.0.self_attn.q_proj.bias": np.ones(32)},
-            "no place: model.layers.0.self_attn.q_proj.bias",
+            "lacks: model.layers.0.self_attn.q_proj.bias",
         ),
         ({"model.norm.weight": np.ones(32, np.int8)}, "Quantised"),
         ({"norm.weight": np.ones(32)}, "twice"),

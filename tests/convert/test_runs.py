@@ -18,7 +18,7 @@ from llm.convert.opening import open_model
 from llm.convert.stored import flat
 from llm.model import transformer
 from tests.convert.models import arrays, edit_config, edit_tensors, stored, tensors, weight
-from tests.helpers import mesh
+from tests.helpers import mesh, thorough
 
 
 def restored(run, step):
@@ -28,7 +28,7 @@ def restored(run, step):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("to", ["native", "safetensors", "hf"])
+@pytest.mark.parametrize("to", ["native", thorough("safetensors"), "hf"])
 def test_a_converted_run_is_the_same_model(cli, trained, tmp_path, to):
     out = tmp_path / "out"
     assert "step 12 of" in cli("convert", trained, "--to", to, "--shard-size", "20kB", "--out", out).err
@@ -93,7 +93,7 @@ def test_weights_load_onto_any_mesh(tmp_path):
     np.testing.assert_equal(jax.device_get(loaded), arrays(model))
 
 
-@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, thorough(np.float16)])
 def test_a_narrower_type(cli, trained, tmp_path, dtype):
     name = np.dtype(dtype).name
     cli("convert", trained, "--to", "hf", "--dtype", name, "--out", tmp_path)

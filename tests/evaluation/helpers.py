@@ -2,7 +2,7 @@ import json
 import types
 
 from llm.evaluation.examples import read_examples
-from llm.evaluation.scoring import Fitter, evaluate
+from llm.evaluation.scoring import EvalModel, evaluate
 from llm.evaluation.task import load_task
 from llm.inference.engine import Engine
 from llm.inference.sampling import Completion, Score
@@ -38,7 +38,7 @@ class Scripted(Engine):
         self.likelihood, self.write, self.asked = likelihood or (lambda prompt, text: -len(text)), write, []
 
     def score(self, pairs, progress=None):
-        assert all(len(prompt) <= self.room(len(ids) - 1) for prompt, ids in pairs)
+        assert all(len(prompt) <= self.max_prompt_len(len(ids) - 1) for prompt, ids in pairs)
         decode, self.ids = self.tokenizer.decode, pairs
         texts = [(decode(prompt), decode(ids)) for prompt, ids in pairs]
         self.asked += texts
@@ -46,7 +46,7 @@ class Scripted(Engine):
         return [Score(log, len(ids), log > -1) for log, (_, ids) in zip(logs, pairs, strict=True)]
 
     def generate(self, prompts, sampling, progress=None):
-        assert all(len(prompt) <= self.room(sampling.max_tokens) for prompt in prompts)
+        assert all(len(prompt) <= self.max_prompt_len(sampling.max_tokens) for prompt in prompts)
         self.ids = prompts
         self.asked, self.sampling = [BYTES.decode(prompt) for prompt in prompts], sampling
         return [Completion(self.write(prompt), []) for prompt in self.asked]
@@ -54,6 +54,6 @@ class Scripted(Engine):
 
 def run(engine, task):
     """The metrics' values, the records and the warnings."""
-    fitter = Fitter(engine)
-    result = evaluate(fitter, task, read_examples(task))
-    return {name: each.value for name, each in result.metrics.items()}, result.records, fitter.warnings()
+    model = EvalModel(engine)
+    result = evaluate(model, task, read_examples(task))
+    return {name: each.value for name, each in result.metrics.items()}, result.records, model.warnings()

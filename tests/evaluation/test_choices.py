@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.config.finetune import FinetuneConfig
+from llm.evaluation.examples import ChoiceQuestion, infer_label_format
 from llm.evaluation.examples import read_examples as read_task
-from llm.evaluation.task import Question, label_format
 from llm.finetune.examples import read_examples
 from llm.finetune.heads import infer_labels
 from tests.evaluation.helpers import jsonl, own_task
@@ -91,13 +91,13 @@ def test_a_file_of_some_length_is_read_as_it_was_written_or_refused(data, form):
     rows = data.draw(st.lists(st.tuples(choices, st.integers(0, 3)), min_size=1, max_size=5)) * 20
     right = [n % len(each) for each, n in rows]
     questions = [
-        Question(
+        ChoiceQuestion(
             [{"from_0": str(n), "from_1": str(n + 1), "letter": "abcd"[n], "text": each[n]}[form]], each, ""
         )
         for (each, _), n in zip(rows, right, strict=True)
     ]
     try:
-        found = label_format(questions, "key")
+        found = infer_label_format(questions, "key")
     except UserError as error:
         assert "Say which" in str(error)
     else:

@@ -9,7 +9,7 @@ import pytest
 
 import llm
 from llm.evaluation.during_training import open_tasks
-from llm.evaluation.scoring import Fitter
+from llm.evaluation.scoring import EvalModel
 from llm.evaluation.task import load_task
 from llm.inference.engine import Engine
 from llm.model.transformer import Transformer
@@ -54,7 +54,7 @@ def test_an_encoder_decoder_reads_the_prompt_and_writes_the_answer(tmp_path):
     assert record["log_probability"] == pytest.approx(
         float(logs[np.arange(3), np.array([*b"cat"])].sum()), abs=1e-4
     )
-    assert [each.tokens for each in Fitter(engine).score_documents(["x" * 40])[0]] == [16, 16, 8]
+    assert [each.tokens for each in EvalModel(engine).score_documents(["x" * 40])[0]] == [16, 16, 8]
 
 
 def test_tasks_run_during_training(cli, recipe, tmp_path):
@@ -76,14 +76,14 @@ def test_a_recipe_says_how_its_tasks_read_special_tokens(recipe, tmp_path):
 
 
 def test_a_task_that_cannot_run_fails_before_the_first_step(cli, recipe, tmp_path, monkeypatch):
-    score = Fitter.score
+    score = EvalModel.score
 
     def failing_on_the_longest(self, pairs):
         if max(len(prompt) for prompt, _ in pairs) > 200:
             raise llm.UserError("too long")
         return score(self, pairs)
 
-    monkeypatch.setattr(Fitter, "score", failing_on_the_longest)
+    monkeypatch.setattr(EvalModel, "score", failing_on_the_longest)
     texts = ["The cat sees the river"] * 20
     texts[11] = "The cat sees the river. " * 100 + "The cat"
     (data,) = jsonl(tmp_path / "a.jsonl", *({"text": text} for text in texts))
@@ -97,7 +97,7 @@ def test_a_task_that_cannot_run_fails_before_the_first_step(cli, recipe, tmp_pat
     [
         ("gpt-tiny", "{lambda: {data: a.jsonl}}", "eval.tasks.lambda: .* Did you mean 'lambada'"),
         ("gpt-tiny", "{x: {task: lambada}}", "names no data"),
-        ("gpt-tiny", "{x: {task: boolq, data: a.jsonl}}", "a.jsonl:1: the task reads the field"),
+        ("gpt-tiny", "{x: {task: boolq, data: a.jsonl}}", "a.jsonl:1: no field"),
         ("gpt-tiny", "{web: {task: lambada, data: a.jsonl}}", "cannot be a corpus's"),
         ("gpt-tiny", "{x: {task: long.yaml, data: a.jsonl}}", r"max_tokens \(9999\)"),
         ("bert-tiny", "{lambada: {data: a.jsonl}}", "encoder-only .* `llm finetune`"),

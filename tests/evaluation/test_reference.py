@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from llm.evaluation.examples import read_examples
-from llm.evaluation.scoring import Fitter, evaluate
+from llm.evaluation.scoring import EvalModel, evaluate
 from llm.evaluation.task import load_task
 from llm.inference.loading import load_engine
 from tests.evaluation.helpers import Scripted, jsonl
@@ -28,7 +28,7 @@ def test_windows_are_those_of_the_harness():
     text, engine = bytes(range(48, 95)), Scripted(context=10)
     for stride in (10, 3):
         engine.asked = []
-        Fitter(engine).score_documents([text.decode()], None, stride)
+        EvalModel(engine).score_documents([text.decode()], None, stride)
         theirs = map(make_disjoint_window, get_rolling_token_windows(list(text), 0, 10, 11 - stride))
         assert engine.asked == [
             (bytes(seen).strip(b"\0").decode(), bytes(new).decode()) for seen, new in theirs
@@ -73,11 +73,11 @@ def test_the_harness_with_its_own_tasks_gives_our_scores(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     theirs = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"]
 
-    fitter = Fitter(load_engine(MODEL))
+    model = EvalModel(load_engine(MODEL))
     as_theirs = ["beams=1", "max_tokens=8", 'stop=["\\n", ".", ","]']
     for name, (_, _, names) in cases.items():
         task = load_task(name, as_theirs * (name == "nq_open"), data=[str(tmp_path / f"{name}.jsonl")])
-        ours = evaluate(fitter, task, read_examples(task))
+        ours = evaluate(model, task, read_examples(task))
         for key, own in names.items():
             assert theirs[f"own_{name}"][f"{key},none"] == pytest.approx(ours.metrics[own].value, rel=1e-4)
         if name == "piqa":
@@ -120,7 +120,7 @@ def test_the_adapter_scores_the_ids_that_the_harness_gives_a_hugging_face_model(
         monkeypatch.setitem(sys.modules, name, mock.MagicMock())
     from lm_eval.models.huggingface import HFLM
 
-    ours, theirs = HarnessModel(Fitter(load_engine(tmp_path))), HFLM(model, tokenizer=tokenizer)
+    ours, theirs = HarnessModel(EvalModel(load_engine(tmp_path))), HFLM(model, tokenizer=tokenizer)
 
     def scores(model, *pairs):
         return [log for log, _ in model.loglikelihood([Instance("", {}, pair, 0) for pair in pairs])]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llm import Score, UserError
 from llm.evaluation.examples import check_special_tokens, read_examples
-from llm.evaluation.scoring import Fitter
+from llm.evaluation.scoring import EvalModel
 from llm.evaluation.task import load_task
 from llm.tokenizer import load_tokenizer
 from tests.evaluation.helpers import BYTES, Scripted, jsonl, own_task, run
@@ -30,7 +30,7 @@ CHOICE = 'kind: choice\nprompt: "{q}"\nchoices: ["{options}"]\nanswer: "{a}"\n'
         (GENERATION + "extract: (", "task.yaml:5: extract: not a regular expression"),
         ("kind: likelihood\nanswer: {text}", "task.yaml:2: answer: .* put it in quotes"),
         ("kind: likelihood\nanswer: '{q[0]}'", "task.yaml:2: answer: only a field's name"),
-        ("kind: likelihood\nanswer: '{q.__class__}'", "own.jsonl:1: the task reads the field 'q.__class__'"),
+        ("kind: likelihood\nanswer: '{q.__class__}'", "own.jsonl:1: no field 'q.__class__'"),
         ("kind: choice\nanswer: x", "task.yaml: kind choice needs choices"),
         (LIKELIHOOD + "shots: 20", "20 shots need .* has 19"),
     ],
@@ -89,8 +89,8 @@ def test_demonstrations_that_do_not_fit_are_dropped_whole_and_counted(tmp_path):
 def test_a_token_that_spans_the_prompt_and_the_answer_is_scored():
     engine = Scripted()
     engine.encode = lambda text: text.replace(" ", "| ").split("|")
-    assert Fitter(engine).split("a b ", "c d") == (["a", " b"], [" c", " d"])
-    assert Fitter(engine).split("a b", "c d") == (["a"], [" bc", " d"])
+    assert EvalModel(engine).split("a b ", "c d") == (["a", " b"], [" c", " d"])
+    assert EvalModel(engine).split("a b", "c d") == (["a"], [" bc", " d"])
 
 
 def test_choices_are_scored_from_one_place_when_one_merges_with_the_prompt(tmp_path):
@@ -196,7 +196,7 @@ def test_a_chain_of_thought_is_shown_and_its_last_answer_taken(tmp_path):
 def test_windows_score_each_token_once_with_all_the_context_that_they_have(length, window, stride, opening):
     text, stride = bytes(range(48, 48 + length)).decode(), min(stride, window)
     engine = Scripted(context=13, opening=(258,) * opening)
-    Fitter(engine).score_documents([text], window, stride)
+    EvalModel(engine).score_documents([text], window, stride)
     assert "".join(scored for _, scored in engine.asked) == text
     assert engine.asked[0] == ("", text[:window])
     for seen, scored in engine.asked[1:]:
@@ -205,10 +205,10 @@ def test_windows_score_each_token_once_with_all_the_context_that_they_have(lengt
 
 
 def test_an_answer_longer_than_the_context_is_scored_in_windows():
-    fitter = Fitter(engine := Scripted(context=4))
-    assert fitter.score([fitter.split("abcde", "fghij")]) == [Score(-5, 5)]
+    model = EvalModel(engine := Scripted(context=4))
+    assert model.score([model.encode_pair("abcde", "fghij")]) == [Score(-5, 5)]
     assert engine.asked == [("cde", "fg"), ("efg", "hi"), ("fghi", "j")]
-    assert fitter.warnings()[0].startswith("1 answer(s)")
+    assert model.warnings()[0].startswith("1 answer(s)")
 
 
 def test_perplexity_by_token_word_and_byte(tmp_path):

@@ -5,8 +5,8 @@ from llm.config.finetune import FinetuneConfig
 from llm.config.model import ModelConfig
 from llm.finetune.examples import read_examples
 from llm.finetune.heads import infer_labels
-from llm.finetune.tasks import TASKS
-from llm.finetune.template import Template
+from llm.finetune.tasks import make_task
+from llm.finetune.template import TaskTemplate
 from llm.tokenizer import load_tokenizer
 from llm.tokenizer.template import decoder_frame
 from tests.helpers import GPT, template_for
@@ -33,8 +33,8 @@ def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, openin
     if opening:
         special = special.replace(frame=decoder_frame(opening))
     config, examples = FinetuneConfig(task=task, **settings), read(path, task, **settings)
-    template = Template.of(tokenizer, model, special, config)
-    return TASKS[task](infer_labels(config, examples), template, seq_len), examples
+    template = TaskTemplate.of(tokenizer, model, special, config)
+    return make_task(infer_labels(config, examples), template, seq_len), examples
 
 
 def rows(tokens):

@@ -12,7 +12,7 @@ from llm import UserError
 from llm.config.finetune import FinetuneConfig
 from llm.config.model import HeadConfig
 from llm.finetune.examples import Example, Examples, check_overlap, read_examples
-from llm.finetune.heads import fits, infer_labels
+from llm.finetune.heads import head_fits, infer_labels
 from llm.outputs import encoded
 from tests.finetune.helpers import read
 
@@ -66,7 +66,7 @@ def test_a_head_is_kept_only_if_it_has_every_label(tmp_path):
     head, config = HeadConfig(task="classify", labels=("NO", "YES")), FinetuneConfig(task="classify")
     for labels, kept in {"0 1": True, "yes no": True, "0 2": False, "yes maybe": False}.items():
         path = written(tmp_path, "a.csv", "text,label\n" + "".join(f"a b,{x}\n" for x in labels.split()))
-        assert fits(config, read(path), head) == kept
+        assert head_fits(config, read(path), head) == kept
 
 
 def test_a_row_of_totals_gets_a_warning(tmp_path, caplog):

@@ -121,20 +121,21 @@ def test_lora_changes_only_its_matrices_and_is_merged(cli, finetune, trained, tm
 
 @pytest.mark.families
 @pytest.mark.parametrize(
-    ("name", "task", "metric"),
+    ("name", "task", "metric", "mesh"),
     [
-        ("bert-tiny", "tag", "f1"),
-        thorough("roberta-tiny", "span", "f1"),
-        ("t5-tiny", "seq2seq", "exact_match"),
-        ("lstm-tiny", "classify", "accuracy"),
-        thorough("gru-tiny", "tag", "f1"),
+        ("bert-tiny", "tag", "f1", "{data: 2, tensor: 2}"),
+        thorough("roberta-tiny", "span", "f1", "{data: 2, tensor: 2}"),
+        ("t5-tiny", "seq2seq", "exact_match", "{data: 4}"),
+        thorough("t5-tiny", "seq2seq", "exact_match", "{data: 2, tensor: 2}"),
+        thorough("lstm-tiny", "classify", "accuracy", "{data: 2, tensor: 2}"),
+        thorough("gru-tiny", "tag", "f1", "{data: 2, tensor: 2}"),
     ],
 )
-def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, metric):
+def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, metric, mesh):
     model = stored(workspace, name, "model.vocab_size=451")
     convert(model.changed(model.weights, tokenizer="tokenizer.model"), tmp_path / "first", Options("native"))
     options = ("finetune.from_scratch=true", "train.steps=80", "--recipe", "finetuning/encoder")
-    finetune(tmp_path / "first", task, *options, "eval.every=80", "mesh={data: 2, tensor: 2}")
+    finetune(tmp_path / "first", task, *options, "eval.every=80", f"mesh={mesh}")
     data, out = ("--data", tmp_path / "valid.jsonl"), tmp_path / "records.jsonl"
     found = cli("eval", tmp_path / "run", "--task", task, *data, "--json", "--records", out).json
     assert found["metrics"][metric] == metrics(tmp_path / "run")[-1][f"eval/valid/{metric}"] == 1

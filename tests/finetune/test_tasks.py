@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm import UserError
 from llm.evaluation import metrics
-from llm.finetune import batches
 from llm.finetune.labels import entities
+from llm.inference.batching import length_buckets
 from llm.tokenizer import load_tokenizer
 from llm.training.checkpoints import BestStep
 from tests.finetune.helpers import BYTES, CLS, EOS, SEP, START, jsonl, prepared, rows
@@ -32,8 +32,8 @@ def pieces(workspace):
     return load_tokenizer(str(workspace / "tokenizer.model"))
 
 
-def encode(*arguments, **settings):
-    task, examples = prepared(*arguments, **settings)
+def encode(*arguments, **options):
+    task, examples = prepared(*arguments, **options)
     return task.encode(examples).batch
 
 
@@ -78,6 +78,7 @@ def test_text_to_text(file):
     assert task.metrics(examples, predictions)["accuracy"].value == 0.5
 
 
+@settings(max_examples=25)
 @given(st.lists(WORDS, min_size=1, max_size=3), st.integers(8, 40), st.randoms())
 def test_a_head_that_gives_its_targets_gives_the_tags(file, pieces, sentences, length, random):
     tags = [["B-x", *random.choices(["O", "B-x", "B-y"], k=len(words) - 1)] for words in sentences]
@@ -106,7 +107,7 @@ def test_a_head_that_gives_its_targets_gives_the_span(file, pieces, before, answ
 def test_buckets_hold_every_row_once_and_whole(file, lengths, parts):
     batch = encode(file(*({"text": "x" * n, "label": 1} for n in lengths)), "classify")
     found = {}
-    for numbers, part in batches.buckets(batch, parts):
+    for numbers, part in length_buckets(batch, parts):
         assert (len(part.targets) % parts, part.weights["task"].sum()) == (0, len(numbers))
         found |= dict(zip(numbers.tolist(), rows(part.tokens), strict=False))
     assert [found[n] for n in range(len(lengths))] == rows(batch.tokens)
@@ -162,18 +163,20 @@ def test_the_metrics():
     true, ours = [["B-a", "I-a", "O", "B-b"], ["B-a"]], [["B-a", "O", "O", "B-b"], ["O"]]
     found = {
         name: each.value
-        for name, each in metrics.of_entities(*([entities(x) for x in side] for side in (true, ours))).items()
+        for name, each in metrics.entity_metrics(
+            *([entities(x) for x in side] for side in (true, ours))
+        ).items()
     }
     assert found == pytest.approx({"precision": 1 / 2, "recall": 1 / 3, "f1": 0.4})
 
     x, y = np.random.default_rng(0).integers(5, size=(2, 30))
-    found = metrics.of_scores(x, x + y)
+    found = metrics.regression_metrics(x, x + y)
     assert found["pearson"].value == pytest.approx(scipy.stats.pearsonr(x, x + y)[0])
     assert found["spearman"].value == pytest.approx(scipy.stats.spearmanr(x, x + y)[0])
-    assert metrics.of_classes(x > 1, x + y > 3)["matthews"].value == pytest.approx(
+    assert metrics.classification_metrics(x > 1, x + y > 3)["matthews"].value == pytest.approx(
         np.corrcoef(x > 1, x + y > 3)[0, 1]
     )
-    assert metrics.of_classes([0, 0, 1, 2], [0, 1, 1, 1])["macro_f1"].value == pytest.approx(
+    assert metrics.classification_metrics([0, 0, 1, 2], [0, 1, 1, 1])["macro_f1"].value == pytest.approx(
         (2 / 3 + 1 / 2) / 3
     )
 

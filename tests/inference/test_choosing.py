@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from llm import UserError
 from llm.inference import decode, steps
-from llm.inference.batching import batches, rounded
-from llm.inference.decode import Hypothesis, Step
+from llm.inference.batching import bucket_size, group_by_length
+from llm.inference.decode import Hypothesis, ScoredToken
 from llm.inference.sampling import Sampling
 from llm.model.kv_cache import KVCache
 from tests.helpers import mesh
@@ -34,10 +34,10 @@ def hypothesis(sampling):
 
 
 def chain(table, rows, length):
-    def advance(state, ids):
+    def decode_step(state, ids):
         return steps.DecodeState(table[ids], KVCache((), np.zeros((rows, length)), 0), None, None)
 
-    return advance, advance(None, np.ones(rows, int))
+    return decode_step, decode_step(None, np.ones(rows, int))
 
 
 def drawn(table, rows, **options):
@@ -57,10 +57,10 @@ def drawn(table, rows, **options):
 )
 def test_the_shares_of_samples(options, shares):
     found = drawn(np.log([1, 2, 3, 4, 5, 5]), 4000, max_tokens=1, **options)
-    counts = np.bincount([each.steps[0].id for each in found], minlength=6)
+    counts = np.bincount([each.tokens[0].id for each in found], minlength=6)
     assert counts / 4000 == pytest.approx(np.divide(shares, sum(shares)), abs=0.025)
     assert (counts > 0).tolist() == [share > 0 for share in shares]
-    assert found[0].log_probability == pytest.approx(np.log(min(5, found[0].steps[0].id + 1) / 20))
+    assert found[0].log_probability == pytest.approx(np.log(min(5, found[0].tokens[0].id + 1) / 20))
 
 
 _nucleus = jax.jit(steps.nucleus)
@@ -89,7 +89,7 @@ def test_penalties_count_what_was_drawn(seed, frequency, presence):
 @given(st.integers(0, 10**6), st.sampled_from([1, 256, 700]))
 def test_the_likeliest_is_the_first_of_its_equals(seed, size):
     logits = np.random.default_rng(seed).integers(-300, 0, (3, size)).astype(np.float32)
-    assert steps.likeliest(logits, 1).top_ids[:, 0].tolist() == logits.argmax(1).tolist()
+    assert steps.top_tokens(logits, 1).top_ids[:, 0].tolist() == logits.argmax(1).tolist()
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.6, 2.0]))
@@ -103,17 +103,17 @@ def test_enough_beams_find_the_best_of_all_texts(seed, penalty):
         return logs[(1, *ids[:-1]), ids].sum() / len(ids) ** penalty
 
     sampling = Sampling(max_tokens=3, beams=15, length_penalty=penalty)
-    (found,) = decode.search(*chain(logs, 15, 3), [hypothesis(sampling)], 0)
+    (found,) = decode.beam_search(*chain(logs, 15, 3), [hypothesis(sampling)], 0)
     expected = sorted(score(ids) for ids in texts if len(ids) == 3 or ids[-1] == 0)[::-1]
-    assert [score([step.id for step in each.steps]) for each in found] == pytest.approx(expected, abs=1e-5)
+    assert [score([step.id for step in each.tokens]) for each in found] == pytest.approx(expected, abs=1e-5)
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_a_stop_string_is_neither_returned_nor_streamed(ids, stops):
     growing, shown = hypothesis(Sampling(max_tokens=len(ids), stop=stops)), []
     while not growing.finish:
-        growing = growing.then(Step(ids[len(growing.steps)], -1.0, []))
-        shown.append(growing.settled())
+        growing = growing.extended(ScoredToken(ids[len(growing.tokens)], -1.0, []))
+        shown.append(growing.stable_text())
     whole, completion = detokenize((), growing.ids), growing.completion()
     assert not any(stop in detokenize((), growing.ids[:-1]) for stop in stops)
     assert completion.text == min([whole, *(whole.partition(stop)[0] for stop in stops)], key=len)
@@ -126,13 +126,13 @@ def test_a_stop_string_is_neither_returned_nor_streamed(ids, stops):
 
 @given(st.lists(st.integers(1, 3000), max_size=40), st.integers(1, 5000), st.sampled_from([1, 3, 4]))
 def test_batches_hold_each_row_once_within_their_budget(lengths, tokens, devices):
-    found = list(batches(lengths, tokens, 8, devices))
+    found = list(group_by_length(lengths, tokens, 8, devices))
     assert sorted(n for members, _ in found for n in members) == list(range(len(lengths)))
     for members, rows in found:
         longest = max(lengths[n] for n in members)
-        assert longest <= rounded(longest) < max(longest + 16, longest * 1.25)
+        assert longest <= bucket_size(longest) < max(longest + 16, longest * 1.25)
         assert len(members) <= rows
-        assert (rows - devices) * rounded(longest) < tokens
+        assert (rows - devices) * bucket_size(longest) < tokens
 
 
 @pytest.mark.parametrize(

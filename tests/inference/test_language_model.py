@@ -49,7 +49,7 @@ def random_model(stack, devices=(), **template):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("stack", ["banded", "llama", "lstm", thorough("gru")])
+@pytest.mark.parametrize("stack", [thorough("banded"), "llama", "lstm", thorough("gru")])
 def test_greedy_text_and_scores_equal_the_full_forward_pass(stack):
     model, log_probabilities = random_model(stack)
     ids = list(b"Hello")
@@ -88,7 +88,7 @@ def test_a_prefix_model_reads_its_prompt_both_ways():
     ("stack", "options"),
     [
         ("llama", {"top_p": 0.9, "frequency_penalty": 1.0, "seed": 3}),
-        ("llama", {"beams": 2}),
+        thorough("llama", {"beams": 2}),
         ("lstm", {"beams": 2}),
     ],
 )
@@ -130,7 +130,8 @@ def trained_as(name, *overrides):
     "name",
     [
         "t5-tiny",
-        *(pytest.param(f"{n}-tiny", marks=pytest.mark.families) for n in ("meena", "bart", "mbart", "mass")),
+        pytest.param("mbart-tiny", marks=pytest.mark.families),
+        *(thorough(f"{n}-tiny", marks=[pytest.mark.families]) for n in ("meena", "bart", "mass")),
     ],
 )
 def test_an_encoder_decoder_is_given_what_it_was_trained_on(name):
@@ -157,7 +158,7 @@ def test_sentinels_are_read_and_written():
     engine, first = trained_as("t5-tiny")[1], BYTES.special_tokens["<extra_id_0>"]
     assert engine.encode_prompt("a <extra_id_0> b</s>", parse=False) == [*b"a", first, *b" b</s>"]
     assert engine.encode_prompt("a <extra_id_0> b<s></s>", parse=True) == [*b"a", first, *b" b", BOS]
-    assert engine.detokenizer.after((), [first, *b" x", first + 1, 9999]) == "<extra_id_0> x<extra_id_1>"
+    assert engine.detokenizer.added_text((), [first, *b" x", first + 1, 9999]) == "<extra_id_0> x<extra_id_1>"
 
 
 def test_a_typed_special_token_is_that_token_and_a_typed_bos_is_not_doubled():

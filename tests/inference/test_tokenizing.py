@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llm.inference.decode import Hypothesis, Step
+from llm.inference.decode import Hypothesis, ScoredToken
 from llm.inference.sampling import Sampling
 from llm.inference.tokenizing import Detokenizer, PromptEncoder
 from llm.tokenizer import classes
@@ -29,7 +29,7 @@ def tokenizer_of(kind):
     vocab = {piece: i for i, piece in enumerate(pieces)}
     special = {piece: vocab[piece] for piece in pieces[-2:]}
     spec = {"version": "1.0", "added_tokens": added_tokens(special, special, spaced=False)}
-    spec |= classes.CLASSES["GPT2"].steps({})
+    spec |= classes.CLASSES["GPT2"].tokens({})
     spec["model"] = {"type": "BPE", "vocab": vocab, "merges": [["°", "á"]]}
     return HuggingFace(json.dumps(spec), "</s>", kind)
 
@@ -37,12 +37,12 @@ def tokenizer_of(kind):
 def generated(tokenizer, before, ids, stop=()):
     """The completion if the model wrote `ids`, and the text that would stream after each."""
     sampling = Sampling(max_tokens=len(ids), stop=stop, logprobs=1)
-    detokenize = Detokenizer(tokenizer).for_stops(stop).after
+    detokenize = Detokenizer(tokenizer).for_stops(stop).added_text
     hypothesis, shown = Hypothesis(sampling, detokenize, (), before, len(ids)), []
     while not hypothesis.finish:
-        i = ids[len(hypothesis.steps)]
-        hypothesis = hypothesis.then(Step(i, -1.0, [(i, -1.0)]))
-        shown.append(hypothesis.settled())
+        i = ids[len(hypothesis.tokens)]
+        hypothesis = hypothesis.extended(ScoredToken(i, -1.0, [(i, -1.0)]))
+        shown.append(hypothesis.stable_text())
     return hypothesis.completion(), shown
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 import llm
 from llm import hub
 from llm.convert import opening
+from llm.convert import stored as stored_models
 from llm.convert.job import Options, convert
 from llm.convert.rewrites import differences
 from llm.data.schedule import batch_schedule
 from llm.distributed import hosts
 from llm.pretrained import settings
+from llm.pretrained.spec import ContinuedPretraining
 from llm.pretrained.weights import PretrainedWeights, check_vocabulary
 from llm.scaling import design
 from llm.scaling.config import load_sweep
@@ -261,6 +264,16 @@ def test_the_first_command_resumes_without_the_hub(cli, gpt, recipe, tmp_path, m
     cli("data", "show", run, "--step", 1)
     cli("convert", run, "--to", "hf", "--out", tmp_path / "export")
     cli("generate", run, "--prompt", "The", "--max-tokens", 1)
+
+
+def test_a_run_opens_its_model_and_reads_its_tokenizer_once(gpt, big, monkeypatch):
+    recipe = llm.load_recipe("continue", [f"init_from={gpt}", big])
+    find = mock.Mock(wraps=stored_models.find_tokenizer)
+    monkeypatch.setattr(stored_models, "find_tokenizer", find)
+    model = ContinuedPretraining(recipe, None)._pretrained
+    assert model.changed({}).tokenizer is model.tokenizer
+    assert find.call_count == 1
+    assert model.changed({}, tokenizer="bytes").tokenizer.fingerprint == load_tokenizer("bytes").fingerprint
 
 
 def test_a_deleted_tokenizer_file_is_not_needed(recipe, trained, tmp_path):

@@ -3,20 +3,26 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import llm
+from llm.config.recipe import model_config, with_vocabulary
 from llm.convert.job import Options, convert
 from llm.convert.opening import open_model
 from llm.convert.rewrites import differences
+from llm.convert.stored import flat
+from llm.pretrained.weights import PretrainedWeights
 from llm.tokenizer import load_tokenizer
+from llm.training.build import build_objective
+from llm.training.inputs import make_collator
 from testing.synthetic import prepare_texts
-from tests.convert.models import arrays, exported, logits, stored
-from tests.helpers import stories
+from tests.convert.models import arrays, exported, logits, stored, weight
+from tests.helpers import mesh, stories
 
 FROZEN = ["train.steps=1", "train.batch_size=4", "optimizer.learning_rate=1e-30", "eval.every=0"]
-TABLE = "backbone/embedding/embedding"
+EMBEDDING_TABLE = "backbone/embedding/embedding"
 
 
 @pytest.fixture(scope="module")
@@ -29,17 +35,34 @@ def corpus(tokenizer, folder):
     return f"data.corpora.a.path={folder}"
 
 
+def loaded(folder, name, *overrides):
+    """The model that a run from `folder` starts as, without compiling a step."""
+    model = open_model(folder)
+    recipe = llm.load_recipe(name, [f"init_from={folder}", "data.seq_len=32", *overrides])
+    recipe = with_vocabulary(recipe, model.config.vocab_size)
+    wanted = build_objective(recipe, make_collator(recipe, {})).shapes(mesh())
+    zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), wanted)
+    params = jax.device_get(PretrainedWeights(model, recipe, wanted, model.tokenizer).load_into(zeros))
+    return model.changed({key: weight(key, x) for key, x in flat(params).items()}, model=model_config(recipe))
+
+
 def test_the_architecture_comes_with_the_weights_and_the_run_outlives_them(cli, llama, tmp_path):
-    donor, run = shutil.copytree(llama, tmp_path / "donor"), tmp_path / "run"
+    pretrained, run = shutil.copytree(llama, tmp_path / "pretrained"), tmp_path / "run"
     log = cli(
-        "train", "gpt-tiny", f"init_from={donor}", corpus(donor, tmp_path / "a"), *FROZEN, "--out", run
+        "train",
+        "gpt-tiny",
+        f"init_from={pretrained}",
+        corpus(pretrained, tmp_path / "a"),
+        *FROZEN,
+        "--out",
+        run,
     ).err
     assert "backbone/decoder/layers: attention, attention_norm, mlp, mlp_norm" in log
     assert "Warning" not in log
     assert differences(open_model(run).config, open_model(llama).config) == {}
     np.testing.assert_equal(arrays(open_model(run)), arrays(open_model(llama)))
-    shutil.rmtree(donor)
-    assert f"there is no {donor}" in cli("plan", "gpt-tiny", f"init_from={donor}").err
+    shutil.rmtree(pretrained)
+    assert f"there is no {pretrained}" in cli("plan", "gpt-tiny", f"init_from={pretrained}").err
     assert "Resuming" in cli("train", run, "train.steps=2", "--out", run).err
 
 
@@ -54,56 +77,57 @@ def test_the_user_s_own_settings_win(llama, tmp_path):
     assert llm.load_recipe("bert-tiny", [f"init_from={llama}"]).model == llm.load_recipe("bert-tiny").model
 
 
-def test_a_setting_that_the_weights_were_not_trained_with_is_named(cli, llama, tmp_path):
-    command = ["train", "gpt-tiny", f"init_from={llama}", corpus(llama, tmp_path / "a"), *FROZEN]
-    log = cli(*command, "model.decoder.rotary_base=900", "--out", tmp_path / "run").err
-    assert "model.decoder.rotary_base is 900.0 here, but the weights were trained with 50.0" in log
-    assert "does not fit" in cli(*command, "model.width=64", "--out", tmp_path / "wider", status=2).err
+def test_a_setting_that_the_weights_were_not_trained_with_is_named(llama, caplog):
+    loaded(llama, "gpt-tiny", "model.decoder.rotary_base=900")
+    assert "model.decoder.rotary_base is 900.0 here, but the weights were trained with 50.0" in caplog.text
+    with pytest.raises(llm.UserError, match="does not fit"):
+        loaded(llama, "gpt-tiny", "model.width=64")
 
 
 def test_the_vocabulary_and_the_positions_grow(cli, tmp_path):
-    donor = exported(tmp_path / "donor", "roberta-tiny")
-    spec = json.loads((donor / "tokenizer.json").read_text())
+    pretrained = exported(tmp_path / "pretrained", "roberta-tiny")
+    spec = json.loads((pretrained / "tokenizer.json").read_text())
     spec["added_tokens"].append(
         spec["added_tokens"][-1] | {"id": 366, "content": "mountain", "special": False}
     )
     (tmp_path / "grown.json").write_text(json.dumps(spec))
-    settings = [f"init_from={donor}", corpus(tmp_path / "grown.json", tmp_path / "a"), "data.seq_len=48"]
+    settings = [f"init_from={pretrained}", corpus(tmp_path / "grown.json", tmp_path / "a"), "data.seq_len=48"]
     log = cli("train", "roberta-tiny", *settings, *FROZEN, "--out", tmp_path / "run").err
     assert "the ids from 366 on start from the mean" in log
     assert f"the positions from {257 + 32} on start afresh" in log
 
-    before, after = arrays(open_model(donor)), arrays(open_model(tmp_path / "run"))
+    before, after = arrays(open_model(pretrained)), arrays(open_model(tmp_path / "run"))
     for name, x in before.items():
         np.testing.assert_equal(after[name][: len(x)], x)
-    for name in (TABLE, "backbone/output/bias"):
+    for name in (EMBEDDING_TABLE, "backbone/output/bias"):
         np.testing.assert_allclose(after[name][366:], before[name].mean(0)[None], atol=1e-6)
     assert len(after["backbone/encoder/positions/embedding"]) == 257 + 48
 
 
 def test_a_padded_table_is_cut_and_a_foreign_one_starts_afresh_only_if_asked(cli, workspace, tmp_path):
     model = stored(tmp_path, "gpt-tiny", "model.vocab_size=384")
-    convert(model, tmp_path / "donor", Options("native"))
-    command = ["train", "gpt-tiny", f"init_from={tmp_path}/donor", "data.seq_len=32", *FROZEN]
+    convert(model, tmp_path / "pretrained", Options("native"))
+    command = ["train", "gpt-tiny", f"init_from={tmp_path}/pretrained", "data.seq_len=32", *FROZEN]
     assert (
         "from 366 on are not used"
         in cli(*command, corpus("bytes", tmp_path / "a"), "--out", tmp_path / "cut").err
     )
-    np.testing.assert_equal(arrays(open_model(tmp_path / "cut"))[TABLE], arrays(model)[TABLE][:366])
+    np.testing.assert_equal(
+        arrays(open_model(tmp_path / "cut"))[EMBEDDING_TABLE], arrays(model)[EMBEDDING_TABLE][:366]
+    )
     foreign = [*command, f"data.corpora.a.path={workspace}/big", "--out", tmp_path / "foreign"]
-    assert f"Prepare them with --tokenizer {tmp_path}/donor" in cli(*foreign, status=2).err
+    assert f"Prepare them with --tokenizer {tmp_path}/pretrained" in cli(*foreign, status=2).err
     assert not (tmp_path / "foreign/run.json").exists()
-    assert f"{TABLE} starts afresh" in cli(*foreign, "init_partial=true").err
+    assert f"{EMBEDDING_TABLE} starts afresh" in cli(*foreign, "init_partial=true").err
 
 
 def test_a_model_without_an_output_layer_gets_the_recipe_s(tmp_path):
-    donor = exported(tmp_path, "electra-tiny", "model.embedding_width=16")
-    model = llm.load_recipe("roberta-tiny", [f"init_from={donor}"]).model
+    pretrained = exported(tmp_path, "electra-tiny", "model.embedding_width=16")
+    model = llm.load_recipe("roberta-tiny", [f"init_from={pretrained}"]).model
     assert (model.embedding_width, model.output_transform, model.output_activation) == (16, True, None)
 
 
-def test_positions_keep_their_meaning_under_another_offset(cli, tmp_path):
-    donor = exported(tmp_path / "donor", "gpt-tiny")
-    settings = [f"init_from={donor}", corpus(donor, tmp_path / "a"), "model.decoder.position_offset=2"]
-    cli("train", "gpt-tiny", *settings, "data.seq_len=32", *FROZEN, "--out", tmp_path / "run")
-    np.testing.assert_allclose(logits(open_model(tmp_path / "run")), logits(open_model(donor)), atol=1e-6)
+def test_positions_keep_their_meaning_under_another_offset(tmp_path):
+    folder = exported(tmp_path, "gpt-tiny")
+    moved = loaded(folder, "gpt-tiny", "model.decoder.position_offset=2")
+    np.testing.assert_allclose(logits(moved), logits(open_model(folder)), atol=1e-6)

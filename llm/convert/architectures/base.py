@@ -1,14 +1,12 @@
-"""Where, and in what layout, another library keeps each of our weights. A rule works in both directions.
+"""The base of a Hugging Face architecture: its config mapping and its weight mapping. Both work both ways.
 
-A table's key is one of our modules, or a single weight, without `backbone/`. A key that ends in `qkv` stands
-for the query, key and value, which they keep as one. In their names, `*` is the layer's number, and `~` the
-prefix of the base model.
-
-What a Hugging Face architecture must say of itself: its config's keys, and its weights' places.
-
-Rotary settings, which transformers 4 keeps in keys of their own, and version 5 in `rope_parameters`.
+"Ours" are this package's settings and weights, and "theirs" those of transformers. In a table of `Rules`, a
+key is one of our modules, or a single weight, without `backbone/`. A key that ends in `qkv` stands for the
+query, key and value, which they keep fused. In their names, `*` is the layer's index, and `~` the base
+model's prefix.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,24 +14,29 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from llm.config.model import HeadConfig, ModelConfig, RotaryScaling
+from llm.config.model import HeadConfig, ModelConfig
 from llm.convert.stored import Weight, WeightShape
 
-FUSED = ("query", "key", "value")
+QKV = ("query", "key", "value")
 
-Flat = dict[str, Any]  # our settings under `model`, by dotted key
+Settings = dict[str, Any]
+"""Our settings under `model`, by dotted key."""
 
 # Where several of their names mean one function, the first is the one that we write.
 ACTIVATIONS = {
-    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
-    **dict.fromkeys(
-        ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"
-    ),
-    **dict.fromkeys(("silu", "swish"), "silu"),
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
     "relu": "relu",
     "relu2": "relu_squared",
 }
-TASKS = {
+TASK_CLASSES = {
     "classify": "ForSequenceClassification",
     "choice": "ForMultipleChoice",
     "tag": "ForTokenClassification",
@@ -41,19 +44,25 @@ TASKS = {
 }
 
 # Mechanisms that we lack, in whichever architecture a config has them, and the values that turn them off.
-_OFF: dict[str, Any] = {
-    **dict.fromkeys(
-        ("auto_map", "quantization_config", "pruned_heads", "per_layer_config", "sliding_window")
-    ),
-    **dict.fromkeys(
-        ("attn_logit_softcapping", "final_logit_softcapping", "num_local_experts", "num_experts")
-    ),
-    **dict.fromkeys(("add_cross_attention", "tie_encoder_decoder", "rope_interleaved", "alibi"), False),
+_UNSUPPORTED: dict[str, Any] = {
+    "auto_map": None,
+    "quantization_config": None,
+    "pruned_heads": None,
+    "per_layer_config": None,
+    "sliding_window": None,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "num_local_experts": None,
+    "num_experts": None,
+    "add_cross_attention": False,
+    "tie_encoder_decoder": False,
+    "rope_interleaved": False,
+    "alibi": False,
     "position_embedding_type": "absolute",
     "is_causal": True,
 }
 # Keys that leave a model's forward pass in evaluation as it is.
-_INERT = re.compile(
+_IGNORED_KEYS = re.compile(
     r"""_.* | .*(drop|dropout|dropout_prob|dropout_rate|token_ids?|_version|dtype) | init(ializer)?_.* |
     output_.* | return_.* | summary_.* | use_(cache|bfloat16) | model_type | architectures | id2label |
     label2id | num_labels | problem_type | finetuning_task | task_specific_params | tokenizer_class |
@@ -74,22 +83,10 @@ _SYNONYMS = {
     "n_token": "vocab_size",
 }
 
-KEYS = (
-    "rope_parameters",
-    "rope_scaling",
-    "rope_theta",
-    "partial_rotary_factor",
-    "original_max_position_embeddings",
-)
-_KINDS = {"linear": "linear", "llama3": "ramp", "yarn": "yarn"}
-_TRAINED = "original_max_position_embeddings"
-_TURNS: dict[str, dict[str, tuple[str, int | None]]] = {
-    "ramp": {"slow_turns": ("low_freq_factor", None), "fast_turns": ("high_freq_factor", None)},
-    "yarn": {"slow_turns": ("beta_slow", 1), "fast_turns": ("beta_fast", 32)},
-}
-
 
 class WeightRule(NamedTuple):
+    """Their name and layout for one of our modules or weights."""
+
     name: str
     transposed: bool = True
     """A kernel has its outputs first, as in torch's `Linear`."""
@@ -105,120 +102,134 @@ class WeightRule(NamedTuple):
     """An export must have it under those names too."""
 
 
-Table = dict[str, WeightRule]
+Rules = dict[str, WeightRule]
 
 
-def table(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Table:
-    """The rules, under a module of ours and one of theirs."""
-    places = {key: WeightRule(rule) if isinstance(rule, str) else rule for key, rule in rules.items()}
-    return {ours + key: place._replace(name=theirs + place.name) for key, place in places.items()}
+def table(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Rules:
+    """Puts a prefix before our names and before theirs. A plain name stands for a rule with the defaults."""
+    prefixed = {}
+    for key, rule in rules.items():
+        rule = WeightRule(rule) if isinstance(rule, str) else rule
+        prefixed[ours + key] = rule._replace(name=theirs + rule.name)
+    return prefixed
 
 
-def attention(ours: str, theirs: str, *names: str) -> Table:
-    return table(f"{ours}/", theirs, dict(zip((*FUSED, "out"), names, strict=True)))
+def attention(ours: str, theirs: str, *names: str) -> Rules:
+    """`names` are theirs for the query, key, value and output projections."""
+    return table(f"{ours}/", theirs, dict(zip((*QKV, "out"), names, strict=True)))
 
 
 class WeightMapping(NamedTuple):
-    """One of our weights, or three that are fused, and their tensor for each layer."""
+    """A rule applied to one of our weights, or to three that they fuse. They have a tensor for each layer."""
 
     ours: tuple[str, ...]
-    slot: WeightShape
-    place: WeightRule
+    our_shape: WeightShape
+    rule: WeightRule
 
     def names(self, prefix: str = "") -> Iterator[list[str]]:
-        """For each layer, the name and then its aliases."""
-        for number in range(self.slot.layers or 1):
-            spellings = (self.place.name, *self.place.aliases)
-            yield [name.replace("*", str(number)).replace("~", prefix) for name in spellings]
+        """For each layer, their name and then its aliases."""
+        for layer in range(self.our_shape.layers or 1):
+            spellings = (self.rule.name, *self.rule.aliases)
+            yield [name.replace("*", str(layer)).replace("~", prefix) for name in spellings]
 
     @property
-    def _joined(self) -> tuple[int, ...]:
-        part = self.slot.part
-        at = len(part) + 1 + self.place.fused
-        return (*part[:at], len(self.ours), *part[at:]) if self.ours[1:] else part
+    def _is_fused(self) -> bool:
+        return len(self.ours) > 1
 
     @property
-    def _order(self) -> list[int]:
+    def _fused_shape(self) -> tuple[int, ...]:
+        shape = self.our_shape.part_shape
+        if not self._is_fused:
+            return shape
+        axis = len(shape) + 1 + self.rule.fused
+        return (*shape[:axis], len(self.ours), *shape[axis:])
+
+    @property
+    def _permutation(self) -> list[int]:
         """Our axes, in their order."""
-        axes, inputs = list(range(len(self._joined))), self.slot.inputs
-        return axes[inputs:] + axes[:inputs] if self.place.transposed else axes
+        axes = list(range(len(self._fused_shape)))
+        inputs = self.our_shape.input_axes
+        return axes[inputs:] + axes[:inputs] if self.rule.transposed else axes
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Of their tensor."""
-        shape, inputs = [self._joined[axis] for axis in self._order], self.slot.inputs
-        if self.place.flat:
-            cut = len(shape) - inputs if self.place.transposed else inputs
-            shape = [math.prod(axes) for axes in (shape[:cut], shape[cut:]) if axes]
-        return (*[1] * self.place.ones, *shape)
+    def their_shape(self) -> tuple[int, ...]:
+        shape = [self._fused_shape[axis] for axis in self._permutation]
+        if self.rule.flat:
+            inputs = self.our_shape.input_axes
+            split = len(shape) - inputs if self.rule.transposed else inputs
+            shape = [math.prod(axes) for axes in (shape[:split], shape[split:]) if axes]
+        return (1,) * self.rule.ones + tuple(shape)
 
     def to_theirs(self, weights: Mapping[str, Weight]) -> Weight:
-        def join(*parts: np.ndarray) -> np.ndarray:
-            joined = np.stack(parts, self.place.fused) if parts[1:] else parts[0]
-            return joined.transpose(self._order).reshape(self.shape)
+        def convert(*arrays: np.ndarray) -> np.ndarray:
+            fused = np.stack(arrays, self.rule.fused) if self._is_fused else arrays[0]
+            return fused.transpose(self._permutation).reshape(self.their_shape)
 
         first, *others = (weights[name] for name in self.ours)
-        return first.map(join, *others, part=self.shape)
+        return first.map(convert, *others, part_shape=self.their_shape)
 
     def to_ours(self, tensors: Sequence[Weight]) -> dict[str, Weight]:
-        """Given their tensor for each layer."""
-        theirs = tensors[0] if self.slot.layers is None else Weight.stack(list(tensors))
+        """Takes their tensor for each layer."""
+        theirs = tensors[0] if self.our_shape.layers is None else Weight.stack(list(tensors))
 
-        def take(number: int) -> Weight:
-            def split(tensor: np.ndarray) -> np.ndarray:
-                joined = tensor.reshape([self._joined[a] for a in self._order]).transpose(
-                    np.argsort(self._order)
-                )
-                return joined.take(number, self.place.fused) if self.ours[1:] else joined
+        def convert(index: int, tensor: np.ndarray) -> np.ndarray:
+            permuted = tensor.reshape([self._fused_shape[axis] for axis in self._permutation])
+            fused = permuted.transpose(np.argsort(self._permutation))
+            return fused.take(index, self.rule.fused) if self._is_fused else fused
 
-            return theirs.map(split, part=self.slot.part)
+        return {
+            name: theirs.map(functools.partial(convert, index), part_shape=self.our_shape.part_shape)
+            for index, name in enumerate(self.ours)
+        }
 
-        return {name: take(number) for number, name in enumerate(self.ours)}
 
-
-def links(rules: Table, slots: Mapping[str, WeightShape]) -> tuple[list[WeightMapping], list[str]]:
-    """The links of those weights that have a rule, and the names of the others."""
-    found: dict[tuple[str, ...], WeightMapping] = {}
-    homeless = []
-    for name, slot in slots.items():
+def links(rules: Rules, shapes: Mapping[str, WeightShape]) -> tuple[list[WeightMapping], list[str]]:
+    """The mappings of the weights that have a rule, and the names of the unmapped ones."""
+    mappings: dict[tuple[str, ...], WeightMapping] = {}
+    unmapped = []
+    for name, shape in shapes.items():
         key = name.removeprefix("backbone/")
         module, _, kind = key.rpartition("/")
-        owner, _, projection = module.rpartition("/")
+        parent, _, projection = module.rpartition("/")
         ours: tuple[str, ...] = (name,)
-        if projection in FUSED and f"{owner}/qkv" in rules:
-            module, ours = f"{owner}/qkv", tuple(name.replace(f"/{projection}/", f"/{n}/") for n in FUSED)
-        if not (place := rules.get(key) or rules.get(module)):
-            homeless.append(name)
+        if projection in QKV and f"{parent}/qkv" in rules:
+            module = f"{parent}/qkv"
+            ours = tuple(name.replace(f"/{projection}/", f"/{each}/") for each in QKV)
+        rule = rules.get(key) or rules.get(module)
+        if not rule:
+            unmapped.append(name)
             continue
-        if key not in rules:
+        if key not in rules:  # the rule names a module of theirs
             suffix = ".bias" if kind == "bias" else ".weight"
-            place = place._replace(name=place.name + suffix, aliases=tuple(a + suffix for a in place.aliases))
-        found[ours] = WeightMapping(
-            ours, slot, place._replace(transposed=place.transposed and kind == "kernel")
-        )
-    return list(found.values()), homeless
+            rule = rule._replace(name=rule.name + suffix, aliases=tuple(a + suffix for a in rule.aliases))
+        rule = rule._replace(transposed=rule.transposed and kind == "kernel")
+        mappings[ours] = WeightMapping(ours, shape, rule)
+    return list(mappings.values()), unmapped
 
 
-class Unsupported(Exception):
+class UnsupportedConfig(Exception):
     """A config asks for a computation that we do not have."""
 
     def __init__(self, key: str, value: Any, known: str) -> None:
         super().__init__(f"{key} is {value!r:.200}, which we do not implement; we have {known}")
 
 
-class Head(NamedTuple):
-    """One architecture's head for one task."""
+class HeadLayout(NamedTuple):
+    """An architecture's head for one task."""
 
     out: str
+    """Their name for its output layer."""
     hidden: str | None = None
     activation: Any = None
     place: Any = None
+    """The token that it pools: "first", "last", or None for every token."""
     bias: bool = True
     prefix: str | None = None
-    """Of the base model, where this class has its own."""
+    """The base model's prefix, where this class has its own."""
     suffix: str = ""
-    """Of the class's name."""
+    """The end of the class's name, after the task's."""
     fixed: Mapping[str, Any] = {}
+    """Their keys that may have only this value."""
 
     def config(self, task: Any, labels: tuple[str, ...]) -> HeadConfig:
         return HeadConfig(
@@ -226,91 +237,101 @@ class Head(NamedTuple):
         )
 
 
-TOKEN_HEADS = {"tag": Head("classifier"), "span": Head("qa_outputs")}
+TOKEN_HEADS = {"tag": HeadLayout("classifier"), "span": HeadLayout("qa_outputs")}
 
 
 class Architecture:
-    """In our keys, `@` stands for each of the stacks."""
+    """One `model_type` of transformers. In our keys, `@` stands for each of the stacks."""
 
     model_type: ClassVar[str]
-    classes: ClassVar[str]
-    """How the names of its classes begin."""
-    language_model: ClassVar[str | None]
-    """How the name of the one that predicts tokens ends."""
-    base: ClassVar[str] = "Model"
-    """And of the one without any head."""
+    class_prefix: ClassVar[str]
+    """How the names of its classes begin, as in `Llama`."""
+    lm_suffix: ClassVar[str | None]
+    """How the name of the class with an LM head ends, as in `ForCausalLM`."""
+    base_suffix: ClassVar[str] = "Model"
+    """How the name of the class without any head ends."""
     stacks: ClassVar[tuple[str, ...]]
     prefix: ClassVar[str]
+    """What comes before the base model's tensor names, as in `model.`."""
 
     settings: ClassVar[dict[str, tuple[str, Any]]]
     """Their key: our key, and their default."""
-    implied: ClassVar[Flat] = {}
+    implied: ClassVar[Settings] = {}
     """Our settings that their code has built in."""
     fixed: ClassVar[dict[str, Any]] = {}
     """Their keys that may have only this value."""
     free: ClassVar[tuple[str, ...]] = ()
     """Our settings that it can have either way, though its config has no key for them."""
-    portable: ClassVar[Flat] = {}
+    portable: ClassVar[Settings] = {}
     """Our settings that an export must have for every version to get it right. An import keeps its own."""
     special: ClassVar[tuple[str, ...]] = ()
     """Their keys that a subclass's own `read` and `write` deal with."""
-    inert: ClassVar[tuple[str, ...]] = ()
+    ignored: ClassVar[tuple[str, ...]] = ()
     """More keys that change nothing."""
     dropout: ClassVar[tuple[tuple[str, ...], ...]]
-    """Their keys for each of our three rates."""
+    """Their keys for our dropout, attention_dropout and activation_dropout."""
     activations: ClassVar[dict[str, str]] = ACTIVATIONS
 
-    weights: ClassVar[Table]
-    heads: ClassVar[dict[str, Head]] = {}
+    weights: ClassVar[Rules]
+    heads: ClassVar[dict[str, HeadLayout]] = {}
 
-    def read(self, theirs: Mapping[str, Any]) -> Flat:
+    def read(self, theirs: Mapping[str, Any]) -> Settings:
+        """From their `config.json` to our settings."""
         ours = dict(self.implied)
         for key, (our_key, default) in self.settings.items():
             value = theirs.get(key, default)
-            ours[our_key] = self._activation(key, value) if our_key.endswith("activation") else value
+            ours[our_key] = self._our_activation(key, value) if our_key.endswith("activation") else value
         return {key.replace("@", stack): value for key, value in ours.items() for stack in self.stacks}
 
-    def write(self, ours: Flat) -> dict[str, Any]:
-        """As much as their config can say. Reading it back shows what it cannot."""
+    def write(self, ours: Settings) -> dict[str, Any]:
+        """From our settings to as much as their config can say. Reading it back shows what it cannot."""
         theirs = {}
         for key, (our_key, _) in self.settings.items():
             value = ours[our_key.replace("@", self.stacks[0])]
-            theirs[key] = self._spelling(value) if our_key.endswith("activation") else value
+            theirs[key] = self._their_activation(value) if our_key.endswith("activation") else value
         return theirs
 
-    def read_tensors(self, model: ModelConfig, names: set[str]) -> Flat:
+    def read_tensors(self, model: ModelConfig, names: set[str]) -> Settings:
         """Our settings that only the presence of a tensor tells."""
         return {}
 
-    def _activation(self, key: str, name: Any) -> str:
+    def _our_activation(self, key: str, name: Any) -> str:
         if not isinstance(name, str) or name not in self.activations:
-            raise Unsupported(key, name, ", ".join(self.activations))
+            raise UnsupportedConfig(key, name, ", ".join(self.activations))
         return self.activations[name]
 
-    def _spelling(self, activation: str) -> str:
+    def _their_activation(self, activation: str) -> str:
         return next((name for name, ours in self.activations.items() if ours == activation), "gelu")
 
-    def unknown_keys(self, theirs: Mapping[str, Any], ours: Flat, task: str | None) -> list[str]:
-        """Raises for a key that is known to change the computation and that `read` has left out."""
-        fixed = _OFF | self.fixed | dict(self.heads[task].fixed if task else {})
+    def unknown_keys(self, theirs: Mapping[str, Any], ours: Settings, task: str | None) -> list[str]:
+        """The keys that we do not know. Raises for one that is known to matter, and that `read` left out."""
+        fixed = _UNSUPPORTED | self.fixed | dict(self.heads[task].fixed if task else {})
         for key, our_key in _SYNONYMS.items():
             fixed[key] = ours.get(our_key.replace("@", self.stacks[0])) or theirs.get(key)
-        left = [key for key in theirs if key not in (*self.settings, *self.special, *self.inert)]
+        left = [key for key in theirs if key not in (*self.settings, *self.special, *self.ignored)]
         for key in left:
             if key in fixed and (theirs[key] or None) != (fixed[key] or None):
-                raise Unsupported(key, theirs[key], f"only {fixed[key]!r}")
-        return [key for key in left if key not in fixed and not _INERT.fullmatch(key)]
+                raise UnsupportedConfig(key, theirs[key], f"only {fixed[key]!r}")
+        return [key for key in left if key not in fixed and not _IGNORED_KEYS.fullmatch(key)]
 
-    def table(self, model: ModelConfig, task: str | None = None) -> Table:
-        rules = self._weights(model)
-        if model.tie_embeddings and (output := rules.get("unembedding")):
-            rules["embedding"] = _also(rules["embedding"], output.name, *output.aliases)
-        if head := task and self.heads.get(task):
-            rules = {key: place for key, place in rules.items() if place.name != head.hidden}
-            rules |= table("head/", "", {"out": head.out} | ({"hidden": head.hidden} if head.hidden else {}))
+    def table(self, model: ModelConfig, task: str | None = None) -> Rules:
+        """All rules for this model, with its tied embeddings and its head."""
+        rules = self._rules(model)
+        if model.tie_embeddings and "unembedding" in rules:
+            embedding, output = rules["embedding"], rules["unembedding"]
+            rules["embedding"] = embedding._replace(
+                aliases=(*embedding.aliases, output.name, *output.aliases)
+            )
+        head = self.heads.get(task) if task else None
+        if head:
+            rules = {key: rule for key, rule in rules.items() if rule.name != head.hidden}
+            rules["head/out"] = WeightRule(head.out)
+            if head.hidden:
+                rules["head/hidden"] = WeightRule(head.hidden)
         return rules
 
-    def _weights(self, model: ModelConfig) -> Table:
+    def _rules(self, model: ModelConfig) -> Rules:
+        """A subclass whose names depend on the model overrides this, in place of setting `weights`."""
         return dict(self.weights)
 
     def prefix_for(self, task: str | None) -> str:
@@ -318,67 +339,4 @@ class Architecture:
         return self.prefix if own is None else own
 
     def class_for(self, task: str) -> str:
-        return self.classes + TASKS[task] + self.heads[task].suffix
-
-
-def _also(place: WeightRule, *names: str) -> WeightRule:
-    return place._replace(aliases=(*place.aliases, *names))
-
-
-def read_rope(theirs: Mapping[str, Any], base: tuple[str, float], fraction: tuple[str, float]) -> Flat:
-    """`base` and `fraction` are the architecture's own older keys, with their defaults."""
-    inner = dict(theirs.get("rope_parameters") or {})
-    for key, value in (theirs.get("rope_scaling") or {}).items():
-        if inner.setdefault(key, value) != value:
-            raise Unsupported(f"rope_scaling.{key}", value, f"only what rope_parameters has, {inner[key]!r}")
-
-    def agreed(key: str, older: str, default: Any) -> Any:
-        """The two versions look in different places, so all of those must hold the same value."""
-        value = inner.pop(key, theirs.get(older, default))
-        for other in (key, older):
-            if theirs.get(other, value) != value:
-                raise Unsupported(other, theirs[other], f"only the {value!r} that transformers 5 would use")
-        return value
-
-    ours = {
-        "decoder.rotary_base": agreed("rope_theta", *base),
-        "decoder.rotary_fraction": agreed("partial_rotary_factor", *fraction),
-    }
-    trained = agreed(_TRAINED, _TRAINED, theirs.get("max_position_embeddings", 2048))
-    return ours | {"decoder.rotary_scaling": _scaling(inner, trained)}
-
-
-def _scaling(inner: dict[str, Any], trained: int) -> RotaryScaling | None:
-    name = inner.pop("rope_type", inner.pop("type", "default"))
-    if name != "default" and name not in _KINDS:
-        raise Unsupported("the rotary scaling (rope_type)", name, ", ".join(_KINDS))
-    ours = {}
-    if kind := _KINDS.get(name):
-        ours = {"kind": kind, "factor": inner.pop("factor", None)}
-    if kind in _TURNS:
-        ours["trained_positions"] = trained
-        ours |= {
-            key: inner.pop(their_key, None) or default for key, (their_key, default) in _TURNS[kind].items()
-        }
-    if kind == "yarn":
-        ours["gain"] = inner.pop("attention_factor", None) or 1 + math.log(ours["factor"]) / 10
-    for key, value in inner.items():
-        if value is not None and (key, value) != ("truncate", True):
-            raise Unsupported(f"the rotary setting {key}", value, f"no such setting for the type '{name}'")
-    return RotaryScaling.model_validate(ours) if ours else None
-
-
-def write_rope(ours: Flat) -> dict[str, Any]:
-    """In the older keys, which both versions read. transformers 4 would ignore `rope_parameters`."""
-    scaling, theirs = ours["decoder.rotary_scaling"], None
-    if scaling:
-        theirs = {
-            "rope_type": next(n for n, kind in _KINDS.items() if kind == scaling.kind),
-            "factor": scaling.factor,
-        }
-        if scaling.kind in _TURNS:
-            theirs[_TRAINED] = scaling.trained_positions
-            theirs |= {name: getattr(scaling, key) for key, (name, _) in _TURNS[scaling.kind].items()}
-        if scaling.kind == "yarn":
-            theirs["attention_factor"] = scaling.gain
-    return {"rope_theta": ours["decoder.rotary_base"], "rope_scaling": theirs}
+        return self.class_prefix + TASK_CLASSES[task] + self.heads[task].suffix

@@ -1,4 +1,4 @@
-"""T5, with its version 1.1 and Flan, and BART."""
+"""The encoder-decoders: T5, with its version 1.1 and Flan, and BART."""
 
 # ruff: noqa: RUF012
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from llm.config.model import ModelConfig
 from llm.convert.architectures.base import (
     TOKEN_HEADS,
     Architecture,
-    Flat,
-    Head,
-    Table,
+    HeadLayout,
+    Rules,
+    Settings,
     WeightRule,
     attention,
     table,
@@ -18,12 +18,14 @@ from llm.convert.architectures.base import (
 
 _BOTH = ("encoder", "decoder")
 _SHARED = WeightRule("~shared", aliases=("~encoder.embed_tokens", "~decoder.embed_tokens"))
-_CLASSIFY = Head("classification_head.out_proj", "classification_head.dense", "tanh", "last")
+_CLASSIFY = HeadLayout("classification_head.out_proj", "classification_head.dense", "tanh", "last")
 
 
 class T5(Architecture):
-    model_type, classes, prefix = "t5", "T5", ""
-    language_model: ClassVar[str | None] = "ForConditionalGeneration"
+    model_type = "t5"
+    class_prefix = "T5"
+    prefix = ""
+    lm_suffix: ClassVar[str | None] = "ForConditionalGeneration"
     stacks: ClassVar[tuple[str, ...]] = _BOTH
     settings = {
         "vocab_size": ("vocab_size", 32128),
@@ -39,18 +41,23 @@ class T5(Architecture):
     implied = {"@.norm": "rms", "@.bias": False, "@.scale_scores": False, "@.positions": "bucketed"}
     fixed = {"is_decoder": False}
     special = (
-        *("num_decoder_layers", "feed_forward_proj", "dense_act_fn", "is_gated_act"),
-        *("tie_word_embeddings", "scale_decoder_outputs"),
+        "num_decoder_layers",
+        "feed_forward_proj",
+        "dense_act_fn",
+        "is_gated_act",
+        "tie_word_embeddings",
+        "scale_decoder_outputs",
     )
-    inert = ("n_positions",)
+    ignored = ("n_positions",)
     dropout = (("dropout_rate",), (), ())
     heads = {"classify": _CLASSIFY._replace(prefix="transformer."), "span": TOKEN_HEADS["span"]}
 
-    def read(self, theirs: Mapping[str, Any]) -> Flat:
-        ours, name = super().read(theirs), theirs.get("feed_forward_proj", "relu")
+    def read(self, theirs: Mapping[str, Any]) -> Settings:
+        ours = super().read(theirs)
+        name = theirs.get("feed_forward_proj", "relu")
         activation = "gelu_new" if name == "gated-gelu" else name.removeprefix("gated-")
         for stack in self.stacks:
-            ours[f"{stack}.activation"] = self._activation(
+            ours[f"{stack}.activation"] = self._our_activation(
                 "feed_forward_proj", theirs.get("dense_act_fn", activation)
             )
             ours[f"{stack}.gated"] = theirs.get("is_gated_act", name.startswith("gated-"))
@@ -60,23 +67,23 @@ class T5(Architecture):
         tied = theirs.get("tie_word_embeddings", True)
         return ours | {"tie_embeddings": tied, "scale_logits": theirs.get("scale_decoder_outputs", tied)}
 
-    def write(self, ours: Flat) -> dict[str, Any]:
-        activation, gated = self._spelling(ours["encoder.activation"]), ours["encoder.gated"]
-        usual = (
-            {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation) if gated else activation
-        )
+    def write(self, ours: Settings) -> dict[str, Any]:
+        name = activation = self._their_activation(ours["encoder.activation"])
+        gated = ours["encoder.gated"]
+        if gated:  # their "gated-gelu" means the tanh approximation
+            name = "gated-" + {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)
         return super().write(ours) | {
             "num_decoder_layers": ours[f"{self.stacks[-1]}.layers"],
-            "feed_forward_proj": "gated-" * gated + usual,
+            "feed_forward_proj": name,
             "dense_act_fn": activation,
             "is_gated_act": gated,
             "tie_word_embeddings": ours["tie_embeddings"] and ours["scale_logits"],
         }
 
-    def read_tensors(self, model: ModelConfig, names: set[str]) -> Flat:
+    def read_tensors(self, model: ModelConfig, names: set[str]) -> Settings:
         return {"tie_embeddings": False} if "lm_head.weight" in names and not model.scale_logits else {}
 
-    def _weights(self, model: ModelConfig) -> Table:
+    def _rules(self, model: ModelConfig) -> Rules:
         rules = table("", "", {"embedding": _SHARED, "unembedding": "lm_head"})
         for stack, config in model.stacks.items():
             mlp = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if config.gated else {"up": "wi", "down": "wo"}
@@ -101,11 +108,13 @@ class T5(Architecture):
 
 
 class T5Encoder(T5):
-    stacks, language_model, base = ("encoder",), None, "EncoderModel"
-    heads = {"tag": Head("classifier", prefix="transformer.")}
+    stacks = ("encoder",)
+    lm_suffix = None
+    base_suffix = "EncoderModel"
+    heads = {"tag": HeadLayout("classifier", prefix="transformer.")}
 
 
-def _bart_stack(stack: str) -> Table:
+def _bart_stack(stack: str) -> Rules:
     projections = ("q_proj", "k_proj", "v_proj", "out_proj")
     layer: dict[str, str | WeightRule] = {
         **attention("attention", "self_attn.", *projections),
@@ -121,7 +130,10 @@ def _bart_stack(stack: str) -> Table:
 
 
 class BART(Architecture):
-    model_type, classes, prefix, language_model = "bart", "Bart", "model.", "ForConditionalGeneration"
+    model_type = "bart"
+    class_prefix = "Bart"
+    prefix = "model."
+    lm_suffix = "ForConditionalGeneration"
     stacks = _BOTH
     settings = {
         "vocab_size": ("vocab_size", 50265),
@@ -136,21 +148,22 @@ class BART(Architecture):
     }
     implied = {"@.norm_placement": "post", "@.embedding_norm": True, "@.position_offset": 2}
     fixed = {
-        **dict.fromkeys(
-            ("is_decoder", "normalize_before", "add_final_layer_norm", "static_position_embeddings"), False
-        ),
+        "is_decoder": False,
+        "normalize_before": False,
+        "add_final_layer_norm": False,
+        "static_position_embeddings": False,
         "normalize_embedding": True,
         "extra_pos_embeddings": 2,
     }
     free = ("output_bias",)
-    inert = ("add_bias_logits", "force_bos_token_to_be_generated")
+    ignored = ("add_bias_logits", "force_bos_token_to_be_generated")
     dropout = (("dropout",), ("attention_dropout",), ("activation_dropout",))
     heads = {"classify": _CLASSIFY, "span": TOKEN_HEADS["span"]}
 
-    def read_tensors(self, model: ModelConfig, names: set[str]) -> Flat:
+    def read_tensors(self, model: ModelConfig, names: set[str]) -> Settings:
         return {"output_bias": "final_logits_bias" in names}
 
-    def _weights(self, model: ModelConfig) -> Table:
+    def _rules(self, model: ModelConfig) -> Rules:
         # Without a tied output layer, transformers 5 does not share the stacks' tables either.
         shared = _SHARED._replace(repeated=not model.tie_embeddings)
         ends = {

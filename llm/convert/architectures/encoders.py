@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and XLM-R, DistilBERT, ELECTRA, ALBERT and XLNet."""
+"""The encoders: BERT, RoBERTa and XLM-R, DistilBERT, ELECTRA, ALBERT and XLNet."""
 
 # ruff: noqa: RUF012
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from llm.convert.architectures.base import (
     TOKEN_HEADS,
     Architecture,
-    Flat,
-    Head,
-    Table,
-    Unsupported,
+    HeadLayout,
+    Rules,
+    Settings,
+    UnsupportedConfig,
     WeightRule,
     attention,
     table,
@@ -40,7 +40,7 @@ _BERT = _EMBEDDINGS | table(
 )
 
 
-def _output(dense: str, norm: str, layer: str, second_bias: str | None = None) -> Table:
+def _mlm_head(dense: str, norm: str, layer: str, second_bias: str | None = None) -> Rules:
     """Some architectures hold the bias twice. The layer's is the one that they compute with."""
     bias = WeightRule(f"{layer}.bias", aliases=(second_bias,) if second_bias else (), repeated=True)
     return table(
@@ -48,11 +48,11 @@ def _output(dense: str, norm: str, layer: str, second_bias: str | None = None) -
     )
 
 
-def _first_token(hidden: str, activation: str, out: str = "classifier", **more: Any) -> Head:
-    return Head(out, hidden, activation, "first", **more)
+def _first_token(hidden: str, activation: str, out: str = "classifier", **more: Any) -> HeadLayout:
+    return HeadLayout(out, hidden, activation, "first", **more)
 
 
-def _sentence_heads(classify: Head, choice: Head | None = None) -> dict[str, Head]:
+def _sentence_heads(classify: HeadLayout, choice: HeadLayout | None = None) -> dict[str, HeadLayout]:
     return TOKEN_HEADS | {"classify": classify, "choice": choice or classify}
 
 
@@ -62,7 +62,7 @@ def _summary(place: str, activation: str) -> dict[str, Any]:
 
 class Encoder(Architecture):
     stacks = ("encoder",)
-    language_model = "ForMaskedLM"
+    lm_suffix = "ForMaskedLM"
     implied = {
         "@.norm_placement": "post",
         "@.embedding_norm": True,
@@ -73,7 +73,9 @@ class Encoder(Architecture):
 
 
 class BERT(Encoder):
-    model_type, classes, prefix = "bert", "Bert", "bert."
+    model_type = "bert"
+    class_prefix = "Bert"
+    prefix = "bert."
     settings = {
         "vocab_size": ("vocab_size", 30522),
         "max_position_embeddings": ("max_positions", 512),
@@ -86,56 +88,69 @@ class BERT(Encoder):
         "type_vocab_size": ("@.token_types", 2),
         "tie_word_embeddings": ("tie_embeddings", True),
     }
-    inert: ClassVar[tuple[str, ...]] = (
-        *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"),
-        *("pooler_size_per_head", "pooler_type"),
+    ignored: ClassVar[tuple[str, ...]] = (
+        "directionality",
+        "pooler_fc_size",
+        "pooler_num_attention_heads",
+        "pooler_num_fc_layers",
+        "pooler_size_per_head",
+        "pooler_type",
     )
     dropout = (("hidden_dropout_prob",), ("attention_probs_dropout_prob",), ())
     weights = (
         _BERT
-        | _output(
-            *(f"cls.predictions.{n}" for n in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))
+        | _mlm_head(
+            "cls.predictions.transform.dense",
+            "cls.predictions.transform.LayerNorm",
+            "cls.predictions.decoder",
+            "cls.predictions.bias",
         )
         | table("sentence/", "", {"hidden": "~pooler.dense", "out": "cls.seq_relationship"})
     )
     heads = _sentence_heads(_first_token("~pooler.dense", "tanh"))
 
-    def write(self, ours: Flat) -> dict[str, Any]:
+    def write(self, ours: Settings) -> dict[str, Any]:
         return super().write(ours) | {"type_vocab_size": max(1, ours["encoder.token_types"])}
 
 
 class RoBERTa(BERT):
     """Its positions start after the padding's id."""
 
-    model_type, classes, prefix = "roberta", "Roberta", "roberta."
+    model_type = "roberta"
+    class_prefix = "Roberta"
+    prefix = "roberta."
     settings = BERT.settings | {"vocab_size": ("vocab_size", 50265)}
     implied = BERT.implied | {"output_activation": "gelu"}
     weights = (
         _BERT
-        | _output("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias")
+        | _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias")
         | table("sentence/", "", {"hidden": "~pooler.dense"})
     )
     heads = _sentence_heads(
         _first_token("classifier.dense", "tanh", "classifier.out_proj"), BERT.heads["choice"]
     )
 
-    def read(self, theirs: Mapping[str, Any]) -> Flat:
-        ours, offset = super().read(theirs), theirs.get("pad_token_id", 1) + 1
+    def read(self, theirs: Mapping[str, Any]) -> Settings:
+        ours = super().read(theirs)
+        offset = theirs.get("pad_token_id", 1) + 1
         return ours | {"encoder.position_offset": offset, "max_positions": ours["max_positions"] - offset}
 
-    def write(self, ours: Flat) -> dict[str, Any]:
+    def write(self, ours: Settings) -> dict[str, Any]:
         offset = max(1, ours["encoder.position_offset"])
         rows = ours["max_positions"] + offset
         return super().write(ours) | {"pad_token_id": offset - 1, "max_position_embeddings": rows}
 
 
 class XLMRoBERTa(RoBERTa):
-    model_type, classes = "xlm-roberta", "XLMRoberta"
+    model_type = "xlm-roberta"
+    class_prefix = "XLMRoberta"
     settings = BERT.settings
 
 
 class DistilBERT(Encoder):
-    model_type, classes, prefix = "distilbert", "DistilBert", "distilbert."
+    model_type = "distilbert"
+    class_prefix = "DistilBert"
+    prefix = "distilbert."
     settings = {
         "vocab_size": ("vocab_size", 30522),
         "max_position_embeddings": ("max_positions", 512),
@@ -147,11 +162,11 @@ class DistilBERT(Encoder):
         "tie_word_embeddings": ("tie_embeddings", True),
     }
     implied = Encoder.implied | {"@.norm_epsilon": 1e-12}
-    inert = ("tie_weights_", "sinusoidal_pos_embds")  # sinusoids only initialise the stored table
+    ignored = ("tie_weights_", "sinusoidal_pos_embds")  # sinusoids only initialise the stored table
     dropout = (("dropout",), ("attention_dropout",), ())
     weights = (
         _EMBEDDINGS
-        | _output("vocab_transform", "vocab_layer_norm", "vocab_projector")
+        | _mlm_head("vocab_transform", "vocab_layer_norm", "vocab_projector")
         | table(
             _LAYERS,
             "~transformer.layer.*.",
@@ -170,7 +185,9 @@ class DistilBERT(Encoder):
 class ELECTRA(BERT):
     """The generator is the one that predicts tokens; the discriminator has a detector in its place."""
 
-    model_type, classes, prefix = "electra", "Electra", "electra."
+    model_type = "electra"
+    class_prefix = "Electra"
+    prefix = "electra."
     settings = BERT.settings | {
         "embedding_size": ("embedding_width", 128),
         "hidden_size": ("width", 256),
@@ -181,7 +198,7 @@ class ELECTRA(BERT):
     weights = (
         _BERT
         | table("encoder/", "~", {"projection": "embeddings_project"})
-        | _output("generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head")
+        | _mlm_head("generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head")
         | table("detector/", "discriminator_predictions.", {"hidden": "dense", "out": "dense_prediction"})
     )
     heads = _sentence_heads(
@@ -191,7 +208,9 @@ class ELECTRA(BERT):
 
 
 class ALBERT(BERT):
-    model_type, classes, prefix = "albert", "Albert", "albert."
+    model_type = "albert"
+    class_prefix = "Albert"
+    prefix = "albert."
     settings = BERT.settings | {
         "vocab_size": ("vocab_size", 30000),
         "embedding_size": ("embedding_width", 128),
@@ -202,11 +221,11 @@ class ALBERT(BERT):
     }
     fixed = BERT.fixed | {"inner_group_num": 1}
     special = ("num_hidden_groups",)
-    inert = ("down_scale_factor", "gap_size", "net_structure_type", "num_memory_blocks", "layers_to_keep")
+    ignored = ("down_scale_factor", "gap_size", "net_structure_type", "num_memory_blocks", "layers_to_keep")
     weights = (
         _EMBEDDINGS
         | table("encoder/", "~encoder.", {"projection": "embedding_hidden_mapping_in"})
-        | _output("predictions.dense", "predictions.LayerNorm", "predictions.decoder", "predictions.bias")
+        | _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.decoder", "predictions.bias")
         | table("sentence/", "", {"hidden": "~pooler", "out": "sop_classifier.classifier"})
         | table(
             _LAYERS,
@@ -222,22 +241,26 @@ class ALBERT(BERT):
     )
     heads = _sentence_heads(_first_token("~pooler", "tanh"))
 
-    def read(self, theirs: Mapping[str, Any]) -> Flat:
-        ours, groups = super().read(theirs), theirs.get("num_hidden_groups", 1)
+    def read(self, theirs: Mapping[str, Any]) -> Settings:
+        ours = super().read(theirs)
+        groups = theirs.get("num_hidden_groups", 1)
         if groups not in (1, ours["encoder.layers"]):
-            raise Unsupported("num_hidden_groups", groups, "one group, or one for each layer")
+            raise UnsupportedConfig("num_hidden_groups", groups, "one group, or one for each layer")
         return ours | {
             "encoder.shared_layers": groups == 1,
             "always_project": ours["embedding_width"] == ours["width"],
         }
 
-    def write(self, ours: Flat) -> dict[str, Any]:
+    def write(self, ours: Settings) -> dict[str, Any]:
         groups = 1 if ours["encoder.shared_layers"] else ours["encoder.layers"]
         return super().write(ours) | {"num_hidden_groups": groups}
 
 
 class XLNet(Encoder):
-    model_type, classes, prefix, language_model = "xlnet", "XLNet", "transformer.", "LMHeadModel"
+    model_type = "xlnet"
+    class_prefix = "XLNet"
+    prefix = "transformer."
+    lm_suffix = "LMHeadModel"
     settings = {
         "vocab_size": ("vocab_size", 32000),
         "d_model": ("width", 1024),
@@ -258,9 +281,16 @@ class XLNet(Encoder):
     }
     fixed = Encoder.fixed | {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
     # The memory is the caller's to pass. `same_length` is read only by the other `attn_type`.
-    inert = (
-        *("mem_len", "reuse_len", "use_mems_eval", "use_mems_train", "same_length"),
-        *("d_head", "untie_r", "start_n_top", "end_n_top"),
+    ignored = (
+        "mem_len",
+        "reuse_len",
+        "use_mems_eval",
+        "use_mems_train",
+        "same_length",
+        "d_head",
+        "untie_r",
+        "start_n_top",
+        "end_n_top",
     )
     dropout = (("dropout",), (), ())
     weights = table(
@@ -276,17 +306,15 @@ class XLNet(Encoder):
         _LAYERS,
         "~layer.*.",
         {
-            **{
-                f"attention/{ours}": WeightRule(f"rel_attn.{theirs}", transposed=theirs == "o", flat=False)
-                for ours, theirs in {
-                    **{f"{name}/kernel": name[0] for name in ("query", "key", "value", "out")},
-                    "distance/kernel": "r",
-                    "content_bias": "r_w_bias",
-                    "distance_bias": "r_r_bias",
-                    "type_bias": "r_s_bias",
-                    "types": "seg_embed",
-                }.items()
-            },
+            "attention/query/kernel": WeightRule("rel_attn.q", transposed=False, flat=False),
+            "attention/key/kernel": WeightRule("rel_attn.k", transposed=False, flat=False),
+            "attention/value/kernel": WeightRule("rel_attn.v", transposed=False, flat=False),
+            "attention/out/kernel": WeightRule("rel_attn.o", flat=False),
+            "attention/distance/kernel": WeightRule("rel_attn.r", transposed=False, flat=False),
+            "attention/content_bias": WeightRule("rel_attn.r_w_bias", flat=False),
+            "attention/distance_bias": WeightRule("rel_attn.r_r_bias", flat=False),
+            "attention/type_bias": WeightRule("rel_attn.r_s_bias", flat=False),
+            "attention/types": WeightRule("rel_attn.seg_embed", flat=False),
             "attention_norm": "rel_attn.layer_norm",
             "mlp/up": "ff.layer_1",
             "mlp/down": "ff.layer_2",
@@ -294,8 +322,8 @@ class XLNet(Encoder):
         },
     )
     heads = _sentence_heads(
-        Head("logits_proj", "sequence_summary.summary", "tanh", "last", fixed=_summary("last", "tanh"))
-    ) | {"span": Head("qa_outputs", suffix="Simple")}
+        HeadLayout("logits_proj", "sequence_summary.summary", "tanh", "last", fixed=_summary("last", "tanh"))
+    ) | {"span": HeadLayout("qa_outputs", suffix="Simple")}
 
-    def write(self, ours: Flat) -> dict[str, Any]:
+    def write(self, ours: Settings) -> dict[str, Any]:
         return super().write(ours) | {"d_head": ours["width"] // ours["encoder.heads"]}

@@ -1,35 +1,29 @@
 """The host's half of each task: examples to a batch, outputs to predictions, and those to metrics."""
 
-from collections.abc import Callable
-
 from llm.config.finetune import FinetuneConfig
-from llm.finetune.tasks.base import Task
-from llm.finetune.tasks.heads import Choice, Classify, Regress, Span, Tag
-from llm.finetune.tasks.text_to_text import (
-    TextToText,
-    TextToTextChoice,
-    TextToTextClassify,
-    TextToTextRegress,
-    TextToTextSpan,
-)
-from llm.finetune.template import Template
+from llm.finetune.tasks import heads, text_to_text
+from llm.finetune.tasks.base import FinetuneTask
+from llm.finetune.template import TaskTemplate
 
-
-def _either(with_head: type[Task], as_text: type[Task]) -> Callable[..., Task]:
-    def make(
-        config: FinetuneConfig, template: Template, seq_len: int | None = None, target_len: int | None = None
-    ) -> Task:
-        return (as_text if template.layout == "text" else with_head)(config, template, seq_len, target_len)
-
-    return make
-
-
-TASKS: dict[str, Callable[..., Task]] = {
-    "classify": _either(Classify, TextToTextClassify),
-    "regress": _either(Regress, TextToTextRegress),
-    "choice": _either(Choice, TextToTextChoice),
-    "tag": Tag,
-    "span": _either(Span, TextToTextSpan),
-    "seq2seq": TextToText,
-    "complete": TextToText,
+_WITH_HEAD: dict[str, type[FinetuneTask]] = {
+    "classify": heads.SequenceClassification,
+    "regress": heads.Regression,
+    "choice": heads.MultipleChoice,
+    "tag": heads.TokenClassification,
+    "span": heads.QuestionAnswering,
 }
+_TEXT_TO_TEXT: dict[str, type[FinetuneTask]] = {
+    "classify": text_to_text.TextToTextClassify,
+    "regress": text_to_text.TextToTextRegress,
+    "choice": text_to_text.TextToTextChoice,
+    "span": text_to_text.TextToTextSpan,
+    "seq2seq": text_to_text.TextToText,
+    "complete": text_to_text.TextToText,
+}
+
+
+def make_task(
+    config: FinetuneConfig, template: TaskTemplate, seq_len: int | None = None, target_len: int | None = None
+) -> FinetuneTask:
+    tasks = _TEXT_TO_TEXT if template.layout == "text" else _WITH_HEAD
+    return tasks[config.task](config, template, seq_len, target_len)

@@ -1,4 +1,4 @@
-"""What every task offers."""
+"""The base of a fine-tuning task."""
 
 import abc
 import dataclasses
@@ -12,7 +12,8 @@ from llm.config.finetune import FinetuneConfig
 from llm.errors import UserError
 from llm.evaluation.metrics import Estimate
 from llm.finetune.examples import Examples
-from llm.finetune.template import Template
+from llm.finetune.template import TaskTemplate
+from llm.inference.batching import round_up
 from llm.tokenizer import prompts
 from llm.types import Batch
 
@@ -24,36 +25,39 @@ Prediction = dict[str, Any]
 
 class Encoded(NamedTuple):
     batch: Batch
-    owners: np.ndarray
-    """Each row's example. A long one may have several rows."""
-    notes: Sequence[Any] = ()
-    """For each row, what ties its tokens to the example's words or characters."""
+    example_of: np.ndarray
+    """The index of each sample's example. A long example may have several samples."""
+    alignments: Sequence[Any] = ()
+    """For each sample, what ties its tokens to the example's words or characters."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Task(abc.ABC):
+class FinetuneTask(abc.ABC):
     config: FinetuneConfig
-    """Settled."""
-    template: Template
+    """With the fields and the labels inferred."""
+    template: TaskTemplate
     seq_len: int | None = None
-    """The most tokens in a row. None: the model's limit."""
+    """None: the model's context."""
     target_len: int | None = None
 
     generates: ClassVar[bool] = False
     """If so, its outputs are the texts that the model writes after `prompts`, and not a head's logits."""
 
     def __post_init__(self) -> None:
-        model, longest = self.template.model, max(self.seq_len or 0, self.target_len or 0)
-        if longest > (model.max_positions or longest) and model.last.positions == "learned":
-            raise UserError(f"The model has {model.max_positions} positions, too few for rows of {longest}.")
+        model = self.template.model
+        longest = max(self.seq_len or 0, self.target_len or 0)
+        if model.max_positions and longest > model.max_positions and model.last.positions == "learned":
+            raise UserError(
+                f"The model has {model.max_positions} positions, too few for sequences of {longest}."
+            )
 
     @property
-    def longest(self) -> int:
-        return self.seq_len or self.template.limit
+    def max_len(self) -> int:
+        return self.seq_len or self.template.context
 
     @property
     @abc.abstractmethod
-    def main(self) -> str:
+    def main_metric(self) -> str:
         """The metric that picks the best step. More is better."""
 
     @property
@@ -69,7 +73,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, examples: Examples) -> Encoded:
-        """Rows are padded to the longest, rounded up to 8. Without labels, targets and weights are 0."""
+        """Sequences are padded to `padded_len`. Without labels, targets and weights are 0."""
 
     @abc.abstractmethod
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
@@ -79,7 +83,7 @@ class Task(abc.ABC):
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]: ...
 
     def prompts(self, examples: Examples) -> list[list[int]]:
-        """Without their framing."""
+        """For text-to-text: each example's prompt, without the template's special tokens."""
         raise NotImplementedError
 
     @property
@@ -88,19 +92,19 @@ class Task(abc.ABC):
         raise NotImplementedError
 
 
-def width(rows: Iterable[Sized], most: int) -> int:
-    return min(most, -(-max(1, *map(len, rows)) // 8) * 8)
+def padded_len(sequences: Iterable[Sized], max_len: int) -> int:
+    return min(max_len, round_up(max(map(len, sequences)), 8))
 
 
-def warn_of(examples: Examples, owners: Iterable[int], what: str) -> None:
-    if numbers := sorted(set(owners)):
-        first = examples.items[numbers[0]].where
-        log.warning(f"{len(numbers):,} of {len(examples):,} examples {what}. The first is at {first}.")
+def warn_about_examples(examples: Examples, indices: Iterable[int], what: str) -> None:
+    if distinct := set(indices):
+        first = examples.items[min(distinct)].where
+        log.warning(f"{len(distinct):,} of {len(examples):,} examples {what}. The first is at {first}.")
 
 
 def with_targets(batch: Batch, targets: np.ndarray, weights: np.ndarray, **extras: np.ndarray) -> Batch:
     terms = {"task": weights.astype(np.float32), **batch.weights}
-    return batch._replace(targets=targets, weights=terms, extras=extras | (batch.extras or {}) or None)
+    return batch._replace(targets=targets, weights=terms, extras=(extras | (batch.extras or {})) or None)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,13 +1,8 @@
-"""Tasks whose head reads one token for the whole input: a class, a score, or one of several choices.
-
-A tag for each word, read at its first subword.
-
-An answer as its first and last token in a context, which is read in windows (Devlin et al. 2019, §4.2).
-"""
+"""The tasks that have a head: classification, regression, multiple choice, tagging and extractive QA."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,19 +10,37 @@ import numpy as np
 from llm.config.finetune import SPAN_WINDOW
 from llm.data.noise import Vocabulary
 from llm.errors import UserError
-from llm.evaluation.metrics import Estimate, mean, of_answers, of_classes, of_entities, of_scores, ratio
+from llm.evaluation.metrics import (
+    Estimate,
+    classification_metrics,
+    entity_metrics,
+    mean,
+    of_answers,
+    ratio,
+    regression_metrics,
+)
 from llm.finetune.examples import Example, Examples
-from llm.finetune.labels import Outputs, as_bio, entities, marks_entities
-from llm.finetune.tasks.base import Encoded, Prediction, Task, softmax, warn_of, width, with_targets
-from llm.finetune.template import Row
+from llm.finetune.labels import LabelIndex, as_bio, entities, marks_entities
+from llm.finetune.tasks.base import (
+    Encoded,
+    FinetuneTask,
+    Prediction,
+    padded_len,
+    softmax,
+    warn_about_examples,
+    with_targets,
+)
+from llm.finetune.template import TemplatedInput
 from llm.tokenizer import prompts
 
-QUESTION = 64  # tokens
+_MAX_QUESTION_LEN = 64  # tokens
 
 
-class _Whole(Task):
+class _PooledTask(FinetuneTask):
+    """A task whose head reads one token's state for the whole input."""
+
     def _inputs(self, example: Example) -> Sequence[Sequence[list[int]]]:
-        """The texts of each of its rows."""
+        """The texts of each of its sequences."""
         texts = [self.field_ids(text) for text in example.texts]
         both = self.config.both_orders
         if both and len(texts) == 1:
@@ -40,34 +53,34 @@ class _Whole(Task):
         return np.array([example.label or 0 for example in examples], np.int32)
 
     def encode(self, examples: Examples) -> Encoded:
-        template, N = self.template, len(examples)
-        groups = [[template.row(texts, self.longest) for texts in self._inputs(each)] for each in examples]
-        cut = (n for n, group in enumerate(groups) if any(row.cut for row in group))
-        warn_of(examples, cut, f"are cut to {self.longest} tokens")
-        C = max(map(len, groups))
+        template = self.template
+        groups = [[template.build(texts, self.max_len) for texts in self._inputs(each)] for each in examples]
+        truncated = (n for n, group in enumerate(groups) if any(each.truncated for each in group))
+        warn_about_examples(examples, truncated, f"are cut to {self.max_len} tokens")
+
+        # N examples of C sequences each. One with fewer choices repeats its last.
+        N, C = len(examples), max(map(len, groups))
         present_NC = np.arange(C) < np.array([len(group) for group in groups])[:, None]
-        rows = [group[min(n, len(group) - 1)] for group in groups for n in range(C)]
-        batch = template.batch(rows, width((row.ids for row in rows), self.longest))
+        inputs = [group[min(n, len(group) - 1)] for group in groups for n in range(C)]
+        batch = template.batch(inputs, padded_len((each.ids for each in inputs), self.max_len))
         batch = batch._replace(
-            places=np.array([[template.read_at(row)] for row in rows], np.int32),
+            places=np.array([[template.pooled_position(each)] for each in inputs], np.int32),
             weights={name: x * present_NC.reshape(-1, 1) for name, x in batch.weights.items()},
         )
-        extras = {"allowed": present_NC} if self.config.task == "choice" else {}
-        if C > 1:  # each example's rows get an axis of their own
+        if C > 1:
             batch = jax.tree.map(lambda x: x.reshape(N, C, -1), batch)
-        return Encoded(
-            with_targets(batch, self._targets(examples), np.full(N, examples.labelled), **extras),
-            np.arange(N),
-        )
+        extras = {"allowed": present_NC} if self.config.task == "choice" else {}
+        batch = with_targets(batch, self._targets(examples), np.full(N, examples.labelled), **extras)
+        return Encoded(batch, np.arange(N))
 
 
-class Classify(_Whole):
-    main = "accuracy"
+class SequenceClassification(_PooledTask):
+    main_metric = "accuracy"
 
     def _targets(self, examples: Examples) -> np.ndarray:
-        outputs = Outputs(self.config.labels)
+        labels = LabelIndex(self.config.labels)
         return np.array(
-            [0 if x.label is None else outputs.index(x.label, x.where) for x in examples], np.int32
+            [0 if x.label is None else labels.index(x.label, x.where) for x in examples], np.int32
         )
 
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
@@ -77,12 +90,14 @@ class Classify(_Whole):
         ]
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
-        places = {name: n for n, name in enumerate(self.config.labels)}
-        return of_classes(self._targets(examples).tolist(), [places.get(x["label"], -1) for x in predictions])
+        indices = {name: n for n, name in enumerate(self.config.labels)}
+        predicted = [indices.get(each["label"], -1) for each in predictions]
+        return classification_metrics(self._targets(examples).tolist(), predicted)
 
 
-class Regress(_Whole):
-    main, head_labels = "pearson", ("score",)
+class Regression(_PooledTask):
+    main_metric = "pearson"
+    head_labels = ("score",)
 
     def _targets(self, examples: Examples) -> np.ndarray:
         return np.array([example.label or 0 for example in examples], np.float32)
@@ -92,12 +107,13 @@ class Regress(_Whole):
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         unread = (n for n, each in enumerate(predictions) if each["score"] is None)
-        warn_of(examples, unread, "got a text that is no number, which counts as 0")
-        return of_scores([x.label for x in examples], [x["score"] or 0.0 for x in predictions])
+        warn_about_examples(examples, unread, "got a text that is no number, which counts as 0")
+        return regression_metrics([x.label for x in examples], [x["score"] or 0.0 for x in predictions])
 
 
-class Choice(_Whole):
-    main, head_labels = "accuracy", ("score",)
+class MultipleChoice(_PooledTask):
+    main_metric = "accuracy"
+    head_labels = ("score",)
 
     def _inputs(self, example: Example) -> Sequence[Sequence[list[int]]]:
         context = self.field_ids(" ".join(example.texts))
@@ -106,9 +122,11 @@ class Choice(_Whole):
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
         found = []
         for example, logits in zip(examples, np.reshape(outputs, (len(examples), -1)), strict=True):
-            shares = softmax(logits[: len(example.choices)])
-            best = int(shares.argmax())
-            found.append({"choice": best, "text": example.choices[best], "probability": float(shares[best])})
+            probabilities = softmax(logits[: len(example.choices)])
+            best = int(probabilities.argmax())
+            found.append(
+                {"choice": best, "text": example.choices[best], "probability": float(probabilities[best])}
+            )
         return found
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
@@ -116,13 +134,15 @@ class Choice(_Whole):
         return {"accuracy": mean(example.label == ours["choice"] for example, ours in pairs)}
 
 
-class Tag(Task):
+class TokenClassification(FinetuneTask):
+    """A tag for each word, read at its first subword."""
+
     @property
-    def main(self) -> str:
+    def main_metric(self) -> str:
         return "f1" if marks_entities(self.config.labels) else "accuracy"
 
     @functools.cached_property
-    def _word(self) -> Callable[[str], list[int]]:
+    def _word_ids(self) -> Callable[[str], list[int]]:
         """A word's ids as they are inside a sentence."""
         encode, tokenizer = self.template.encode, self.template.tokenizer
         space = "" if encode("a") + encode("b") == encode("a b") else " "
@@ -137,59 +157,62 @@ class Tag(Task):
         return word
 
     @functools.cached_property
-    def _outputs(self) -> Outputs:
-        return Outputs(self.config.labels)
+    def _label_index(self) -> LabelIndex:
+        return LabelIndex(self.config.labels)
 
     def _gold(self, example: Example) -> list[str]:
         """In the head's spelling, where it has that tag."""
-        names, find = self.config.labels, self._outputs.find
-        return [tag if (n := find(tag)) is None else names[n] for tag in example.label]
+        indices = map(self._label_index.find, example.label)
+        return [
+            tag if n is None else self.config.labels[n] for tag, n in zip(example.label, indices, strict=True)
+        ]
 
     def _targets(self, example: Example) -> list[int]:
-        outputs, targets = self._outputs, []
+        outputs = self._label_index
+        targets = []
         for n, tag in enumerate(as_bio(self._gold(example)), 1):
             if outputs.find(tag) is None and tag[:2] == "B-" and outputs.find(f"I{tag[1:]}") is not None:
                 tag = f"I{tag[1:]}"  # a head that only tells inside from outside
             targets.append(outputs.index(tag, f"{example.where}, word {n}"))
         return targets
 
-    def _parts(self, example: Example, room: int) -> Iterator[tuple[list[int], list[int]]]:
-        """A sentence longer than a row goes on in the next. Each part's ids, and its words' places."""
+    def _chunks(self, example: Example, max_len: int) -> Iterator[tuple[list[int], list[int]]]:
+        """Splits a long sentence into samples: each one's ids, and where its words start."""
         ids: list[int] = []
-        places: list[int] = []
-        for pieces in map(self._word, example.texts):
-            if ids and len(ids) + len(pieces) > room:
-                yield ids, places
-                ids, places = [], []
-            places.append(len(ids))
-            ids += pieces
-        yield ids, places
+        starts: list[int] = []
+        for word in map(self._word_ids, example.texts):
+            if ids and len(ids) + len(word) > max_len:
+                yield ids, starts
+                ids, starts = [], []
+            starts.append(len(ids))
+            ids += word
+        yield ids, starts
 
     def encode(self, examples: Examples) -> Encoded:
-        template, room = self.template, self.template.room(self.longest, 1)
-        rows, owners, notes, tags = [], [], [], []
-        for number, example in enumerate(examples):
+        template = self.template
+        max_text_len = template.max_text_len(self.max_len, 1)
+        inputs, example_of, word_starts, tags = [], [], [], []
+        for index, example in enumerate(examples):
             tags += self._targets(example) if examples.labelled else [0] * len(example.texts)
-            for ids, places in self._parts(example, room):
-                rows.append(row := template.row([ids], self.longest))
-                owners.append(number)
-                notes.append(np.array(places, int) + row.starts[0])
-        warn_of(
-            examples,
-            np.flatnonzero(np.bincount(owners) > 1).tolist(),
-            f"pass {self.longest} tokens, and are read in parts",
-        )
-        warn_of(
-            examples, (n for n, row in zip(owners, rows, strict=True) if row.cut), "have a word cut short"
-        )
-        batch = template.batch(rows, width((row.ids for row in rows), self.longest))
+            for ids, starts in self._chunks(example, max_text_len):
+                sequence = template.build([ids], self.max_len)
+                inputs.append(sequence)
+                example_of.append(index)
+                word_starts.append(np.array(starts, int) + sequence.starts[0])
+        chunked = np.flatnonzero(np.bincount(example_of) > 1).tolist()
+        warn_about_examples(examples, chunked, f"pass {self.max_len} tokens, and are read in parts")
+        truncated = (n for n, each in zip(example_of, inputs, strict=True) if each.truncated)
+        warn_about_examples(examples, truncated, "have a word cut short")
+
+        batch = template.batch(inputs, padded_len((each.ids for each in inputs), self.max_len))
         targets_NT, weights_NT = np.zeros((2, *batch.tokens.ids.shape), np.int32)
-        where = _first_subwords(notes)
-        targets_NT[where], weights_NT[where] = tags, examples.labelled
-        return Encoded(with_targets(batch, targets_NT, weights_NT), np.array(owners), notes)
+        words = _first_subwords(word_starts)
+        targets_NT[words] = tags
+        weights_NT[words] = examples.labelled
+        return Encoded(with_targets(batch, targets_NT, weights_NT), np.array(example_of), word_starts)
 
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
-        best = iter(np.asarray(outputs)[_first_subwords(encoded.notes)].argmax(-1).tolist())
+        best = iter(np.asarray(outputs)[_first_subwords(encoded.alignments)].argmax(-1).tolist())
         found = []
         for example in examples:
             tags = [self.config.labels[next(best)] for _ in example.texts]
@@ -198,126 +221,173 @@ class Tag(Task):
         return found
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
-        true, ours = [as_bio(self._gold(x)) for x in examples], [as_bio(x["tags"]) for x in predictions]
+        true = [as_bio(self._gold(example)) for example in examples]
+        ours = [as_bio(each["tags"]) for each in predictions]
         right = [sum(map(str.__eq__, *pair)) for pair in zip(true, ours, strict=True)]
         accuracy = {"accuracy": ratio(right, [len(tags) for tags in true])}
-        if self.main != "f1":
+        if self.main_metric != "f1":
             return accuracy
-        return of_entities([entities(tags) for tags in true], [entities(tags) for tags in ours]) | accuracy
+        return entity_metrics([entities(tags) for tags in true], [entities(tags) for tags in ours]) | accuracy
 
 
-def _first_subwords(notes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the place of every word, in order."""
-    return np.arange(len(notes)).repeat([len(places) for places in notes]), np.concatenate(notes)
+def _first_subwords(word_starts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The sample and the position of every word, in order."""
+    samples = np.arange(len(word_starts)).repeat([len(starts) for starts in word_starts])
+    return samples, np.concatenate(word_starts)
 
 
-class Span(Task):
-    """A window without the answer points at the token that stands for the whole input."""
+class _Span(NamedTuple):
+    score: float
+    """The sum of its two logits."""
+    start: int
+    end: int
+    """In characters. 0 for no answer."""
+    probability: float
 
-    main, head_labels = "f1", ("start", "end")
+
+class QuestionAnswering(FinetuneTask):
+    """Extractive QA: an answer's first and last token in a context (Devlin et al. 2019, §4.2).
+
+    A long context is read in sliding windows. One without the answer points at the pooled token.
+    """
+
+    main_metric = "f1"
+    head_labels = ("start", "end")
 
     @property
-    def longest(self) -> int:
-        return self.seq_len or min(SPAN_WINDOW, self.template.limit)
+    def max_len(self) -> int:
+        return self.seq_len or min(SPAN_WINDOW, self.template.context)
 
-    def _null(self, row: Row) -> int:
-        return 0 if self.template.model.family == "encoder-decoder" else self.template.read_at(row)
+    def _null_position(self, sequence: TemplatedInput) -> int:
+        return (
+            0 if self.template.model.family == "encoder-decoder" else self.template.pooled_position(sequence)
+        )
 
-    def _locate(self, context: str) -> tuple[np.ndarray, np.ndarray]:
+    def _ids_and_offsets(self, context: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and the characters of each. A special token has none, so it is no answer."""
-        tokenizer, done = self.template.tokenizer, 0
-        ids, spans = [], []
-        for start, end in [*prompts.token_spans(tokenizer, self.field(context)), (len(context),) * 2]:
-            own, places = tokenizer.locate(context[done:start])
-            ids.append(own)
-            spans.append(places + done)
+        tokenizer = self.template.tokenizer
+        ids, offsets = [], []
+        done = 0
+        for start, end in [
+            *prompts.token_spans(tokenizer, self.field(context)),
+            (len(context), len(context)),
+        ]:
+            text_ids, text_offsets = tokenizer.locate(context[done:start])
+            ids.append(text_ids)
+            offsets.append(text_offsets + done)
             if start < end:
                 ids.append(np.array([tokenizer.special_tokens[context[start:end]]]))
-                spans.append(np.array([[start, start]]))
+                offsets.append(np.array([[start, start]]))
             done = end
-        return np.concatenate(ids), np.concatenate(spans)
+        return np.concatenate(ids), np.concatenate(offsets)
 
     def encode(self, examples: Examples) -> Encoded:
-        template, room = self.template, self.template.room(self.longest, 2)
-        locate = functools.lru_cache(16)(self._locate)  # questions share their contexts
+        template, max_answer = self.template, self.config.max_answer
+        max_text_len = template.max_text_len(self.max_len, 2)
+        max_question_len = min(_MAX_QUESTION_LEN, max_text_len // 2)
+        encode_context = functools.lru_cache(16)(self._ids_and_offsets)  # questions share their contexts
         # Where the last token of an encoder's input is its summary, the context comes first, as in XLNet.
-        side = int(template.place == "first" or template.model.family != "encoder")
-        rows, owners, notes, targets = list[Row](), [], [], []
-        cut, lost, overlong = [], [], []
-        for number, example in enumerate(examples):
-            whole, (context, spans) = self.field_ids(example.texts[0]), locate(example.texts[1])
-            question, answer = whole[: min(QUESTION, room // 2)], _tokens_of(example, spans)
-            size, held = room - len(question), False
-            step = min(self.config.stride, size)
-            for begin in range(0, max(len(context) - size, 0) + step, step):
+        context_first = template.pooling == "last" and template.model.family == "encoder"
+        inputs, example_of, alignments, targets = [], [], [], []
+        truncated, lost, overlong = [], [], []
+        for index, example in enumerate(examples):
+            question = self.field_ids(example.texts[0])
+            if len(question) > max_question_len:
+                truncated.append(index)
+                question = question[:max_question_len]
+            context, offsets = encode_context(example.texts[1])
+            answer = _answer_tokens(example, offsets)
+            size = max_text_len - len(question)
+            stride = min(self.config.stride, size)
+            is_held = False
+            for begin in range(0, max(len(context) - size, 0) + stride, stride):
                 window = context[begin : begin + size].tolist()
-                row = template.row([question, window] if side else [window, question], self.longest)
-                at = row.starts[side]
+                sequence = template.build(
+                    [window, question] if context_first else [question, window], self.max_len
+                )
+                window_start = sequence.starts[0 if context_first else 1]
+                null = self._null_position(sequence)
                 if answer and begin <= answer[0] and answer[1] < begin + size:
-                    targets.append([at + token - begin for token in answer])
-                    held = True
+                    targets.append([window_start + token - begin for token in answer])
+                    is_held = True
                 else:
-                    targets.append([self._null(row)] * 2)
-                rows.append(row)
-                owners.append(number)
-                notes.append(np.pad(spans[begin : begin + size].astype(np.int32), ((at, 0), (0, 0))))
-            cut += [number] * (len(question) < len(whole))
-            lost += [number] * (bool(answer) and not held)
-            overlong += [number] * bool(answer and answer[1] - answer[0] >= self.config.max_answer)
-        warn_of(examples, cut, f"have their question cut to {min(QUESTION, room // 2)} tokens")
-        warn_of(examples, lost, "have an answer that no window holds; see data.seq_len and finetune.stride")
-        warn_of(
-            examples, overlong, f"have an answer past finetune.max_answer, {self.config.max_answer} tokens"
+                    targets.append([null, null])
+                inputs.append(sequence)
+                example_of.append(index)
+                own_offsets = np.pad(
+                    offsets[begin : begin + size].astype(np.int32), ((window_start, 0), (0, 0))
+                )
+                alignments.append((own_offsets, null))
+            if answer and not is_held:
+                lost.append(index)
+            if answer and answer[1] - answer[0] >= max_answer:
+                overlong.append(index)
+        warn_about_examples(examples, truncated, f"have their question cut to {max_question_len} tokens")
+        warn_about_examples(
+            examples, lost, "have an answer that no window holds; see data.seq_len and finetune.stride"
+        )
+        warn_about_examples(
+            examples, overlong, f"have an answer past finetune.max_answer, {max_answer} tokens"
         )
 
-        batch = template.batch(rows, width((row.ids for row in rows), self.longest))
+        batch = template.batch(inputs, padded_len((each.ids for each in inputs), self.max_len))
         allowed_NT = np.zeros(batch.tokens.ids.shape, bool)
-        for allowed_T, row, spans in zip(allowed_NT, rows, notes, strict=True):
-            allowed_T[: len(spans)], allowed_T[self._null(row)] = spans[:, 0] < spans[:, 1], True
-        nulls = [self._null(row) for row in rows]
-        weights_N = np.full(len(rows), examples.labelled)
-        batch = with_targets(
-            batch, np.array(targets, np.int32) * weights_N[:, None], weights_N, allowed=allowed_NT
-        )
-        return Encoded(batch, np.array(owners), list(zip(notes, nulls, strict=True)))
+        for allowed_T, (offsets, null) in zip(allowed_NT, alignments, strict=True):
+            allowed_T[: len(offsets)] = offsets[:, 0] < offsets[:, 1]
+            allowed_T[null] = True
+        weights_N = np.full(len(inputs), examples.labelled)
+        targets_N2 = np.array(targets, np.int32) * weights_N[:, None]
+        batch = with_targets(batch, targets_N2, weights_N, allowed=allowed_NT)
+        return Encoded(batch, np.array(example_of), alignments)
 
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
         """The span with the highest sum of logits in any window; or none, if every window prefers that."""
-        best = [(-np.inf, 0, 0, 0.0)] * len(examples)
-        least = [(np.inf, 0, 0, 0.0)] * len(examples)
-        for owner, (spans, null), logits_T2 in zip(
-            encoded.owners, encoded.notes, np.asarray(outputs), strict=True
-        ):
-            places = np.flatnonzero(spans[:, 0] < spans[:, 1])
-            starts, ends = logits = logits_T2[[*places, null]].T.astype(np.float64)
-            shares = softmax(logits)
-            least[owner] = min(least[owner], (starts[-1] + ends[-1], 0, 0, shares[0, -1] * shares[1, -1]))
-            if len(places):
-                apart = places - places[:, None]
-                sums = np.where(
-                    (apart >= 0) & (apart < self.config.max_answer), starts[:-1, None] + ends[:-1], -np.inf
-                )
+        best = [_Span(-np.inf, 0, 0, 0.0)] * len(examples)
+        no_answer = [_Span(np.inf, 0, 0, 0.0)] * len(examples)
+        windows = zip(encoded.example_of, encoded.alignments, np.asarray(outputs), strict=True)
+        for index, (offsets, null), logits_T2 in windows:
+            positions = np.flatnonzero(offsets[:, 0] < offsets[:, 1])
+            logits = logits_T2[[*positions, null]].T.astype(np.float64)
+            starts, ends = logits
+            p_start, p_end = softmax(logits)
+            no_answer[index] = min(
+                no_answer[index], _Span(starts[-1] + ends[-1], 0, 0, p_start[-1] * p_end[-1])
+            )
+            if len(positions):
+                distances = positions - positions[:, None]
+                is_span = (distances >= 0) & (distances < self.config.max_answer)
+                sums = np.where(is_span, starts[:-1, None] + ends[:-1], -np.inf)
                 first, last = np.unravel_index(sums.argmax(), sums.shape)
-                span = spans[places[first], 0], spans[places[last], 1]
-                best[owner] = max(best[owner], (sums[first, last], *span, shares[0, first] * shares[1, last]))
-        found = []
-        for example, some, none in zip(examples, best, least, strict=True):
-            _, start, end, share = none if self.config.unanswerable and none[0] > some[0] else some
-            offsets = {"start": int(start), "end": int(end)} if end else {"start": None, "end": None}
-            found.append({"answer": example.texts[1][start:end], **offsets, "probability": float(share)})
-        return found
+                start, end = offsets[positions[first], 0], offsets[positions[last], 1]
+                best[index] = max(
+                    best[index], _Span(sums[first, last], start, end, p_start[first] * p_end[last])
+                )
+
+        predictions = []
+        for example, span, none in zip(examples, best, no_answer, strict=True):
+            if self.config.unanswerable and none.score > span.score:
+                span = none
+            predictions.append(
+                {
+                    "answer": example.texts[1][span.start : span.end],
+                    "start": int(span.start) if span.end else None,
+                    "end": int(span.end) if span.end else None,
+                    "probability": float(span.probability),
+                }
+            )
+        return predictions
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         true = [[text for text, _ in example.label] for example in examples]
         return of_answers(true, [each["answer"] for each in predictions])
 
 
-def _tokens_of(example: Example, spans: np.ndarray) -> tuple[int, int] | None:
-    """The first and the last of its first answer."""
+def _answer_tokens(example: Example, offsets: np.ndarray) -> tuple[int, int] | None:
+    """The first and the last token of its first answer."""
     if not example.label:
         return None
     (text, start), *_ = example.label
-    inside = np.flatnonzero(np.maximum(spans[:, 0], start) < np.minimum(spans[:, 1], start + len(text)))
+    inside = np.flatnonzero(np.maximum(offsets[:, 0], start) < np.minimum(offsets[:, 1], start + len(text)))
     if not len(inside):
         raise UserError(f"{example.where}: the tokenizer drops all of the answer, {text!r:.60}.")
     return int(inside[0]), int(inside[-1])

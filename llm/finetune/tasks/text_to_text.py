@@ -1,4 +1,4 @@
-"""Tasks in which the model writes its answer: a target, or any label as text (Raffel et al. 2020)."""
+"""Text-to-text tasks: the model generates a target, or any label as text (Raffel et al. 2020)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,35 +6,34 @@ from typing import Any
 import numpy as np
 
 from llm.errors import UserError
-from llm.evaluation.metrics import Estimate, bleu, exact_match, mean, rouge
+from llm.evaluation.metrics import Estimate, text_metrics
 from llm.finetune import labels
 from llm.finetune.examples import Example, Examples
-from llm.finetune.tasks.base import Encoded, Prediction, Task, warn_of, width
-from llm.finetune.tasks.heads import Choice, Classify, Regress, Span
-from llm.finetune.template import padded
+from llm.finetune.tasks.base import Encoded, FinetuneTask, Prediction, padded_len, warn_about_examples
+from llm.finetune.tasks.heads import MultipleChoice, QuestionAnswering, Regression, SequenceClassification
+from llm.inference.batching import pad_ids
 from llm.tokenizer import prompts
 from llm.types import Batch
 
-_WRITTEN = 256  # tokens, unless a target's length is given
+_DEFAULT_TARGET_LEN = 256
 
 
-class TextToText(Task):
-    """The rows are those that the engine makes of a prompt and its continuation."""
+class TextToText(FinetuneTask):
+    """Its sequences are those that the engine makes of a prompt and its continuation."""
 
     generates = True
 
     @property
-    def main(self) -> str:
+    def main_metric(self) -> str:
         return "bleu" if self.config.task == "seq2seq" else "rougeL"
 
     @property
-    def longest(self) -> int:
-        """Also of a span task, whose windows are only for a head."""
-        return self.seq_len or self.template.limit
+    def max_len(self) -> int:
+        """Also for question answering, whose windows are only for a head."""
+        return self.seq_len or self.template.context
 
     @property
-    def _alone(self) -> bool:
-        """One stack reads the prompt and writes after it."""
+    def _decoder_only(self) -> bool:
         return self.template.model.family == "decoder"
 
     def _source(self, example: Example) -> str:
@@ -46,10 +45,10 @@ class TextToText(Task):
     def _prediction(self, example: Example, text: str) -> Prediction:
         return {"text": text}
 
-    def _within(self, source: list[int], room: int) -> list[int]:
-        if room < 1:
-            raise UserError(f"A data.seq_len of {self.longest} leaves no room for a text. Raise it.")
-        return source[-room:] if self.template.keeps_end else source[:room]
+    def _truncate(self, source: list[int], max_source_len: int) -> list[int]:
+        if max_source_len < 1:
+            raise UserError(f"A data.seq_len of {self.max_len} leaves no room for a text. Raise it.")
+        return source[-max_source_len:] if self.template.truncates_start else source[:max_source_len]
 
     def _prompt(self, example: Example) -> str:
         prefix = prompts.fixed(self.config.prefix) if self.config.parse_prefix else self.config.prefix
@@ -61,21 +60,20 @@ class TextToText(Task):
             prompts.encode(self.template.tokenizer, text), special.opening, special.closing
         )
 
-    def _sides(self, example: Example) -> tuple[list[int], list[int]]:
-        prompt, target = self._prompt(example), ""
+    def _source_and_target(self, example: Example) -> tuple[list[int], list[int]]:
+        prompt = self._prompt(example)
         source = self._prompt_ids(prompt)
+        target = ""
         if example.label is not None:
             # A decoder writes a line end first, so that its prompt needs no mark that users must know of.
-            target = "\n" if self._alone and self.config.task != "complete" else ""
+            target = "\n" if self._decoder_only and self.config.task != "complete" else ""
             target += self._target(example)
         if self.config.task != "classify":  # a class's name is read back from the decoded text
             target = self.field(target)
-        # Some tokenizers would put a space before a text that stands alone.
-        if (
-            self._alone
-            and (joined := self._prompt_ids(prompts.join(prompt, target)))[: len(source)] == source
-        ):
-            return source, joined[len(source) :]
+        if self._decoder_only:  # some tokenizers would put a space before a text that stands alone
+            joined = self._prompt_ids(prompts.join(prompt, target))
+            if joined[: len(source)] == source:
+                return source, joined[len(source) :]
         ids = prompts.encode(self.template.tokenizer, target)
         return source, prompts.unframed(ids, self.template.special.target_opening)
 
@@ -90,64 +88,74 @@ class TextToText(Task):
         return [tokenizer.eos]
 
     def encode(self, examples: Examples) -> Encoded:
-        special, eos = self.template.special, self.template.tokenizer.eos
-        room, most = self.longest - len(special.around(())), self.target_len or self.longest
-        sources, targets, cut = [], [], []
-        for number, example in enumerate(examples):
-            source, target = self._sides(example)
+        special = self.template.special
+        text_len = self.max_len - len(special.around(()))
+        max_target_len = self.target_len or self.max_len
+        sources, targets, truncated = [], [], []
+        for index, example in enumerate(examples):
+            source, target = self._source_and_target(example)
             target = [*special.target_opening, *target, *self._end(target)]  # one that is cut has no end
-            if self._alone:  # the last token is no input; a long target leaves its prompt a quarter
-                kept = target[: min(most, room + 1 - max(1, min(len(source), room // 4)))]
-                prompt = self._within(source, room + 1 - len(kept))
+            if self._decoder_only:  # the last token is no input; a long target leaves its prompt a quarter
+                reserved = max(1, min(len(source), text_len // 4))
+                kept_target = target[: min(max_target_len, text_len + 1 - reserved)]
+                kept_source = self._truncate(source, text_len + 1 - len(kept_target))
             else:
-                kept, prompt = target[:most], self._within(source, room)
-            cut += [number] * (len(prompt) + len(kept) < len(source) + len(target))
-            sources.append(special.around(prompt) or [eos])
-            targets.append(kept)
-        limits = f"data.seq_len, {self.longest} tokens" + f", or data.target_len, {most}" * (
-            most != self.longest
-        )
-        warn_of(examples, cut, f"are cut to {limits}")
-        batch = self._continued(sources, targets) if self._alone else self._translated(sources, targets, most)
+                kept_target = target[:max_target_len]
+                kept_source = self._truncate(source, text_len)
+            if len(kept_source) + len(kept_target) < len(source) + len(target):
+                truncated.append(index)
+            sources.append(special.around(kept_source) or [self.template.tokenizer.eos])
+            targets.append(kept_target)
+        limits = f"data.seq_len, {self.max_len} tokens"
+        if max_target_len != self.max_len:
+            limits += f", or data.target_len, {max_target_len}"
+        warn_about_examples(examples, truncated, f"are cut to {limits}")
+
+        if self._decoder_only:
+            batch = self._decoder_batch(sources, targets)
+        else:
+            batch = self._encoder_decoder_batch(sources, targets, max_target_len)
         weights = {name: x.astype(np.float32) * examples.labelled for name, x in batch.weights.items()}
         return Encoded(batch._replace(weights=weights), np.arange(len(examples)))
 
-    def _continued(self, sources: list[list[int]], targets: list[list[int]]) -> Batch:
+    def _decoder_batch(self, sources: list[list[int]], targets: list[list[int]]) -> Batch:
         pairs = list(zip(sources, targets, strict=True))
-        rows = [prompt + target[:-1] for prompt, target in pairs]
-        T = width(rows, self.longest)
-        tokens = self.template.tokens(rows, T, 1)
+        sequences = [prompt + target[:-1] for prompt, target in pairs]
+        T = padded_len(sequences, self.max_len)
+        tokens = self.template.tokens(sequences, T, is_target=True)
         if self.template.special.prefix:
-            tokens = tokens._replace(ranks=padded([[*[0] * len(p), *range(1, len(t))] for p, t in pairs], T))
-        weights_NT = padded([[0] * (len(p) - 1) + [1] * len(t) for p, t in pairs], T)
-        return Batch(tokens, padded([p[1:] + t for p, t in pairs], T), {"next_token": weights_NT})
+            tokens = tokens._replace(ranks=pad_ids([[*[0] * len(p), *range(1, len(t))] for p, t in pairs], T))
+        weights_NT = pad_ids([[0] * (len(p) - 1) + [1] * len(t) for p, t in pairs], T)
+        return Batch(tokens, pad_ids([p[1:] + t for p, t in pairs], T), {"next_token": weights_NT})
 
-    def _translated(self, sources: list[list[int]], targets: list[list[int]], most: int) -> Batch:
-        template, start, T = self.template, self.template.special.start, width(targets, most)
+    def _encoder_decoder_batch(
+        self, sources: list[list[int]], targets: list[list[int]], max_target_len: int
+    ) -> Batch:
+        template, start = self.template, self.template.special.start
+        T = padded_len(targets, max_target_len)
         assert start is not None
-        tokens = template.tokens([[start, *target[:-1]] for target in targets], T, 1)
-        source = template.tokens(sources, width(sources, self.longest), 0)
-        return Batch(tokens, padded(targets, T), {"target_token": tokens.segments}, source)
+        tokens = template.tokens([[start, *target[:-1]] for target in targets], T, is_target=True)
+        source = template.tokens(sources, padded_len(sources, self.max_len))
+        return Batch(tokens, pad_ids(targets, T), {"target_token": tokens.segments}, source)
 
     @property
     def max_tokens(self) -> int:
-        limit, opening = self.template.limit, len(self.template.special.target_opening)
-        return min(
-            self.target_len or min(_WRITTEN, limit // 2),
-            limit * 3 // 4 if self._alone else limit - opening - 1,
-        )
+        context = self.template.context
+        wanted = self.target_len or min(_DEFAULT_TARGET_LEN, context // 2)
+        if self._decoder_only:
+            return min(wanted, context * 3 // 4)
+        return min(wanted, context - len(self.template.special.target_opening) - 1)
 
     def prompts(self, examples: Examples) -> list[list[int]]:
         template = self.template
-        longest = min(self.longest, template.limit - self.max_tokens) if self._alone else self.longest
-        whole = [self._prompt_ids(self._prompt(example)) for example in examples]
-        room = longest - len(template.special.around(()))
-        warn_of(
-            examples,
-            (n for n, ids in enumerate(whole) if len(ids) > room),
-            f"have a prompt cut to {room} tokens",
+        longest = (
+            min(self.max_len, template.context - self.max_tokens) if self._decoder_only else self.max_len
         )
-        return [self._within(ids, room) for ids in whole]
+        whole = [self._prompt_ids(self._prompt(example)) for example in examples]
+        max_source_len = longest - len(template.special.around(()))
+        truncated = (n for n, ids in enumerate(whole) if len(ids) > max_source_len)
+        warn_about_examples(examples, truncated, f"have a prompt cut to {max_source_len} tokens")
+        return [self._truncate(ids, max_source_len) for ids in whole]
 
     def predictions(self, examples: Examples, encoded: Any, outputs: Any) -> list[Prediction]:
         texts = outputs if self.config.task == "complete" else map(str.strip, outputs)
@@ -160,8 +168,7 @@ class TextToText(Task):
             [prompts.without_tokens(tokenizer, self.field(x)).strip() for x in each.label]
             for each in examples
         ]
-        same = mean(map(exact_match, ours, true))
-        return {"exact_match": same, "bleu": bleu(ours, true), **rouge(ours, true)}
+        return text_metrics(("exact_match", "bleu", "rouge"), ours, true)
 
 
 class _OneOrPair(TextToText):
@@ -172,31 +179,30 @@ class _OneOrPair(TextToText):
         return f"sentence1: {first} sentence2: {rest[0]}" if rest else first
 
 
-class TextToTextClassify(_OneOrPair, Classify):
-    main, metrics = Classify.main, Classify.metrics
+class TextToTextClassify(_OneOrPair, SequenceClassification):
+    main_metric = SequenceClassification.main_metric
+    metrics = SequenceClassification.metrics
 
     @property
     def max_tokens(self) -> int:
-        return min(
-            super().max_tokens, 2 + max(len(self.template.encode(f"\n{x}")) for x in self.config.labels)
-        )
+        longest_label = max(len(self.template.encode(f"\n{label}")) for label in self.config.labels)
+        return min(super().max_tokens, longest_label + 2)
 
     def _target(self, example: Example) -> str:
-        return self.config.labels[labels.Outputs(self.config.labels).index(example.label, example.where)]
+        return self.config.labels[labels.LabelIndex(self.config.labels).index(example.label, example.where)]
 
     def _prediction(self, example: Example, text: str) -> Prediction:
         """A text that is no label is wrong. A label may have characters that the tokenizer cannot spell."""
         names, decode = self.config.labels, self.template.tokenizer.decode
-        found = next((name for name in names if name.casefold() == text.casefold()), None)
-        return {
-            "label": found
-            or next((x for x in names if decode(self.template.encode(x)).strip() == text != ""), None),
-            "text": text,
-        }
+        label = next((name for name in names if name.casefold() == text.casefold()), None)
+        if text and not label:
+            label = next((name for name in names if decode(self.template.encode(name)).strip() == text), None)
+        return {"label": label, "text": text}
 
 
-class TextToTextRegress(_OneOrPair, Regress):
-    main, metrics = Regress.main, Regress.metrics
+class TextToTextRegress(_OneOrPair, Regression):
+    main_metric = Regression.main_metric
+    metrics = Regression.metrics
 
     @property
     def max_tokens(self) -> int:
@@ -206,11 +212,12 @@ class TextToTextRegress(_OneOrPair, Regress):
         return np.format_float_positional(example.label, precision=2, fractional=False, trim="0")
 
     def _prediction(self, example: Example, text: str) -> Prediction:
-        return {"score": labels.number(text), "text": text}
+        return {"score": labels.parse_number(text), "text": text}
 
 
-class TextToTextChoice(TextToText, Choice):
-    main, metrics = Choice.main, Choice.metrics
+class TextToTextChoice(TextToText, MultipleChoice):
+    main_metric = MultipleChoice.main_metric
+    metrics = MultipleChoice.metrics
 
     @property
     def max_tokens(self) -> int:
@@ -228,8 +235,9 @@ class TextToTextChoice(TextToText, Choice):
         return {"choice": choice, "text": text if choice is None else example.choices[choice]}
 
 
-class TextToTextSpan(TextToText, Span):
-    main, metrics = Span.main, Span.metrics
+class TextToTextSpan(TextToText, QuestionAnswering):
+    main_metric = QuestionAnswering.main_metric
+    metrics = QuestionAnswering.metrics
 
     @property
     def max_tokens(self) -> int:
@@ -238,7 +246,7 @@ class TextToTextSpan(TextToText, Span):
     def _source(self, example: Example) -> str:
         question, context = example.texts
         parts = [f"question: {question}", f"context: {context}"]
-        return " ".join(parts[::-1] if self.template.keeps_end else parts)  # a cut spares the question
+        return " ".join(parts[::-1] if self.template.truncates_start else parts)  # a cut spares the question
 
     def _target(self, example: Example) -> str:
         return example.label[0][0] if example.label else ""
