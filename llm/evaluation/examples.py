@@ -242,9 +242,9 @@ def infer_label_format(
         for question, one, another in zip(questions, read[first], read[other], strict=True):
             if one != another:
                 raise UserError(
-                    f"{question.where}: the label {question.labels[0][:60]!r} could be {LABEL_FORMATS[first]} "
-                    f"or {LABEL_FORMATS[other]}, and so could all the others. Say which: {option}={first} or "
-                    f"{option}={other}."
+                    f"{question.where}: the label {question.labels[0][:60]!r} could be "
+                    f"{LABEL_FORMATS[first]} or {LABEL_FORMATS[other]}, and so could all the others. "
+                    f"Say which: {option}={first} or {option}={other}."
                 )
     if first == "from_1" and len(allowed) > 1:
         log.info(f"{questions[0].where}: the labels are read as numbers from 1.")

@@ -1,4 +1,4 @@
-"""The inference engine: a model on a mesh, which adds special tokens to ids, batches, scores and generates."""
+"""The inference engine: a model on a mesh that scores and generates ids, in batches, with special tokens."""
 
 import dataclasses
 import functools

@@ -89,8 +89,8 @@ def test_demonstrations_that_do_not_fit_are_dropped_whole_and_counted(tmp_path):
 def test_a_token_that_spans_the_prompt_and_the_answer_is_scored():
     engine = Scripted()
     engine.encode = lambda text: text.replace(" ", "| ").split("|")
-    assert EvalModel(engine).split("a b ", "c d") == (["a", " b"], [" c", " d"])
-    assert EvalModel(engine).split("a b", "c d") == (["a"], [" bc", " d"])
+    assert EvalModel(engine).encode_pair("a b ", "c d") == (["a", " b"], [" c", " d"])
+    assert EvalModel(engine).encode_pair("a b", "c d") == (["a"], [" bc", " d"])
 
 
 def test_choices_are_scored_from_one_place_when_one_merges_with_the_prompt(tmp_path):

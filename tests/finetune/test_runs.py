@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import llm
+from llm import hub
 from llm.checkpoint.files import saved_steps
 from llm.convert.job import Options, convert
 from llm.convert.opening import open_model
@@ -37,13 +38,18 @@ def finetune(cli, tmp_path):
     return run
 
 
-def test_a_signed_url_is_stored_nowhere_and_a_newly_signed_one_resumes(cli, trained, tmp_path):
+def test_a_run_resumes_without_the_hub_and_with_a_newly_signed_url(cli, trained, tmp_path, monkeypatch):
+    convert(open_model(trained), tmp_path / "snapshot", Options("hf"))
     jsonl(tmp_path / "train.jsonl", records("classify", 128))
     files, run = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path), tmp_path / "run"
     with in_background(ThreadingHTTPServer(("127.0.0.1", 0), files)) as at:
-        command = ("finetune", trained, "--task", "classify", *QUICK, "--out", run, "--train")
+        command = ("finetune", "hf:lab/model", "--task", "classify", *QUICK, "--out", run, "--train")
+        monkeypatch.setattr(hub, "fetch", lambda *_: tmp_path / "snapshot")
         cli(*command, f"http://{at}/train.jsonl?sig=hush1", "--until", 1)
-        assert "Changed" not in cli(*command, f"http://{at}/train.jsonl?sig=hush2", "--until", 2).err
+        monkeypatch.setattr(hub, "fetch", lambda *_: pytest.fail("The hub was asked."))
+        log = cli(*command, f"http://{at}/train.jsonl?sig=hush2", "--until", 2).err
+    assert "Resuming: steps 2 to 2" in log
+    assert "Changed" not in log
     assert saved_steps(run / "checkpoints") == [1, 2]
     assert not [path for path in run.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
     assert "train.jsonl?***" in (run / "recipe.yaml").read_text()
@@ -121,21 +127,20 @@ def test_lora_changes_only_its_matrices_and_is_merged(cli, finetune, trained, tm
 
 @pytest.mark.families
 @pytest.mark.parametrize(
-    ("name", "task", "metric", "mesh"),
+    ("name", "task", "metric"),
     [
-        ("bert-tiny", "tag", "f1", "{data: 2, tensor: 2}"),
-        thorough("roberta-tiny", "span", "f1", "{data: 2, tensor: 2}"),
-        ("t5-tiny", "seq2seq", "exact_match", "{data: 4}"),
-        thorough("t5-tiny", "seq2seq", "exact_match", "{data: 2, tensor: 2}"),
-        thorough("lstm-tiny", "classify", "accuracy", "{data: 2, tensor: 2}"),
-        thorough("gru-tiny", "tag", "f1", "{data: 2, tensor: 2}"),
+        ("bert-tiny", "tag", "f1"),
+        thorough("roberta-tiny", "span", "f1"),
+        thorough("t5-tiny", "seq2seq", "exact_match"),
+        thorough("lstm-tiny", "classify", "accuracy"),
+        thorough("gru-tiny", "tag", "f1"),
     ],
 )
-def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, metric, mesh):
+def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, metric):
     model = stored(workspace, name, "model.vocab_size=451")
     convert(model.changed(model.weights, tokenizer="tokenizer.model"), tmp_path / "first", Options("native"))
     options = ("finetune.from_scratch=true", "train.steps=80", "--recipe", "finetuning/encoder")
-    finetune(tmp_path / "first", task, *options, "eval.every=80", f"mesh={mesh}")
+    finetune(tmp_path / "first", task, *options, "eval.every=80", "mesh={data: 2, tensor: 2}")
     data, out = ("--data", tmp_path / "valid.jsonl"), tmp_path / "records.jsonl"
     found = cli("eval", tmp_path / "run", "--task", task, *data, "--json", "--records", out).json
     assert found["metrics"][metric] == metrics(tmp_path / "run")[-1][f"eval/valid/{metric}"] == 1

@@ -29,7 +29,7 @@ def tokenizer_of(kind):
     vocab = {piece: i for i, piece in enumerate(pieces)}
     special = {piece: vocab[piece] for piece in pieces[-2:]}
     spec = {"version": "1.0", "added_tokens": added_tokens(special, special, spaced=False)}
-    spec |= classes.CLASSES["GPT2"].tokens({})
+    spec |= classes.CLASSES["GPT2"].steps({})
     spec["model"] = {"type": "BPE", "vocab": vocab, "merges": [["°", "á"]]}
     return HuggingFace(json.dumps(spec), "</s>", kind)
 

@@ -281,6 +281,7 @@ def test_a_deleted_tokenizer_file_is_not_needed(recipe, trained, tmp_path):
     assert open_inputs(resumed).tokenizer.fingerprint == Run(trained).record.fingerprint
 
 
+@pytest.mark.thorough  # with the default rate and length; tests/finetune has the brief case
 def test_fine_tuning_resumes_without_the_hub(cli, gpt, tmp_path, monkeypatch):
     lines = (json.dumps({"text": f"The {noun} sees.", "label": noun}) for noun in ["cat", "river"] * 16)
     (tmp_path / "train.jsonl").write_text("\n".join(lines))

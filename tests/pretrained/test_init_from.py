@@ -35,14 +35,15 @@ def corpus(tokenizer, folder):
     return f"data.corpora.a.path={folder}"
 
 
-def loaded(folder, name, *overrides):
+def loaded(folder, name, *overrides, tokenizer=None):
     """The model that a run from `folder` starts as, without compiling a step."""
     model = open_model(folder)
+    tokenizer = tokenizer or model.tokenizer
     recipe = llm.load_recipe(name, [f"init_from={folder}", "data.seq_len=32", *overrides])
-    recipe = with_vocabulary(recipe, model.config.vocab_size)
+    recipe = with_vocabulary(recipe, tokenizer.vocab_size)
     wanted = build_objective(recipe, make_collator(recipe, {})).shapes(mesh())
     zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), wanted)
-    params = jax.device_get(PretrainedWeights(model, recipe, wanted, model.tokenizer).load_into(zeros))
+    params = jax.device_get(PretrainedWeights(model, recipe, wanted, tokenizer).load_into(zeros))
     return model.changed({key: weight(key, x) for key, x in flat(params).items()}, model=model_config(recipe))
 
 
@@ -84,19 +85,20 @@ def test_a_setting_that_the_weights_were_not_trained_with_is_named(llama, caplog
         loaded(llama, "gpt-tiny", "model.width=64")
 
 
-def test_the_vocabulary_and_the_positions_grow(cli, tmp_path):
+def test_the_vocabulary_and_the_positions_grow(tmp_path, caplog):
     pretrained = exported(tmp_path / "pretrained", "roberta-tiny")
     spec = json.loads((pretrained / "tokenizer.json").read_text())
     spec["added_tokens"].append(
         spec["added_tokens"][-1] | {"id": 366, "content": "mountain", "special": False}
     )
     (tmp_path / "grown.json").write_text(json.dumps(spec))
-    settings = [f"init_from={pretrained}", corpus(tmp_path / "grown.json", tmp_path / "a"), "data.seq_len=48"]
-    log = cli("train", "roberta-tiny", *settings, *FROZEN, "--out", tmp_path / "run").err
+    grown = load_tokenizer(str(tmp_path / "grown.json"))
+    after = arrays(loaded(pretrained, "roberta-tiny", "data.seq_len=48", tokenizer=grown))
+    log = caplog.text
     assert "the ids from 366 on start from the mean" in log
     assert f"the positions from {257 + 32} on start afresh" in log
 
-    before, after = arrays(open_model(pretrained)), arrays(open_model(tmp_path / "run"))
+    before = arrays(open_model(pretrained))
     for name, x in before.items():
         np.testing.assert_equal(after[name][: len(x)], x)
     for name in (EMBEDDING_TABLE, "backbone/output/bias"):
@@ -104,7 +106,9 @@ def test_the_vocabulary_and_the_positions_grow(cli, tmp_path):
     assert len(after["backbone/encoder/positions/embedding"]) == 257 + 48
 
 
-def test_a_padded_table_is_cut_and_a_foreign_one_starts_afresh_only_if_asked(cli, workspace, tmp_path):
+def test_a_padded_table_is_cut_and_a_foreign_one_starts_afresh_only_if_asked(
+    cli, workspace, tmp_path, caplog
+):
     model = stored(tmp_path, "gpt-tiny", "model.vocab_size=384")
     convert(model, tmp_path / "pretrained", Options("native"))
     command = ["train", "gpt-tiny", f"init_from={tmp_path}/pretrained", "data.seq_len=32", *FROZEN]
