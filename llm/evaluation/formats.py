@@ -1,7 +1,7 @@
 """Reading a task's files, and the benchmark formats whose records need work before they fit a prompt.
 
 Each benchmark is taken as its authors distribute it, and in the flat form of Hugging Face and TFDS. The
-wording follows lm-evaluation-harness, so that scores can be compared; the docs list the differences.
+wording follows lm-evaluation-harness, so that scores can be compared; docs/inference.md has the differences.
 """
 
 import itertools

@@ -57,10 +57,10 @@ def infer_columns(sample: Sequence[Entry], config: FinetuneConfig, labelled: boo
             )
         return Columns((text,), (), others[0] if labelled else None)
 
-    free = collections.defaultdict(list)
+    free: dict[str, list[Any]] = {}
     for entry in sample:
         for name, value in _leaves(entry.fields):
-            free[name].append(value)
+            free.setdefault(name, []).append(value)
 
     def take(names: Iterable[str], option: str) -> None:
         keys = {lookup(first.fields, name, first.where, option)[0] for name in names}
@@ -122,7 +122,7 @@ def _infer_label(first: Entry, free: Values, task: str) -> str:
         if task in ("seq2seq", "complete"):
             found = names[-1:] if len(first.fields) == 2 else []
         else:
-            found = [name for name in names if _are_numbers(free[name]) or _are_words(free[name])]
+            found = [n for n in names if n in free and (_are_numbers(free[n]) or _are_words(free[n]))]
     if len(found) != 1:
         raise _unclear(first, "is the label", f"Name it with {LABEL}")
     return found[0]

@@ -69,6 +69,11 @@ def test_a_head_is_kept_only_if_it_has_every_label(tmp_path):
         assert head_fits(config, read(path), head) == kept
 
 
+def test_an_object_among_numbered_fields_is_no_label(tmp_path):
+    (example,) = read(written(tmp_path, "a.jsonl", '{"1": "a b", "2": 1, "3": {"id": 7}}'))
+    assert example[:3] == (("a b",), (), "1")
+
+
 def test_a_row_of_totals_gets_a_warning(tmp_path, caplog):
     read(written(tmp_path, "a.csv", "a b,c d,1.5\ne f,g h,2\nTotal,,3.5\n"), "regress")
     assert f"1 example(s) have an empty text; the first is at {tmp_path}/a.csv:3" in caplog.text

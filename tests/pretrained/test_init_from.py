@@ -122,7 +122,9 @@ def test_a_padded_table_is_cut_and_a_foreign_one_starts_afresh_only_if_asked(
     foreign = [*command, f"data.corpora.a.path={workspace}/big", "--out", tmp_path / "foreign"]
     assert f"Prepare them with --tokenizer {tmp_path}/pretrained" in cli(*foreign, status=2).err
     assert not (tmp_path / "foreign/run.json").exists()
-    assert f"{EMBEDDING_TABLE} starts afresh" in cli(*foreign, "init_partial=true").err
+    other = load_tokenizer(str(workspace / "tokenizer.model"))
+    loaded(tmp_path / "pretrained", "gpt-tiny", "init_partial=true", tokenizer=other)
+    assert f"{EMBEDDING_TABLE} starts afresh" in caplog.text
 
 
 def test_a_model_without_an_output_layer_gets_the_recipe_s(tmp_path):
