@@ -107,11 +107,11 @@ Rules = dict[str, WeightRule]
 
 def table(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Rules:
     """Puts a prefix before our names and before theirs. A plain name stands for a rule with the defaults."""
-    prefixed = {}
+    renamed = {}
     for key, rule in rules.items():
         rule = WeightRule(rule) if isinstance(rule, str) else rule
-        prefixed[ours + key] = rule._replace(name=theirs + rule.name)
-    return prefixed
+        renamed[ours + key] = rule._replace(name=theirs + rule.name)
+    return renamed
 
 
 def attention(ours: str, theirs: str, *names: str) -> Rules:
