@@ -81,7 +81,7 @@ def test_quickstart_on_one_text_file_with_an_awkward_name(cli, tmp_path):
     assert "nothing to do" in cli("quickstart", source, "--out", out, "--steps", 2).err
     assert "other text" in cli("quickstart", "--out", out, status=2).err
     assert "inside the input" in cli("quickstart", tmp_path, "--out", out, status=2).err
-    assert "other files" in cli("quickstart", source, "--out", tmp_path, status=2).err
+    assert "is not a quick start" in cli("quickstart", source, "--out", tmp_path, status=2).err
 
 
 @pytest.mark.parametrize(

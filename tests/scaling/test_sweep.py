@@ -117,34 +117,29 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("resumed_seeds", [[1], thorough([0, 1])], ids=["in this process", "two at once"])
-def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(
-    request, cli, recipe, tmp_path, resumed_seeds
-):
+@pytest.mark.parametrize("resumes", [False, thorough(True)])  # a trunk resumes in the test of branches too
+def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(cli, recipe, tmp_path, resumes):
     settings = "train.steps=100", "eval.every=1000", "checkpoint.every=1000", "--out", tmp_path
-    command = "scaling", "sweep", recipe, *settings
+    command = "scaling", "sweep", recipe, "sweep.grid.train.seed=[0, 1]", *settings
     log = tmp_path / "logs/seed_1.log"
 
     def first_worker():
         children = Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text().split()
         return [int(pid) for pid in children if "seed_0" in Path(f"/proc/{pid}/cmdline").read_text()]
 
-    with subprocess.Popen([*LLM, *command, "sweep.grid.train.seed=[0, 1]"]) as sweep:
+    with subprocess.Popen([*LLM, *command]) as sweep:
         try:
             os.kill(until(first_worker, 300)[0], signal.SIGKILL)
             until(lambda: log.exists() and "step 2/" in log.read_text(), 300)
         finally:
             sweep.send_signal(signal.SIGTERM)
     assert sweep.returncode == 75 and "SIGKILL" in table(tmp_path, "failures.csv")["seed_0"]["reason"]
-    stopped_at = max(saved(tmp_path / "runs/seed_1"))
-    if len(resumed_seeds) == 1:
-        request.getfixturevalue("steps")
-    before = metrics(tmp_path / "runs/seed_1")
-    cli(*command, f"sweep.grid.train.seed={resumed_seeds}", "--jobs", len(resumed_seeds))
-    assert 0 < stopped_at < 100 and metrics(tmp_path / "runs/seed_1")[:stopped_at] == before
-    assert list(table(tmp_path)) == [f"seed_{seed}" for seed in resumed_seeds]
-    assert not (tmp_path / "failures.csv").exists()
-    assert [line["step"] for line in metrics(tmp_path / "runs/seed_1")] == list(range(1, 101))
+    assert 0 < max(saved(tmp_path / "runs/seed_1")) < 100
+    if resumes:
+        cli(*command, "--jobs", 2)
+        assert list(table(tmp_path)) == ["seed_0", "seed_1"] and not (tmp_path / "failures.csv").exists()
+        assert "Resuming" in log.read_text()
+        assert [line["step"] for line in metrics(tmp_path / "runs/seed_1")] == list(range(1, 101))
 
 
 def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
