@@ -13,11 +13,12 @@ from llm.convert.job import Options, convert
 from llm.convert.opening import open_model
 from llm.convert.stored import STACKED
 from testing.io_faults import WRITES
-from tests.checkpoint.test_checkpoint import each_call, faults, run  # noqa: F401
+from tests.checkpoint import test_checkpoint
 from tests.convert.models import arrays
 from tests.helpers import thorough
 
-# ruff: noqa: F811
+faults = test_checkpoint.faults
+run = test_checkpoint.run
 
 
 def converted(model, out, to):
@@ -35,7 +36,7 @@ def native(trained, tmp_path_factory):
 )
 def test_a_disk_that_fills_at_any_call_leaves_nothing(faults, run, native, tmp_path, to, stride):
     out = tmp_path / "out"
-    for result in each_call(
+    for result in test_checkpoint.each_call(
         faults, WRITES, errno.ENOSPC, None, lambda: run(converted, native, out, to), stride
     ):
         if result == "passed":  # only the lock could not be released
