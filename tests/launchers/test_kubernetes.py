@@ -5,9 +5,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.launchers.hosts import IN_A_BUCKET, QUICK
+from tests.launchers.hosts import QUICK
 from tests.launchers.test_arguments import prepare
 
 ROOT = Path(__file__).parents[2]
@@ -23,20 +22,6 @@ container:
   volumeMounts: [{name: work, mountPath: /workspace}]
   resources: {limits: {memory: 900Gi}}
 """
-
-
-@pytest.fixture
-def create(cli, tmp_path):
-    def run(*options, patch=None, status=0, command=IN_A_BUCKET):
-        if patch is not None:
-            (tmp_path / "patch.yaml").write_text(patch)
-            options = (*options, "--patch", tmp_path / "patch.yaml")
-        result = cli(
-            "launch", "kubernetes", "--dry-run", "--image", "llm:1", *options, *command, status=status
-        )
-        return result.err if status else yaml.safe_load(result.out)
-
-    return run
 
 
 def parts(jobset):

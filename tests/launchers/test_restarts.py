@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from llm.launchers import supervisor, tpu_vm
 from tests.helpers import thorough
 from tests.launchers.hosts import FAKE_LLM, QUICK, SAVE, TRAIN, until
-from tests.launchers.test_kubernetes import action, create, parts, variables  # noqa: F401
+from tests.launchers.test_kubernetes import action, parts, variables
 
 
 def copy_record(trained, run, saved):
@@ -159,7 +159,7 @@ def start_pod(body, environment):
         ("sys.exit(75)", "RestartJobSetAndIgnoreMaxRestarts"),
     ],
 )
-def test_jobset_acts_on_what_a_pod_exits_with(create, body, outcome):  # noqa: F811
+def test_jobset_acts_on_what_a_pod_exits_with(create, body, outcome):
     jobset = create(command=QUICK)
     environment = {name: value or "0" for name, value in variables(parts(jobset)[2]).items()}
     with start_pod(body, environment) as process:
