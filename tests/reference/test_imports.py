@@ -55,30 +55,12 @@ def rope(kind="default", **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
-# Each architecture, and each kind of RoPE scaling.
 CASES = [
+    ("OpenAIGPTLMHeadModel", {"layer_norm_epsilon": 0.1}),
     ("OpenAIGPTLMHeadModel", {"afn": "swish"} | UNTIED),
     ("GPT2LMHeadModel", {"n_inner": 40, "activation_function": "relu", "layer_norm_epsilon": 0.1} | UNTIED),
-    ("GPTNeoForCausalLM", {"intermediate_size": 40, "layer_norm_epsilon": 0.1} | UNTIED),
-    ("GPTNeoXForCausalLM", rope("yarn", partial_rotary_factor=0.5, **TRAINED)),
-    ("LlamaForCausalLM", {"mlp_bias": True, "num_key_value_heads": 1} | rope("linear", factor=2.5)),
-    ("LlamaForCausalLM", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
-    ("BertForPreTraining", OTHER | {"type_vocab_size": 3}),
-    ("DistilBertForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True} | UNTIED),
-    ("RobertaForMaskedLM", OTHER | {"pad_token_id": 3}),
-    ("AlbertForPreTraining", OTHER),
-    ("ElectraForPreTraining", OTHER),
-    ("XLNetLMHeadModel", {"ff_activation": "relu", "layer_norm_eps": 0.1}),
-    (
-        "T5ForConditionalGeneration",
-        {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 12} | UNTIED,
-    ),
-    ("T5EncoderModel", {"feed_forward_proj": "gelu"} | UNTIED),
-    ("BartForConditionalGeneration", {"scale_embedding": True, "activation_function": "relu"}),
-]
-FURTHER_CASES = [
-    ("OpenAIGPTLMHeadModel", {"layer_norm_epsilon": 0.1}),
     ("GPT2Model", {"scale_attn_weights": False, "activation_function": "gelu"}),
+    ("GPTNeoForCausalLM", {"intermediate_size": 40, "layer_norm_epsilon": 0.1} | UNTIED),
     ("GPTNeoForCausalLM", {"num_hidden_layers": 3, "attention_types": [[["local"], 2], [["global"], 1]]}),
     ("GPTNeoXForCausalLM", OTHER | rope(partial_rotary_factor=0.5)),
     (
@@ -89,22 +71,37 @@ FURTHER_CASES = [
         "GPTNeoXForCausalLM",
         {"hidden_act": "gelu_fast"} | rope("linear", factor=3.0, partial_rotary_factor=1.0),
     ),
+    ("GPTNeoXForCausalLM", rope("yarn", partial_rotary_factor=0.5, **TRAINED)),
     ("LlamaForCausalLM", {"num_key_value_heads": 2, "head_dim": 20, "rms_norm_eps": 0.1} | rope()),
     ("LlamaForCausalLM", {"attention_bias": True, "hidden_act": "relu2", "tie_word_embeddings": True}),
+    ("LlamaForCausalLM", {"mlp_bias": True, "num_key_value_heads": 1} | rope("linear", factor=2.5)),
+    ("LlamaForCausalLM", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
     ("LlamaForCausalLM", rope("yarn", beta_fast=4.0, beta_slow=0.5, attention_factor=1.3, **TRAINED)),
     ("LlamaModel", {}),
+    ("BertForPreTraining", OTHER | {"type_vocab_size": 3}),
     ("BertForMaskedLM", UNTIED),
     ("BertForNextSentencePrediction", {}),
     ("BertModel", {}),
+    ("DistilBertForMaskedLM", {"activation": "relu", "sinusoidal_pos_embds": True} | UNTIED),
+    ("RobertaForMaskedLM", OTHER | {"pad_token_id": 3}),
     ("XLMRobertaForMaskedLM", {"type_vocab_size": 1} | UNTIED),
+    ("AlbertForPreTraining", OTHER),
     ("AlbertForMaskedLM", {"num_hidden_groups": 2, "embedding_size": 48} | UNTIED),
+    ("ElectraForPreTraining", OTHER),
     ("ElectraForMaskedLM", OTHER | {"embedding_size": 48}),
+    ("XLNetLMHeadModel", {"ff_activation": "relu", "layer_norm_eps": 0.1}),
     ("XLNetLMHeadModel", UNTIED),
     ("T5ForConditionalGeneration", {"num_decoder_layers": 3, "layer_norm_epsilon": 0.1}),
     (
         "T5ForConditionalGeneration",
+        {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 12} | UNTIED,
+    ),
+    (
+        "T5ForConditionalGeneration",
         {"feed_forward_proj": "gated-silu", "relative_attention_max_distance": 40},
     ),
+    ("T5EncoderModel", {"feed_forward_proj": "gelu"} | UNTIED),
+    ("BartForConditionalGeneration", {"scale_embedding": True, "activation_function": "relu"}),
     ("T5ForSequenceClassification", {"feed_forward_proj": "gated-gelu"} | UNTIED),
     ("BartModel", {}),
 ]
@@ -119,8 +116,7 @@ ONE_HEAD_FOR_EACH_TASK = (
     "GPTNeoXForTokenClassification",
     "BartForQuestionAnswering",
 )
-CASES += [case for case in HEADS if case[0] in ONE_HEAD_FOR_EACH_TASK]
-FURTHER_CASES += [case for case in HEADS if case not in CASES]
+CASES += [case if case[0] in ONE_HEAD_FOR_EACH_TASK else thorough(*case) for case in HEADS]
 
 
 def saved(folder, name, settings):
@@ -137,7 +133,7 @@ def saved(folder, name, settings):
     return str(folder)
 
 
-@pytest.mark.parametrize(("name", "settings"), [*CASES, *(thorough(*case) for case in FURTHER_CASES)])
+@pytest.mark.parametrize(("name", "settings"), CASES)
 def test_both_ways(name, settings, tmp_path, both_versions, caplog):
     with caplog.at_level(logging.WARNING, "llm.convert"):
         result = round_trip(saved(tmp_path / "saved", name, settings), (), tmp_path)
