@@ -74,7 +74,7 @@ def model_config(stack, **changes):
 
 
 def random_params(config, seed=0):
-    """Every weight random: fresh biases are 0 and gains 1, which would hide mistakes."""
+    """Every weight random: fresh biases are 0 and norm scales 1, which would hide mistakes."""
     generator = np.random.default_rng(seed)
 
     def draw(path, leaf):
@@ -102,11 +102,22 @@ def fresh_train_state(trainer):
     return fresh_state(trainer.objective, trainer.recipe.optimizer, trainer.abstract_state, 0)
 
 
+def random_train_state(trainer):
+    """Random parameters and a zero optimizer state. Unlike fresh ones, they need no compiling."""
+    generator = np.random.default_rng(0)
+
+    def draw(path, leaf):
+        values = generator.normal(size=leaf.shape) * 0.2 + (path[-1].key == "scale")
+        return jax.device_put((values * (path[0].name == "params")).astype(leaf.dtype), leaf.sharding)
+
+    return jax.tree.map_with_path(draw, trainer.abstract_state)
+
+
 def take_steps(trainer, steps):
     """From fresh weights, on the current mesh: each step's results, and the last weights."""
     state, step, history = fresh_train_state(trainer), trainer.compile(1), []
-    for fed in trainer.loader.prefetch(range(1, steps + 1)):
-        state, results = step(state, fed.inputs)
+    for batch in trainer.loader.prefetch(range(1, steps + 1)):
+        state, results = step(state, batch.inputs)
         history.append(results)
     return history, state.params
 

@@ -85,9 +85,9 @@ def test_cudnn_is_given_the_whole_mask(documents, window):
     ("name", "overrides"),
     [
         ("llama-tiny", []),
-        ("bert-base", []),
         ("t5-base", []),
         ("gopher-44m", []),
+        thorough("bert-base", []),
         thorough("xlnet-base", ["objective={parts: 1, memory: 0}"]),
         thorough("ul2-20b", ["data.target_len=1024"]),
         thorough("bart-base", []),
@@ -127,7 +127,7 @@ def test_only_full_remat_runs_attention_s_forward_pass_twice(target, overrides, 
     assert [len(re.findall(forward, program)) for program in programs] == [1, 2]
 
 
-@pytest.mark.parametrize("target", ["v5e-1", "v6e-1"])
+@pytest.mark.parametrize("target", ["v5e-1", thorough("v6e-1")])
 def test_splash_s_memory_is_linear_in_length(target):
     def largest(length):
         arrays = [jax.ShapeDtypeStruct((1, length, 2, 128), jnp.bfloat16)] * 3
@@ -139,7 +139,7 @@ def test_splash_s_memory_is_linear_in_length(target):
     assert largest(16384) == 2 * largest(8192) == 16384 * 2 * 128
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", thorough("bfloat16")])
 def test_float32_means_every_matmul_of_the_step(dtype):
     settings = [f"execution={{dtype: {dtype}, attention: blocked, remat: none}}", "optimizer.kind=muon"]
     recipe, target = load_recipe("bert-tiny", settings), parse_target("v5e-1")

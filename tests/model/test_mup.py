@@ -91,17 +91,19 @@ def test_under_mup_no_part_s_update_grows_or_vanishes_over_8_times_the_width(rec
     assert {name: ratio for name, ratio in found.items() if not 1 / 2 < ratio < 2} == {}
 
 
+@pytest.mark.thorough
 def test_without_mup_the_same_check_fails():
     found = growth("llama-tiny")
     assert found["states"] > 2 and found["logits"] > 8
 
 
+@pytest.mark.thorough
 def test_wider_heads_do_not_make_the_scores_move_faster():
     found = growth("gpt-tiny", MUP, more_heads=False)
     assert max(found.values()) < 2 and found["logits"] > 1 / 2
 
 
-@pytest.mark.parametrize("name", ["gpt-tiny", "t5-tiny", "electra-tiny"])
+@pytest.mark.parametrize("name", ["gpt-tiny", thorough("t5-tiny"), thorough("electra-tiny")])
 def test_at_the_base_width_mup_changes_nothing(name):
     (recipe, ours, _), (_, plain, _) = objective_of(name, NARROW, MUP), objective_of(name, NARROW)
     assert model_config(recipe).logit_factor == 1 and ours.param_infos() == plain.param_infos()

@@ -26,7 +26,7 @@ from llm.training.layout.estimate import memory_bytes
 from llm.training.layout.workload import Layout, Workload
 from llm.training.step import as_scalars, eval_step
 from llm.types import ParamInfo, Tokens
-from tests.helpers import assert_trees_close, mesh, thorough
+from tests.helpers import assert_trees_close, mesh, random_train_state, thorough
 
 E, D, T = 4, 16, 16
 LENGTHS = np.array([2, 15, 7, 11, 4, 9, 0, 0])  # the last two samples are padding
@@ -96,23 +96,14 @@ def recipe_with(*overrides):
     return recipe.replace(model=recipe.model.replace(decoder=DenseFirst(**dict(recipe.model.decoder))))
 
 
+def samples(positions):
+    ids = np.stack([np.random.default_rng(n).integers(32, 127, T + 1, np.int32) for n in positions])
+    return Rows.of(np.where(np.arange(T + 1) < LENGTHS[list(positions), None], ids, PADDING))
+
+
 def trainer_for(devices, *overrides, custom=None):
-    def rows(positions):
-        ids = np.stack([np.random.default_rng(n).integers(32, 127, T + 1, np.int32) for n in positions])
-        return Rows.of(np.where(np.arange(T + 1) < LENGTHS[list(positions), None], ids, PADDING))
-
     recipe = recipe_with(*overrides)
-    return build_trainer(recipe, make_collator(recipe, {}), rows, devices, custom)
-
-
-def random_state(trainer):
-    generator = np.random.default_rng(0)
-
-    def draw(path, leaf):
-        values = generator.normal(size=leaf.shape) * 0.3 + (path[-1].key == "scale")
-        return jax.device_put((values * (path[0].name == "params")).astype(leaf.dtype), leaf.sharding)
-
-    return jax.tree.map_with_path(draw, trainer.abstract_state)
+    return build_trainer(recipe, make_collator(recipe, {}), samples, devices, custom)
 
 
 def mixtures(tree):
@@ -124,7 +115,7 @@ def one_step(*overrides, data=1, custom=None):
     """The metrics, the gradients (as Adam's first mean), and the mixtures' parameters before and after."""
     with jax.set_mesh(devices := mesh(data)):
         trainer = trainer_for(devices, *overrides, custom=custom)
-        state = random_state(trainer)
+        state = random_train_state(trainer)
         before = jax.tree.map(np.array, mixtures(state.params))
         state, metrics = trainer.compile(1)(state, trainer.loader.load(1).inputs)
         return jax.device_get((metrics, state.optimizer["mu"], before, mixtures(state.params)))
@@ -166,7 +157,7 @@ def test_evaluation_reports_them_and_leaves_them_out_of_its_loss():
     with jax.set_mesh(devices := mesh()):
         trainer = trainer_for(devices)
         step = jax.jit(functools.partial(eval_step, trainer.objective))
-        terms, reports = step(random_state(trainer).params, trainer.loader.load(1).inputs.batch)
+        terms, reports = step(random_train_state(trainer).params, trainer.loader.load(1).inputs.batch)
     found = as_scalars({name: mean.total / mean.weight for name, mean in reports.items()})
     metrics = one_step()[0]
     assert found["aux/decoder/2/mlp/load/min"] < 1 / E < found["aux/decoder/2/mlp/load/max"]

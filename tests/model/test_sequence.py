@@ -1,7 +1,5 @@
 """The mesh's `sequence` axis: the results of one device, in a fraction of its memory."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -10,10 +8,10 @@ from llm import UserError, load_recipe
 from llm.data.rows import Rows
 from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
-from tests.helpers import assert_trees_close, mesh
+from tests.helpers import assert_trees_close, mesh, random_train_state, thorough
 
 SMALL = ["model.vocab_size=401", "model.width=32", "data.seq_len=32", "train.batch_size=4"]
-slower = functools.partial(pytest.param, marks=pytest.mark.families)
+FAMILIES = [pytest.mark.families]
 
 
 def trainer_for(recipe, devices):
@@ -32,16 +30,10 @@ def trainer_for(recipe, devices):
 
 def loss_and_gradients(recipe, devices):
     """Of the real step, from random weights. Adam's first mean is a multiple of the gradient."""
-    generator = np.random.default_rng(0)
-
-    def draw(path, leaf):
-        values = generator.normal(size=leaf.shape) * 0.2 + (path[-1].key == "scale")
-        return jax.device_put((values * (path[0].name == "params")).astype(leaf.dtype), leaf.sharding)
-
     with jax.set_mesh(devices):
         adam = "optimizer.kind=adamw optimizer.beta1=0 optimizer.clip_norm=null"
         trainer = trainer_for(f"{recipe} {adam}", devices)
-        state = jax.tree.map_with_path(draw, trainer.abstract_state)
+        state = random_train_state(trainer)
         state, results = trainer.compile(1)(state, trainer.loader.load(1).inputs)
         return jax.device_get((results, state.optimizer))
 
@@ -50,7 +42,7 @@ def loss_and_gradients(recipe, devices):
     ("recipe", "sizes", "split"),
     [
         pytest.param(
-            "llama-tiny model.decoder.windows=[null,5] train.dropout=0.1 train.attention_dropout=0.1",
+            "llama-tiny model.decoder.windows=[5] train.dropout=0.1 train.attention_dropout=0.1",
             {"sequence": 2, "tensor": 2},  # more devices than key/value heads
             "execution.remat=full",
             marks=pytest.mark.smoke,
@@ -60,9 +52,14 @@ def loss_and_gradients(recipe, devices):
             {"fsdp": 2, "sequence": 2},
             "train.microbatch_size=2",
         ),
-        slower("gopher-tiny model.width=48 model.decoder.heads=6", {"sequence": 2, "tensor": 2}, ""),
-        slower("bert-tiny", {"fsdp": 2, "sequence": 2}, ""),
-        slower("xlnet-tiny", {"sequence": 4}, ""),
+        thorough(
+            "gopher-tiny model.width=48 model.decoder.heads=6",
+            {"sequence": 2, "tensor": 2},
+            "",
+            marks=FAMILIES,
+        ),
+        thorough("bert-tiny", {"fsdp": 2, "sequence": 2}, "", marks=FAMILIES),
+        thorough("xlnet-tiny", {"sequence": 4}, "", marks=FAMILIES),
     ],
     ids=lambda value: value.split("-")[0] if "-tiny" in str(value) else "",
 )

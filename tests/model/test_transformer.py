@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -160,20 +162,30 @@ def test_cached_decoding_equals_the_full_pass(stack, options):
     assert_trees_close(np.concatenate(parts, 1), logits(config, tokens))
 
 
-def test_execution_options_change_no_gradient_even_with_dropout():
-    config = model_config("banded")
+@functools.cache
+def gradients_with_dropout(stack, options):
+    config = model_config(stack)
 
-    def gradients(**changes):
-        def loss(params):
-            model = Transformer(config, FAST.replace(**changes), Dropout.of(0.1, 0.1, 0.1))
-            bound = model.bind({"params": params}, rngs={"dropout": jax.random.key(0)})
-            return jax.numpy.sin(bound.decode(pack(IDS, 0, True))[0]).mean()
+    def loss(params):
+        model = Transformer(config, options, Dropout.of(0.1, 0.1, 0.1))
+        bound = model.bind({"params": params}, rngs={"dropout": jax.random.key(0)})
+        return jax.numpy.sin(bound.decode(pack(IDS, 0, True))[0]).mean()
 
-        return jax.jit(jax.grad(loss))(random_params(config))
+    return jax.jit(jax.grad(loss))(random_params(config))
 
-    expected = gradients()
-    for changes in [{"layers": "scan"}, {"remat": "dots"}, {"layers": "scan", "remat": "full"}]:
-        assert_trees_close(gradients(**changes), expected, 1e-5)
+
+@pytest.mark.parametrize(
+    ("stack", "layers", "remat"),
+    [
+        ("gpt", "scan", "full"),
+        thorough("banded", "scan", "full"),
+        thorough("banded", "scan", "none"),
+        thorough("banded", "unroll", "dots"),
+    ],
+)
+def test_execution_options_change_no_gradient_even_with_dropout(stack, layers, remat):
+    found = gradients_with_dropout(stack, FAST.replace(layers=layers, remat=remat))
+    assert_trees_close(found, gradients_with_dropout(stack, FAST), 1e-5)
 
 
 def test_bfloat16_is_close_to_float32():

@@ -11,6 +11,7 @@ import pytest
 from llm.objectives.base import Objective
 from llm.training.build import build_objective
 from llm.types import Losses
+from tests.helpers import thorough
 from tests.objectives import texts
 from tests.objectives.texts import ELSEWHERE, EOS, TEXT, denoiser
 
@@ -34,6 +35,11 @@ CASES = {
     "convolutions": ("meena", ""),
 }
 PAIRED = ("translation", "pairs", "convolutions")
+THOROUGH = ("masked", "spans", "suffix", "fragment", "mask", "delete", "pairs")  # each is like another case
+
+
+def cases(*without):
+    return [thorough(case) if case in THOROUGH else case for case in CASES if case not in without]
 
 
 def hidden_states(objective, batches):
@@ -73,7 +79,7 @@ def influences(case):
     return result
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases())
 def test_a_prediction_sees_its_context_and_not_its_target(case):
     hidden = []
     for _, batch, columns, moved in influences(case):
@@ -86,9 +92,7 @@ def test_a_prediction_sees_its_context_and_not_its_target(case):
     assert len(hidden) > 20 and np.mean(hidden) > 0.75
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if case not in ("sentences", "permutation", "spans")]
-)
+@pytest.mark.parametrize("case", cases("sentences", "permutation", "spans"))
 def test_packed_examples_do_not_see_each_other(case):
     apart = 0
     for ids, batch, columns, moved in influences(case):

@@ -6,21 +6,25 @@ import pytest
 
 from llm.objectives import cross_entropy
 from llm.objectives.cross_entropy import Options
-from tests.helpers import assert_trees_close, mesh
+from tests.helpers import assert_trees_close, mesh, thorough
 
 
 @pytest.mark.smoke
 @pytest.mark.parametrize(
-    ("vocab", "options", "biased", "sizes"),
+    ("vocab", "options", "biased", "sizes", "as_on_a_gpu"),
     [
-        (128, Options(1000), False, (1, 1, 1)),
-        (301, Options(7, 0.01, 0.1), True, (1, 1, 1)),
-        (301, Options(5, 0.01, 0.1), True, (1, 2, 2)),
-        (301, Options(16), True, (2, 2, 1)),
-        (50, Options(16, 0.01, 0.1), False, (1, 1, 4)),  # three devices hold nothing but padding
+        (128, Options(1000), False, (1, 1, 1), False),
+        (301, Options(5, 0.01, 0.1), True, (1, 2, 2), False),
+        (50, Options(16, 0.01, 0.1), False, (1, 1, 4), True),  # three devices hold nothing but padding
+        (301, Options(7, 0.01, 0.1), True, (1, 1, 1), True),
+        thorough(128, Options(1000), False, (1, 1, 1), True),
+        thorough(301, Options(5, 0.01, 0.1), True, (1, 2, 2), True),
+        thorough(50, Options(16, 0.01, 0.1), False, (1, 1, 4), False),
+        thorough(301, Options(7, 0.01, 0.1), True, (1, 1, 1), False),
+        thorough(301, Options(16), True, (2, 2, 1), False),
+        thorough(301, Options(16), True, (2, 2, 1), True),
     ],
 )
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_value_and_gradients_equal_optax(monkeypatch, vocab, options, biased, sizes, as_on_a_gpu):
     monkeypatch.setattr(cross_entropy, "_uses_online_softmax", lambda: as_on_a_gpu)
     generator = np.random.default_rng(0)

@@ -28,9 +28,9 @@ def every_recipe(*always):
     """T5 in the main suite. A brief run of the tier has `always`, each for its objective or its block."""
 
     def marks(family):
-        return (
-            [] if family == "t5" else [pytest.mark.families] + [pytest.mark.thorough] * (family not in always)
-        )
+        if family == "t5":
+            return []
+        return [pytest.mark.families] if family in always else [pytest.mark.families, pytest.mark.thorough]
 
     return pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n.split("-")[0])) for n in NAMES])
 
@@ -55,7 +55,7 @@ def three_steps(recipe, devices):
         return jax.device_get((history, params, ValidationLoss(trainer, held_out)(params)))
 
 
-@every_recipe("electra", "palm", "lstm", "skipgram")
+@every_recipe("lstm", "skipgram")
 def test_neither_mesh_nor_accumulation_changes_the_run(workspace, name, capfd):
     # Rounding would switch a ReLU that is all but 0.
     stacks = llm.load_recipe(name).model.stacks
@@ -91,7 +91,7 @@ def train_with_dropout(workspace, name, out):
     return [line["loss"] for line in metrics(out)], weights
 
 
-@every_recipe("gpt", "bert", "electra", "xlnet", "palm", "meena", "ul2", "lstm", "skipgram")
+@every_recipe("gpt", "xlnet", "skipgram")
 def test_a_recipe_keeps_its_losses_and_weight_names_and_resumes_exactly(stored_workspace, name, tmp_path):
     """A new tiny recipe adds its entry to `tiny_recipes.json`. No entry is ever regenerated."""
     pinned = json.loads((STORED / "tiny_recipes.json").read_text())[name]

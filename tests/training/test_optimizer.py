@@ -10,11 +10,11 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from llm.config.training import OptimizerConfig
-from llm.model import params, transformer
-from llm.model import params as model_params
+from llm.model import transformer
+from llm.model.params import param_infos
 from llm.training import optimizer
 from llm.types import ParamInfo
-from tests.helpers import assert_trees_close, mesh, model_config, random_params
+from tests.helpers import assert_trees_close, mesh, model_config, random_params, thorough
 
 CONFIG = model_config("gpt", width=128, vocab_size=130, decoder={"layers": 2, "heads": 4, "mlp_width": 160})
 ADAM = {"beta1": 0.8, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.3}
@@ -22,7 +22,7 @@ ADAM = {"beta1": 0.8, "beta2": 0.9, "epsilon": 1e-3, "weight_decay": 0.3}
 
 def unstacked(params):
     flat = {}
-    for path, x in jax.tree.leaves_with_path(params):
+    for path, x in jax.tree.leaves_with_path(jax.device_get(params)):
         name = "/".join(step.key for step in path)
         for n, one in enumerate(x if "/layers/" in name else [x]):
             rows = -1 if "/out/" in name else len(one)
@@ -49,7 +49,7 @@ def uncorrected():
 @pytest.mark.parametrize(
     ("settings", "reference"),
     [
-        (ADAM, optax.adamw(0.1, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=matrices)),
+        thorough(ADAM, optax.adamw(0.1, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=matrices)),
         (ADAM | {"clip_norm": 0.5}, optax.adamw(0.1, 0.8, 0.9, 1e-3, weight_decay=0.3, mask=matrices)),
         (ADAM | {"bias_correction": False, "epsilon": 1e-30, "weight_decay": 0}, uncorrected()),
         (ADAM | {"kind": "lamb"}, lamb()),
@@ -66,32 +66,32 @@ def uncorrected():
 def test_three_updates_equal_optax(settings, reference):
     config = OptimizerConfig(**{"learning_rate": 1, "clip_norm": None, **settings})
     reference = optax.chain(optax.clip_by_global_norm(config.clip_norm or math.inf), reference)
-    param_infos, ours = params.param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    infos, ours = param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
     # Layers of different sizes, so that a statistic taken over all of them would show.
     ours["decoder"]["layers"] = jax.tree.map(
         lambda x: (x.T * np.float32([1, 3])).T, ours["decoder"]["layers"]
     )
-    state, theirs = optimizer.init(config, param_infos, ours), unstacked(ours)
+    state, theirs = jax.jit(functools.partial(optimizer.init, config, infos))(ours), unstacked(ours)
     update, their_update = (
-        jax.jit(functools.partial(optimizer.update, config, param_infos)),
+        jax.jit(functools.partial(optimizer.update, config, infos)),
         jax.jit(reference.update),
     )
-    their_state = reference.init(theirs)
+    their_state = jax.jit(reference.init)(theirs)
     for seed in (1, 2, 3):
         grads = random_params(CONFIG, seed)
         ours, state, _ = update(ours, state, grads, 0.1)
         updates, their_state = their_update(unstacked(grads), their_state, theirs)
-        theirs = optax.apply_updates(theirs, updates)
+        theirs = jax.tree.map(np.add, theirs, jax.device_get(updates))
     assert_trees_close(unstacked(ours), theirs, 1e-6)
 
 
 def test_muon_equals_its_polynomial_on_the_singular_values_and_adamw_elsewhere():
     settings = {"learning_rate": 1, "clip_norm": None, **ADAM}
-    param_infos, start = model_params.param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    infos, start = param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
     gradients, results = [random_params(CONFIG, seed) for seed in (1, 2)], []
     for config in (OptimizerConfig(kind="muon", momentum=0.7, **settings), OptimizerConfig(**settings)):
-        params, state = start, optimizer.init(config, param_infos, start)
-        update = jax.jit(functools.partial(optimizer.update, config, param_infos))
+        params, state = start, jax.jit(functools.partial(optimizer.init, config, infos))(start)
+        update = jax.jit(functools.partial(optimizer.update, config, infos))
         for grads in gradients:
             params, state, _ = update(params, state, grads, 0.1)
         results.append(unstacked(params))

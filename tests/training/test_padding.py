@@ -9,7 +9,7 @@ from llm.data.rows import Rows
 from llm.data.schedule import Phase
 from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
-from tests.helpers import assert_trees_close, fresh_train_state, mesh, thorough
+from tests.helpers import assert_trees_close, mesh, random_train_state, thorough
 
 SMALL = ["model.vocab_size=401", "model.width=16", "data.seq_len=32", "optimizer.kind=adamw"]
 ENCODER, DECODER = "model.encoder.layers=1", "model.decoder.layers=1"
@@ -32,16 +32,16 @@ def first_step(name, overrides, devices, real):
     with jax.set_mesh(devices):
         trainer = build_trainer(recipe, collator, fitted, devices)
         trainer.loader.batch_schedule.phases = [Phase(1, 0, real)]
-        fed = trainer.loader.load(1)
-        state, results = trainer.compile(1)(fresh_train_state(trainer), fed.inputs)
-        return jax.device_get((results, state[1])), fed.flops
+        batch = trainer.loader.load(1)
+        state, results = trainer.compile(1)(random_train_state(trainer), batch.inputs)
+        return jax.device_get((results, state[1])), batch.flops
 
 
 @pytest.mark.parametrize(
     ("name", "overrides", "real"),
     [
-        ("t5", [ENCODER, DECODER], 5),
-        thorough("bert", [ENCODER], 5),
+        ("bert", [ENCODER], 5),
+        thorough("t5", [ENCODER, DECODER], 5),
         thorough("electra", [ENCODER], 1),
         thorough("xlnet", [ENCODER, "objective.memory=8"], 5),
         thorough("gpt", [DECODER], 3),

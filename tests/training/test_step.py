@@ -1,3 +1,4 @@
+import functools
 import math
 
 import jax
@@ -13,11 +14,19 @@ from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
 from llm.training.metrics import Throughput
 from llm.training.validation import ValidationLoss
-from tests.helpers import assert_trees_close, fresh_train_state, mesh, take_steps
+from tests.helpers import (
+    assert_trees_close,
+    fresh_train_state,
+    mesh,
+    random_train_state,
+    take_steps,
+    thorough,
+)
 
 EOS = load_tokenizer("bytes").eos
 SMALL = ["model.vocab_size=401", "model.width=32", "data.seq_len=16", "train.batch_size=8", "train.steps=4"]
 SMALL += ["objective.z_loss=0.01", "optimizer.epsilon=1e-4", "execution.loss_chunk=24"]
+ONE_LAYER = "model.decoder={layers: 1, windows: [null]}"
 
 
 def rows(positions):
@@ -39,33 +48,34 @@ def train(name, sizes, *overrides, steps=3):
         return jax.device_get(take_steps(trainer_for(name, devices, *overrides), steps))
 
 
-@pytest.fixture(scope="module")
-def one_device():
-    return {name: train(name, (1, 1, 1)) for name in ("gpt-tiny", "llama-tiny")}
+@functools.cache
+def one_device(name):
+    return train(name, (1, 1, 1))
 
 
 @pytest.mark.parametrize(
     ("name", "sizes", "overrides"),
     [
         pytest.param("gpt-tiny", (1, 2, 2), [], marks=pytest.mark.smoke),
-        ("llama-tiny", (1, 2, 2), ["execution.layers=scan", "execution.remat=full"]),
-        ("llama-tiny", (1, 1, 4), []),  # more devices than key/value heads
-        ("gpt-tiny", (2, 2, 1), []),
-        ("gpt-tiny", (1, 1, 1), ["train.microbatch_size=2"]),
-        pytest.param("llama-tiny", (2, 1, 2), ["train.microbatch_size=4"], marks=pytest.mark.smoke),
+        pytest.param("gpt-tiny", (2, 1, 2), ["train.microbatch_size=4"], marks=pytest.mark.smoke),
+        thorough("gpt-tiny", (2, 2, 1), []),
+        thorough("gpt-tiny", (1, 1, 1), ["train.microbatch_size=2"]),
+        thorough("llama-tiny", (1, 2, 2), ["execution.layers=scan", "execution.remat=full"]),
+        thorough("llama-tiny", (1, 1, 4), []),  # more devices than key/value heads
+        thorough("llama-tiny", (2, 1, 2), ["train.microbatch_size=4"]),
     ],
 )
-def test_neither_mesh_nor_accumulation_changes_the_run(one_device, name, sizes, overrides):
+def test_neither_mesh_nor_accumulation_changes_the_run(name, sizes, overrides):
     history, params = train(name, sizes, *overrides)
     assert set(history[0]) == {"loss", "grad_norm", "z_loss"}
-    assert_trees_close((history, params), one_device[name])
+    assert_trees_close((history, params), one_device(name))
 
 
 def test_a_ramp_s_small_batch_equals_that_batch_alone():
     constant = "schedule={kind: constant, warmup_tokens: 0}"
     ramp = ["train.microbatch_size=2", "train.ramp={start: 4, tokens: 1e6}"]
-    expected = train("gpt-tiny", (1, 1, 1), constant, "train.batch_size=4")
-    assert_trees_close(train("gpt-tiny", (1, 1, 1), constant, *ramp), expected)
+    expected = train("gpt-tiny", (1, 1, 1), ONE_LAYER, constant, "train.batch_size=4")
+    assert_trees_close(train("gpt-tiny", (1, 1, 1), ONE_LAYER, constant, *ramp), expected)
 
 
 def test_state_is_born_sharded_stays_so_and_is_donated():
@@ -82,27 +92,27 @@ def test_state_is_born_sharded_stays_so_and_is_donated():
         assert all(math.prod(x.sharding.shard_shape(x.shape)) * 4 == x.size for x in matrices)
 
 
-@pytest.mark.parametrize("kind", ["dropout", "attention_dropout", "activation_dropout"])
+@pytest.mark.parametrize("kind", ["dropout", thorough("attention_dropout"), thorough("activation_dropout")])
 def test_dropout_differs_by_step_and_is_off_in_evaluation(kind):
     with jax.set_mesh(devices := mesh()):
-        trainer = trainer_for("gpt-tiny", devices, f"train.{kind}=0.3", "objective.z_loss=0")
+        trainer = trainer_for("gpt-tiny", devices, ONE_LAYER, f"train.{kind}=0.3", "objective.z_loss=0")
         step, inputs = trainer.compile(1), trainer.loader.load(1).inputs._replace(learning_rate=np.float32(0))
-        state, losses = fresh_train_state(trainer), []
+        state, losses = random_train_state(trainer), []
         for number in (1, 2, 1):
             state, results = step(state, inputs._replace(step=np.uint32(number)))
             losses.append(float(results["loss"]))
         assert losses[0] == losses[2] != losses[1]
-        plain = trainer_for("gpt-tiny", devices)
+        plain = trainer_for("gpt-tiny", devices, ONE_LAYER)
         held_out = {"a": (rows(range(8)), 1.0)}
         assert ValidationLoss(trainer, held_out)(state.params) == ValidationLoss(plain, held_out)(
             state.params
         )
 
 
-@pytest.mark.parametrize("documents", ["true", "false"])
+@pytest.mark.parametrize("documents", ["true", thorough("false")])
 def test_a_uniform_model_s_validation_loss_ignores_padding_of_rows_and_vocabulary(documents):
     with jax.set_mesh(devices := mesh(1, 2, 2)):
-        trainer = trainer_for("gpt-tiny", devices, f"data.mask_documents={documents}")
+        trainer = trainer_for("gpt-tiny", devices, ONE_LAYER, f"data.mask_documents={documents}")
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.abstract_state.params)
         held_out = Rows.of(validation_rows(np.arange(150) % 101, EOS, RowShape(16, 1)))
         results = ValidationLoss(trainer, {"a": (held_out, 600.0)})(params)

@@ -17,7 +17,7 @@ from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
 from llm.types import Losses, Mean
 from testing.collectives import collectives
-from tests.helpers import assert_trees_close, mesh, metrics, thorough
+from tests.helpers import assert_trees_close, mesh, metrics, random_train_state, thorough
 
 SMALL = "model.vocab_size=401 model.width=32 data.seq_len=32 train.batch_size=8 train.microbatch_size=4"
 SMALL += " execution.layers=scan optimizer={kind:adamw,beta1:0,clip_norm:null}"
@@ -50,18 +50,10 @@ def trainer_for(recipe, devices, custom=None):
 
 def one_step(recipe, devices, custom=None):
     """From random weights: the results, the gradients (as Adam's first mean), and the program."""
-    generator = np.random.default_rng(0)
-
-    def draw(path, leaf):
-        values = generator.normal(size=leaf.shape) * 0.2 + (path[-1].key == "scale")
-        return jax.device_put((values * (path[0].name == "params")).astype(leaf.dtype), leaf.sharding)
-
     with jax.set_mesh(devices):
         trainer = trainer_for(recipe, devices, custom)
         compiled = trainer.compile(1)
-        state, results = compiled(
-            jax.tree.map_with_path(draw, trainer.abstract_state), trainer.loader.load(1).inputs
-        )
+        state, results = compiled(random_train_state(trainer), trainer.loader.load(1).inputs)
         return jax.device_get((results, state.optimizer["mu"])), compiled.as_text()
 
 
@@ -69,8 +61,8 @@ def one_step(recipe, devices, custom=None):
     ("recipe", "sizes", "custom"),
     [
         (f"gpt-tiny {DROPOUT}", {"data": 2, "tensor": 2}, None),
-        ("gpt-tiny train.dropout=0.2 train.dropout_generator=threefry", {"data": 2}, None),
         ("gpt-tiny", {"data": 2}, Contrastive),
+        thorough("gpt-tiny train.dropout=0.2 train.dropout_generator=threefry", {"data": 2}, None),
         thorough(f"gpt-tiny {DROPOUT}", {"data": 4}, None),
         thorough(f"llama-tiny {DROPOUT} execution.remat=full", {"data": 2, "sequence": 2}, None),
         thorough("gpt-tiny train.dropout=0.2 train.dropout_generator=threefry", {"data": 2, "fsdp": 2}, None),
