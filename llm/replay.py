@@ -43,7 +43,7 @@ def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Itera
         return inputs
 
     for step in steps:
-        yield step, segment_inputs(history.segment(step).start.step + 1)
+        yield step, segment_inputs(history.segment(step).launch.step + 1)
 
 
 def mixture_shares(source: str, overrides: Sequence[str]) -> dict[str, Share]:

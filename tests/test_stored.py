@@ -8,7 +8,7 @@ import pytest
 
 import llm
 from tests.convert.models import tensors
-from tests.helpers import metrics, stories
+from tests.helpers import metrics, stories, thorough
 
 pytestmark = pytest.mark.smoke
 STORED = Path(__file__).parent / "stored"
@@ -65,7 +65,7 @@ def test_a_stored_checkpoint_is_held_to_its_checksums(cli, tmp_path):
     assert "backbone/embedding/embedding" in cli("train", run, "--out", run, status=2).err
 
 
-@pytest.mark.parametrize("command", ["ramped.yaml", "ramped"])
+@pytest.mark.parametrize("command", ["ramped.yaml", thorough("ramped")])
 def test_a_run_keeps_its_ramp_and_its_dropout_masks(cli, tmp_path, command):
     """In format 2, whose ramps grew by microbatches and whose dropout drew from Threefry."""
     stored = shutil.copytree(STORED, tmp_path / "stored")

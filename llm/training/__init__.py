@@ -1,1 +1,1 @@
-"""One training loop. It gets an objective and a stream of rows, and knows no model."""
+"""Training. `train.py` starts or resumes a run, `trainer.py` has the loop, and `step.py` the step."""

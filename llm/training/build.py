@@ -1,4 +1,4 @@
-"""From a recipe to a trainer on a mesh, with every check that can be made before compiling."""
+"""Building the model, the objective and the trainer from a recipe, with the checks that need no compiling."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from llm.config.model import Execution
+from llm.config.model import Execution, ModelConfig
 from llm.config.recipe import Recipe, model_config
 from llm.config.training import TrainConfig
 from llm.data.rows import Rows
@@ -31,6 +31,31 @@ from llm.types import Batch
 log = logging.getLogger(__name__)
 
 
+def mesh_for(recipe: Recipe, devices: Sequence[Any] | None = None) -> Mesh:
+    """The recipe's mesh, by default over all the devices."""
+    devices = devices or jax.devices()
+    sizes = recipe.mesh.sizes(len(devices), slice_count(devices), recipe.model.width)
+    return make_mesh(sizes, devices)
+
+
+def build_trainer(
+    recipe: Recipe,
+    collator: Collator,
+    rows: Callable[[Sequence[int]], Rows],
+    mesh: Mesh,
+    custom: type[Objective] | None = None,
+    batches: BatchSchedule | None = None,
+) -> Trainer:
+    """`batches` is for a run that resumes, whose earlier steps may have had other batch sizes."""
+    check_split(recipe, mesh)
+    options = execution_for(recipe, collator, mesh.devices.flat[0], custom)
+    objective = build_objective(recipe, collator, options, custom)
+    parameters = f"{flops.parameters(objective.shapes(None)):,}"
+    log.info("Model: %s, %s parameters. Devices: %s.", recipe.model.family, parameters, describe_mesh(mesh))
+    loader = DeviceLoader(objective, recipe, mesh, batches or batch_schedule(recipe), rows)
+    return Trainer(objective, recipe, mesh, loader, step_options(mesh, options, recipe.train))
+
+
 def build_model(recipe: Recipe, options: Execution) -> Transformer:
     dropout = Dropout.of(*recipe.train.dropouts, generator=recipe.train.dropout_generator or "hash")
     return Transformer(model_config(recipe), options, dropout)
@@ -45,7 +70,8 @@ def build_objective(
 def execution_for(
     recipe: Recipe, collator: Collator, device: Any, custom: type[Objective] | None = None
 ) -> Execution:
-    # Only a batch shows what an objective from outside the package asks of the kernel.
+    """`resolve_execution` for a pretraining objective."""
+    # Only a batch shows what a custom objective asks of the attention kernel.
     batch = build_objective(recipe, collator, custom=custom).batch(collator.example())
     objective = functools.partial(build_objective, recipe, collator, custom=custom)
     return resolve_execution(recipe, batch, device, objective, None if custom else collator.lengths)
@@ -74,68 +100,59 @@ def resolve_execution(
     if config.attends:
         kernels = execution.candidates(recipe.execution, config, needs, device)
         options = execution.checked(options, kernels, device, find_cases, compiler_options=step_options)
-
-    biased = any(stack.adds_to_scores for stack in config.stacks.values())
-    packs = options.attention == "cudnn_packed" and not (biased or batch.source)
-    parts = {"a dense mask": needs.ranks or (needs.segments and not packs), "a dense position bias": biased}
-    dense = " and ".join(name for name, used in parts.items() if used and "cudnn" in options.attention)
-    used = {
-        options.dtype + " with fp8 products" * options.fp8: True,
-        f"{options.attention} attention{dense and f' with {dense}'}": config.attends,
-        f"layers {options.layers}, remat {options.remat}": config.stacks,
-        f"loss in chunks of {options.loss_chunk} tokens": True,
-    }
-    log.info("Execution: %s.", ", ".join(filter(used.get, used)))
+    log.info("Execution: %s.", _describe_execution(options, config, needs, batch))
     return options
 
 
-def build_trainer(
-    recipe: Recipe,
-    collator: Collator,
-    rows: Callable[[Sequence[int]], Rows],
-    mesh: jax.sharding.Mesh,
-    custom: type[Objective] | None = None,
-    batches: BatchSchedule | None = None,
-) -> Trainer:
-    """`batches` is for a run that resumes, whose earlier steps may have had other batch sizes."""
-    check_split(recipe, mesh)
-    options = execution_for(recipe, collator, mesh.devices.flat[0], custom)
-    objective = build_objective(recipe, collator, options, custom)
-    parameters = f"{flops.parameters(objective.shapes(None)):,}"
-    log.info("Model: %s, %s parameters. Devices: %s.", recipe.model.family, parameters, describe_mesh(mesh))
-    loader = DeviceLoader(objective, recipe, mesh, batches or batch_schedule(recipe), rows)
-    return Trainer(objective, recipe, mesh, loader, step_options(mesh, options, recipe.train))
+def _describe_execution(options: Execution, config: ModelConfig, needs: execution.Needs, batch: Batch) -> str:
+    parts = [f"{options.dtype} with fp8 matmuls" if options.fp8 else str(options.dtype)]
+    if config.attends:
+        dense = []  # cuDNN is slower with these
+        biased = any(stack.adds_to_scores for stack in config.stacks.values())
+        packs = options.attention == "cudnn_packed" and not (biased or batch.source)
+        if needs.ranks or (needs.segments and not packs):
+            dense.append("a dense mask")
+        if biased:
+            dense.append("a dense position bias")
+        detail = f" with {' and '.join(dense)}" if dense and "cudnn" in options.attention else ""
+        parts.append(f"{options.attention} attention{detail}")
+    if config.stacks:
+        parts.append(f"layers {options.layers}, remat {options.remat}")
+    parts.append(f"loss in chunks of {options.loss_chunk} tokens")
+    return ", ".join(parts)
 
 
 def execution_of(trainer: Trainer) -> Execution:
-    """What its step really uses."""
+    """The execution options that the trainer's step uses, with nothing left `auto`."""
     assert isinstance(trainer.objective, Objective)
     return trainer.objective._model.execution
 
 
-def check_split(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+def check_split(recipe: Recipe, mesh: Mesh) -> None:
+    """Refuses a mesh that cannot shard the batch, the heads or the sequence. Warns of replicated weights."""
     _check_mesh(recipe, mesh)
     _check_sequence(recipe, mesh)
 
 
 def check_batch(train: TrainConfig, parts: int) -> None:
-    rows = train.batch_size if train.chooses_microbatch else train.microbatch
-    if rows % parts:
-        key = "train.microbatch_size" if rows == train.microbatch_size else "train.batch_size"
+    size = train.batch_size if train.chooses_microbatch else train.microbatch
+    if size % parts:
+        key = "train.microbatch_size" if size == train.microbatch_size else "train.batch_size"
         raise UserError(
-            f"{key} is {rows}, which the mesh cannot split into {parts} (data x fsdp) equal parts. "
+            f"{key} is {size}, which the mesh cannot split into {parts} (data x fsdp) equal parts. "
             f"Make it a multiple of {parts}, or change the mesh."
         )
 
 
-def _check_mesh(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+def _check_mesh(recipe: Recipe, mesh: Mesh) -> None:
     check_batch(recipe.train, sharding.shard_count("batch", mesh))
     model = recipe.model
     lengths = {"model.width": ("table_width", model.width)}
     if model.embedding_width:
         lengths["model.embedding_width"] = ("table_width", model.embedding_width)
     for name, stack in model.stacks.items():
-        if stack.heads % (parts := sharding.shard_count("heads", mesh)):
+        parts = sharding.shard_count("heads", mesh)
+        if stack.heads % parts:
             raise UserError(
                 f"model.{name}.heads is {stack.heads}, which mesh.tensor={parts} does not divide. "
                 "Choose a mesh.tensor that does."
@@ -143,11 +160,12 @@ def _check_mesh(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
         lengths[f"model.{name}.mlp_width"] = ("mlp", model.mlp_width(stack))
         lengths[f"model.{name}.kv_heads"] = ("kv_heads", model.heads(stack)[1])
     for key, (axis, length) in lengths.items():
-        if length % (parts := sharding.shard_count(axis, mesh)):
+        parts = sharding.shard_count(axis, mesh)
+        if length % parts:
             log.warning("%s (%d) does not split %d ways, so some weights are replicated.", key, length, parts)
 
 
-def _check_sequence(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
+def _check_sequence(recipe: Recipe, mesh: Mesh) -> None:
     parts, attending = sharding.shard_count("length", mesh), sharding.shard_count("attending_heads", mesh)
     if recipe.data.seq_len % parts:
         raise UserError(
@@ -155,16 +173,10 @@ def _check_sequence(recipe: Recipe, mesh: jax.sharding.Mesh) -> None:
             "Choose a mesh.sequence that does."
         )
     for name, stack in recipe.model.stacks.items():
-        if parts > 1 and (extra := -stack.heads % attending):
+        extra = -stack.heads % attending
+        if parts > 1 and extra:
             log.warning(
                 "model.%s.heads (%d) does not split %d (sequence x tensor) ways, so attention also computes "
                 "%d empty heads. Choose sizes whose product divides the heads.",
                 *(name, stack.heads, attending, extra),
             )
-
-
-def mesh_for(recipe: Recipe, devices: Sequence[Any] | None = None) -> Mesh:
-    """The recipe's mesh, by default over all the devices."""
-    devices = devices or jax.devices()
-    sizes = recipe.mesh.sizes(len(devices), slice_count(devices), recipe.model.width)
-    return make_mesh(sizes, devices)

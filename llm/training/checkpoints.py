@@ -113,7 +113,7 @@ class Checkpointer:
         hosts.gather()
 
     def _prune(self, notes: dict[str, Any]) -> None:
-        """Records the newest checkpoint in `run.json`, and deletes what no start of the run meant to keep."""
+        """Records the newest checkpoint in `run.json`, and deletes what no launch meant to keep."""
         run, saved = self.run, saved_steps(self.run.checkpoints)
         healthy = max((step for step in saved if step < self.monitor.health.healthy_step), default=None)
         self.check_lock()
@@ -154,20 +154,23 @@ class Rewind(NamedTuple):
 
 
 def list_checkpoints(folder: Path) -> list[int]:
-    """A run's checkpoints. The lead lists them for all, which in a bucket takes a request for each."""
+    """A run's checkpoints. Process 0 lists them for all, which in a bucket takes a request for each."""
     return hosts.broadcast(saved_steps(folder / CHECKPOINTS) if hosts.is_process_0() else None)
 
 
 def restore_newest(
     run: Run, history: History, saved: Sequence[int], like: TrainState, rewind: Rewind | None
 ) -> tuple[int, TrainState, dict[str, Any]]:
-    """From the newest checkpoint that can be read. With its notes. Only then are the later ones set aside."""
+    """The step, state and notes of the newest readable checkpoint. Only then are later ones set aside."""
     damaged: dict[int, str] = {}
     for step in reversed([step for step in saved if not rewind or step <= rewind.to]):
         heartbeat(f"restoring step {step}")
         try:
             state = TrainState(
-                *(restoring.restore(run.checkpoints, step, *x) for x in like._asdict().items())
+                *(
+                    restoring.restore(run.checkpoints, step, name, tree)
+                    for name, tree in like._asdict().items()
+                )
             )
             break
         except Unreadable as error:
@@ -198,13 +201,13 @@ def restore_newest(
 
 
 def record_divergence(run: Run, trouble: range) -> None:
-    """Sets aside the checkpoints whose weights gave the bad losses, so that no start or reader takes them."""
+    """Sets aside the checkpoints whose weights gave the bad losses, so that nothing loads them."""
     saved = saved_steps(run.checkpoints)
     bad = [step for step in saved if step + 1 >= trouble[0]]
-    *earlier, start = run.record.starts
+    *earlier, launch = run.record.starts
     run.update(
         saved=max(set(saved) - set(bad), default=0),
-        starts=[*earlier, start.model_copy(update={"diverged": trouble[-1]})],
+        starts=[*earlier, launch.model_copy(update={"diverged": trouble[-1]})],
     )
     if bad:
         folder = _set_aside(run, bad)
@@ -219,8 +222,8 @@ def plan_rewind(run: Run, config: FaultConfig, error: Diverged, trouble: range) 
         advice = "There is no checkpoint before it. Lower the learning rate, or lengthen the warm-up."
     elif run.rewinds >= config.rewinds:
         advice = (
-            f"The next start goes on from step {saved[-1]}; a lower learning rate may help. Set "
-            f"faults.rewinds={run.rewinds + 1} to go back to step {target} and skip the rows since."
+            f"The next launch goes on from step {saved[-1]}; a lower learning rate may help. Set "
+            f"faults.rewinds={run.rewinds + 1} to go back to step {target} and skip the samples since."
         )
     else:
         log.warning("%s Rewind %d of %d.", error, run.rewinds + 1, config.rewinds)
@@ -230,9 +233,9 @@ def plan_rewind(run: Run, config: FaultConfig, error: Diverged, trouble: range) 
 
 def keep_replaced_log(run: Run, step: int, recipe: Recipe) -> None:
     """A start from `step` drops the log's later lines. Those that it would not write again are set aside."""
-    starts = run.record.starts
-    first = max((n for n, start in enumerate(starts) if start.step <= step), default=0)
-    if all(start.recipe.replace(tokenizer=recipe.tokenizer) == recipe for start in starts[first:]):
+    launches = run.record.starts
+    first = max((n for n, launch in enumerate(launches) if launch.step <= step), default=0)
+    if all(launch.recipe.replace(tokenizer=recipe.tokenizer) == recipe for launch in launches[first:]):
         return
     last = last_logged_step(run.folder)
     if last > step:
@@ -240,9 +243,9 @@ def keep_replaced_log(run: Run, step: int, recipe: Recipe) -> None:
 
 
 def _set_aside(run: Run, steps: Sequence[int]) -> Path:
-    """Moves checkpoints to a folder named after the last start, with copies of the log and `run.json`."""
-    start = run.record.starts[-1]
-    began = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(start.time))
+    """Moves checkpoints to a folder named after the last launch, with copies of the log and `run.json`."""
+    launch = run.record.starts[-1]
+    began = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(launch.time))
     folder = run.folder / SET_ASIDE / f"start-{len(run.record.starts)}-{began}"
     storage.make_folder(folder)
     for name in storage.sizes(run.folder).keys() & {METRICS, RECORD}:

@@ -1,4 +1,4 @@
-"""Divergence: tells a loss that has blown up from noise, and from a spike that passes."""
+"""Divergence detection: tells a loss that has blown up from noise, and from a loss spike that passes."""
 
 import dataclasses
 import logging
@@ -60,7 +60,7 @@ class DivergenceMonitor:
     config: FaultConfig
     health: Health
     steps: range
-    """Those of this start."""
+    """Those of this launch."""
     total_steps: int
     untrained_loss: float
     """Such as the logarithm of the vocabulary's size."""
@@ -106,7 +106,7 @@ class DivergenceMonitor:
 
     @property
     def suspects_divergence(self) -> bool:
-        """Saving now could push out the checkpoints to go back to."""
+        """While it does, a save could push out the checkpoints to go back to."""
         return self.health.bad_in_a_row > 1
 
     def stop(self, step: int) -> None:

@@ -1,9 +1,4 @@
-"""A recipe's tokenizer and corpora, opened and checked against each other.
-
-Whether a recipe's objective, model, corpora and tokenizer fit each other. Needs no JAX.
-
-How much of each corpus a run takes, and how often it repeats it.
-"""
+"""A run's inputs: the tokenizer, the corpora and the collator, checked against each other. No JAX."""
 
 import dataclasses
 import logging
@@ -33,7 +28,7 @@ from llm.training.record import Inherited
 log = logging.getLogger(__name__)
 
 
-_A = {
+_FAMILY_NAMES = {
     "decoder": "a decoder-only",
     "encoder": "an encoder-only",
     "encoder-decoder": "an encoder-decoder",
@@ -93,6 +88,7 @@ def open_inputs(
 
 
 def matching_tokenizer(recipe: Recipe, corpora: Mapping[str, Corpus]) -> Tokenizer:
+    """The recipe's tokenizer, or else the first corpus's. Every corpus must have been made by it."""
     if recipe.tokenizer:
         tokenizer, source = load_tokenizer(recipe.tokenizer), recipe.tokenizer
     else:
@@ -109,6 +105,17 @@ def matching_tokenizer(recipe: Recipe, corpora: Mapping[str, Corpus]) -> Tokeniz
     return tokenizer
 
 
+def with_known_vocabulary(recipe: Recipe) -> Recipe:
+    """The recipe with the vocabulary size of its tokenizer or corpora, if it has any."""
+    paths = (corpus.path for corpus in recipe.data.corpora.values() if corpus.path)
+    if recipe.tokenizer:
+        return with_vocabulary(recipe, load_tokenizer(recipe.tokenizer).vocab_size)
+    for path in paths:
+        if MANIFEST in storage.sizes(storage.resolve(path)):
+            return with_vocabulary(recipe, Corpus(path).manifest.vocab_size)
+    return recipe
+
+
 def check_pretrains(recipe: Recipe) -> None:
     if recipe.finetune:
         raise UserError("This command is for pretraining, and the recipe fine-tunes.")
@@ -120,23 +127,24 @@ def make_collator(
     tokenizer: Tokenizer | None = None,
     inherited: TokenTemplate | None = None,
 ) -> Collator:
-    """Raises at any misfit. Without a tokenizer, the feed is good only for shapes and counts."""
+    """Refuses an objective that does not fit. Without a tokenizer, it is good only for shapes and counts."""
     objective, family = recipe.objective, recipe.model.family
     check_pretrains(recipe)
     check_sizes(recipe)
     if objective.family not in (family, None):
+        advice = " Or give it a model.encoder or a model.decoder." if family == NO_STACK else ""
         raise UserError(
-            f"objective.kind={objective.kind} does not fit the model: it trains {_A[str(objective.family)]} "
-            f"model, and this is {_A[family]} one. For that, use {' or '.join(KINDS[family])}."
-            + " Or give it a model.encoder or a model.decoder."
-            * (family == NO_STACK)
+            f"objective.kind={objective.kind} does not fit the model: it trains "
+            f"{_FAMILY_NAMES[str(objective.family)]} model, and this is {_FAMILY_NAMES[family]} one. "
+            f"For that, use {' or '.join(KINDS[family])}.{advice}"
         )
     paired = {name for name, corpus in corpora.items() if corpus.paired}
     data = _with_languages(recipe.data, paired) if objective.marks_languages else recipe.data
     vocabulary = Vocabulary(tokenizer or load_tokenizer("bytes"), inherited)
     collator = COLLATORS[objective.kind](objective, data, vocabulary, bool(paired), corpora, inherited)
-    # The lengths are sound only once the feed's own needs are met.
-    if needs := list(collator.unmet_needs(recipe.model)) or list(_misfits(recipe, collator)):
+    # The lengths are sound only once the collator's own needs are met.
+    needs = list(collator.unmet_needs(recipe.model)) or list(_unmet_needs(recipe, collator))
+    if needs:
         raise UserError(
             f"objective.kind={objective.kind} does not fit the recipe: it needs {'; and '.join(needs)}."
         )
@@ -156,7 +164,7 @@ def make_collator(
     return collator
 
 
-def _misfits(recipe: Recipe, collator: Collator) -> Iterator[str]:
+def _unmet_needs(recipe: Recipe, collator: Collator) -> Iterator[str]:
     model, objective, languages = recipe.model, recipe.objective, collator.data.languages or ()
     if recipe.train.dropout and not model.stacks:
         yield "train.dropout=0, as the model has no stack"
@@ -192,7 +200,7 @@ def _with_languages(data: DataConfig, paired: set[str]) -> DataConfig:
 
 
 class Share(NamedTuple):
-    """A line of GPT-3's Table 2.2."""
+    """A corpus's share of a run, as in GPT-3's Table 2.2."""
 
     weight: float
     tokens: int
@@ -216,7 +224,7 @@ def describe_mixture(recipe: Recipe, data_state: DataState | None = None) -> dic
 def mixture_table(
     recipe: Recipe, corpora: Mapping[str, Corpus], shape: RowShape, data_state: DataState
 ) -> dict[str, Share]:
-    """Warns of heavy repetition, and of pairs that are cut."""
+    """`shares_of`, with warnings of many epochs and of truncated pairs."""
     table = shares_of(recipe, corpora, shape, data_state)
     cuts, repeats = [], []
     for name in table:
@@ -224,7 +232,7 @@ def mixture_table(
         if paired and shape.pairs and (cut := pair_packing(corpora[name], shape.pairs).cut):
             source, target = shape.pairs.room
             cuts.append(
-                f"{cut:,} pair(s) of '{name}' have a side longer than its room in a row "
+                f"{cut:,} pair(s) of '{name}' have a side longer than its room in a sequence "
                 f"({source} and {target}), and are cut."
             )
     for name, share in sorted(table.items(), key=lambda each: -each[1].epochs):
@@ -244,27 +252,18 @@ def shares_of(
     """A corpus that is not in `corpora` counts at its published size."""
     tokens = {}
     for name, entry in recipe.data.corpora.items():
-        if (size := corpora[name].train_tokens if name in corpora else entry.tokens) is None:
+        size = corpora[name].train_tokens if name in corpora else entry.tokens
+        if size is None:
             raise UserError(f"The corpus '{name}' has no path. Set data.corpora.{name}.path=FOLDER.")
         tokens[name] = size
     batches, mixture, _, known = data_state.schedule_for(recipe, tokens)
     rows = batches.rows(batches.steps).stop
-    table, shares, epoch_rows = {}, mixture.shares(rows), row_counts(corpora, shape)
+    table, shares, epoch_samples = {}, mixture.shares(rows), row_counts(corpora, shape)
     for name in dict.fromkeys([*tokens, *(name for name in known if name in shares)]):
         share = shares.get(name, 0)
-        in_a_row: float = shape.stride or shape.width
+        tokens_per_sample: float = shape.stride or shape.width
         if name in corpora and corpora[name].paired and shape.pairs:
-            in_a_row = known[name] / epoch_rows[name]
-        drawn = share * rows * in_a_row
+            tokens_per_sample = known[name] / epoch_samples[name]
+        drawn = share * rows * tokens_per_sample
         table[name] = Share(float(share), known[name], round(drawn), float(drawn / known[name]))
     return table
-
-
-def with_known_vocabulary(recipe: Recipe) -> Recipe:
-    """That of its tokenizer or corpora, if it has any."""
-    paths = (corpus.path for corpus in recipe.data.corpora.values() if corpus.path)
-    if recipe.tokenizer:
-        return with_vocabulary(recipe, load_tokenizer(recipe.tokenizer).vocab_size)
-    if prepared := next((path for path in paths if MANIFEST in storage.sizes(storage.resolve(path))), None):
-        return with_vocabulary(recipe, Corpus(prepared).manifest.vocab_size)
-    return recipe

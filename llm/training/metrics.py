@@ -24,8 +24,6 @@ from llm.distributed import hosts
 from llm.distributed.watchdog import heartbeat
 from llm.errors import first_few
 
-_MOST_UNSYNCED = 1 << 20  # bytes
-
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
@@ -33,11 +31,175 @@ METRICS = "metrics.jsonl"
 _EVENTS = "tensorboard"
 _UPLOAD_SECONDS = 300
 _TAIL_BYTES = 1 << 16
+_MOST_UNSYNCED = 1 << 20  # bytes
 _event_files = itertools.count()
 
 
+class MetricsLogger:
+    """Logs a launch's steps. Every host has one, and that of process 0 writes and calls the callbacks."""
+
+    def __init__(
+        self,
+        folder: Path,
+        resumed_step: int,
+        every: int,
+        peak_flops: float | None,
+        check_lock: Callable[[], None],
+        track: Callable[[Record], None],
+        on_log: Callable[[Record], None] | None,
+    ) -> None:
+        """`track` gets every line, and `on_log` those from step 1 on."""
+        self._every, self._track, self._on_log = every, track, on_log
+        self._file: MetricsLog | None = None
+        if hosts.is_process_0():
+            kept = resumed_step or -1  # a run that starts afresh evaluates step 0 again
+            remote = storage.is_remote(folder)
+            self._file = MirroredLog(folder, kept, check_lock) if remote else MetricsLog(folder, kept)
+        self.throughput = Throughput(peak_flops)
+        self.reports_mfu = bool(self._file and peak_flops)
+
+    def log(self, record: Record, always: bool = False) -> None:
+        """Writes the line if it is due, with the throughput since the last one."""
+        step = record["step"]
+        if not (always or step == 1 or (self._every and step % self._every == 0)):
+            return
+        heartbeat(f"logging step {step}")
+        record = _without_nan(record | self.throughput.report())
+        if self._file:
+            self._file.write(record)
+            self._track(record)
+            if self._on_log:
+                self._on_log(record)
+
+    def log_step_0(self, results: dict[str, float]) -> None:
+        """The evaluation of a pretrained model, before any update."""
+        if not results:
+            return
+        shown = [f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items()]
+        log.info("validation at step 0: %s", ", ".join(first_few(shown, 100)))
+        if self._file:
+            record = _without_nan({"step": 0, "tokens": 0, "time": time.time(), **results})
+            self._file.write(record)
+            self._track(record)
+
+    def sync(self) -> None:
+        """Call before a save, so that a checkpoint never outlives the lines that led to it."""
+        if self._file:
+            self._file.sync()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._file:
+            self._file.close()
+
+
+class Throughput:
+    """Tokens a second, model FLOPs utilization (MFU) and the wait for data, since the last report."""
+
+    def __init__(self, peak: float | None) -> None:
+        self._peak = peak
+        self._tokens = self._flops = 0
+        self._seconds = self._data_wait = 0.0
+        self.resume()
+
+    def resume(self) -> None:
+        """Leaves out the time since the last step, which went to evaluating or saving."""
+        self._since = time.perf_counter()
+
+    def count(self, tokens: int, flops: int) -> None:
+        self._tokens += tokens
+        self._flops += flops
+        self._seconds += time.perf_counter() - self._since
+        self.resume()
+
+    def count_wait(self, seconds: float) -> None:
+        """For which the devices had no data."""
+        self._data_wait += seconds
+
+    def report(self) -> dict[str, float]:
+        rates = {"tokens_per_second": self._tokens / self._seconds}
+        if self._peak:
+            rates["mfu"] = self._flops / self._seconds / self._peak
+        rates["data_wait_fraction"] = self._data_wait / self._seconds
+        self._tokens, self._flops, self._seconds, self._data_wait = 0, 0, 0.0, 0.0
+        return rates
+
+
+class MetricsLog:
+    """The log's two files. Opening them drops the steps after `resumed`, which will be trained again.
+
+    TensorBoard's `EventFileWriter` is not used: its thread dies of a failed write, and `flush` may then hang.
+    """
+
+    def __init__(self, folder: Path, resumed: int) -> None:
+        path = folder / METRICS
+        self._lines = AppendFile(path, storage.retrying(lambda: _end_of(path, resumed), path))
+        storage.make_folder(folder / _EVENTS)
+        # TensorBoard reads the files in the order of their names.
+        name = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{next(_event_files):06d}"
+        self._events = AppendFile(folder / _EVENTS / f"events.out.tfevents.{name}")
+        self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        restart = SessionLog(status=SessionLog.START)
+        self._add(Event(wall_time=time.time(), step=resumed + 1, session_log=restart))
+
+    def write(self, record: Record) -> None:
+        self._lines.append(json.dumps(record).encode() + b"\n")
+        values = [
+            Summary.Value(tag=k, simple_value=v) for k, v in record.items() if k not in ("step", "time")
+        ]
+        self._add(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+
+    def sync(self) -> None:
+        self._lines.sync()
+        self._events.sync()
+
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()
+
+    def _add(self, event: Event) -> None:
+        framed = io.BytesIO()
+        RecordWriter(framed).write(event.SerializeToString())
+        self._events.append(framed.getvalue())
+
+
+class MirroredLog(MetricsLog):
+    """The log of a run in a bucket. An object cannot grow, so it is uploaded before saves and on a timer."""
+
+    def __init__(self, folder: Path, resumed: int, check_allowed: Callable[[], None]) -> None:
+        self._folder, self._check_allowed = folder, check_allowed
+        self._staged, self._uploaded = Path(tempfile.mkdtemp(prefix="llm-")), time.monotonic()
+        if size := storage.sizes(folder).get(METRICS):
+            storage.write(self._staged / METRICS, storage.read(folder / METRICS, 0, size))
+        super().__init__(self._staged, resumed)
+
+    def write(self, record: Record) -> None:
+        super().write(record)
+        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        super().sync()
+        self._upload()
+
+    def close(self) -> None:
+        super().close()
+        try:
+            self._upload()
+        finally:
+            shutil.rmtree(self._staged, ignore_errors=True)
+
+    def _upload(self) -> None:
+        self._check_allowed()
+        for path in (self._lines.path, self._events.path):
+            storage.upload(path, self._folder / path.relative_to(self._staged).as_posix())
+        self._uploaded = time.monotonic()
+
+
 class AppendFile:
-    """Makes the file, or cuts it to `length`. A retry neither repeats bytes nor leaves a gap.
+    """An append-only file, first cut to `length`. A retried write neither repeats bytes nor leaves a gap.
 
     After a failed write or fsync, the kernel may have dropped any page that was not yet synced. So the bytes
     since the last fsync are kept, and a retry writes them all again, at their own offsets.
@@ -113,44 +275,6 @@ def _records(lines: Iterable[bytes]) -> Iterator[Record]:
                 yield record
 
 
-class MetricsLog:
-    """Opening it forgets the steps after `resumed`: they are about to be trained again.
-
-    TensorBoard's `EventFileWriter` is not used: its thread dies of a failed write, and `flush` may then hang.
-    """
-
-    def __init__(self, folder: Path, resumed: int) -> None:
-        path = folder / METRICS
-        self._lines = AppendFile(path, storage.retrying(lambda: _end_of(path, resumed), path))
-        storage.make_folder(folder / _EVENTS)
-        # TensorBoard reads the files in the order of their names.
-        name = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{next(_event_files):06d}"
-        self._events = AppendFile(folder / _EVENTS / f"events.out.tfevents.{name}")
-        self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        restart = SessionLog(status=SessionLog.START)
-        self._add(Event(wall_time=time.time(), step=resumed + 1, session_log=restart))
-
-    def write(self, record: Record) -> None:
-        self._lines.append(json.dumps(record).encode() + b"\n")
-        values = [
-            Summary.Value(tag=k, simple_value=v) for k, v in record.items() if k not in ("step", "time")
-        ]
-        self._add(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
-
-    def sync(self) -> None:
-        self._lines.sync()
-        self._events.sync()
-
-    def close(self) -> None:
-        self._lines.close()
-        self._events.close()
-
-    def _add(self, event: Event) -> None:
-        framed = io.BytesIO()
-        RecordWriter(framed).write(event.SerializeToString())
-        self._events.append(framed.getvalue())
-
-
 def _end_of(path: Path, step: int) -> int:
     """Where the log's last whole line up to `step` ends."""
     end = 0
@@ -163,131 +287,6 @@ def _end_of(path: Path, step: int) -> int:
                 continue  # damaged or edited: it stays if a line after it does
             end = file.tell()
     return end
-
-
-class MirroredLog(MetricsLog):
-    """An object cannot grow, so the log is kept on this machine, and uploaded before saves and on a timer."""
-
-    def __init__(self, folder: Path, resumed: int, check_allowed: Callable[[], None]) -> None:
-        self._folder, self._check_allowed = folder, check_allowed
-        self._staged, self._uploaded = Path(tempfile.mkdtemp(prefix="llm-")), time.monotonic()
-        if size := storage.sizes(folder).get(METRICS):
-            storage.write(self._staged / METRICS, storage.read(folder / METRICS, 0, size))
-        super().__init__(self._staged, resumed)
-
-    def write(self, record: Record) -> None:
-        super().write(record)
-        if time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
-            self.sync()
-
-    def sync(self) -> None:
-        super().sync()
-        self._upload()
-
-    def close(self) -> None:
-        super().close()
-        try:
-            self._upload()
-        finally:
-            shutil.rmtree(self._staged, ignore_errors=True)
-
-    def _upload(self) -> None:
-        self._check_allowed()
-        for path in (self._lines.path, self._events.path):
-            storage.upload(path, self._folder / path.relative_to(self._staged).as_posix())
-        self._uploaded = time.monotonic()
-
-
-class Throughput:
-    """Rates over the steps since the last report."""
-
-    def __init__(self, peak: float | None) -> None:
-        self._peak = peak
-        self._tokens = self._flops = 0
-        self._seconds = self._data_wait = 0.0
-        self.resume()
-
-    def resume(self) -> None:
-        """Leaves out the time since the last step, which went to evaluating or saving."""
-        self._since = time.perf_counter()
-
-    def count(self, tokens: int, flops: int) -> None:
-        self._tokens += tokens
-        self._flops += flops
-        self._seconds += time.perf_counter() - self._since
-        self.resume()
-
-    def count_wait(self, seconds: float) -> None:
-        """For which the devices had no data."""
-        self._data_wait += seconds
-
-    def report(self) -> dict[str, float]:
-        rates = {"tokens_per_second": self._tokens / self._seconds}
-        if self._peak:
-            rates["mfu"] = self._flops / self._seconds / self._peak
-        rates["data_wait_fraction"] = self._data_wait / self._seconds
-        self._tokens, self._flops, self._seconds, self._data_wait = 0, 0, 0.0, 0.0
-        return rates
-
-
-class MetricsLogger:
-    """Logs a launch's steps. Every host has one, and that of process 0 writes and calls the callbacks."""
-
-    def __init__(
-        self,
-        folder: Path,
-        resumed_step: int,
-        every: int,
-        peak_flops: float | None,
-        check_lock: Callable[[], None],
-        track: Callable[[Record], None],
-        on_log: Callable[[Record], None] | None,
-    ) -> None:
-        """`track` gets every line, and `on_log` those from step 1 on."""
-        self._every, self._track, self._on_log = every, track, on_log
-        self._file: MetricsLog | None = None
-        if hosts.is_process_0():
-            kept = resumed_step or -1  # a run that starts afresh evaluates step 0 again
-            remote = storage.is_remote(folder)
-            self._file = MirroredLog(folder, kept, check_lock) if remote else MetricsLog(folder, kept)
-        self.throughput = Throughput(peak_flops)
-        self.reports_mfu = bool(self._file and peak_flops)
-
-    def log(self, record: Record, always: bool = False) -> None:
-        """Writes the line if it is due, with the throughput since the last one."""
-        step = record["step"]
-        if not (always or step == 1 or (self._every and step % self._every == 0)):
-            return
-        heartbeat(f"logging step {step}")
-        record = _without_nan(record | self.throughput.report())
-        if self._file:
-            self._file.write(record)
-            self._track(record)
-            if self._on_log:
-                self._on_log(record)
-
-    def log_step_0(self, results: dict[str, float]) -> None:
-        """The evaluation of a pretrained model, before any update."""
-        if not results:
-            return
-        shown = [f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items()]
-        log.info("validation at step 0: %s", ", ".join(first_few(shown, 100)))
-        if self._file:
-            record = _without_nan({"step": 0, "tokens": 0, "time": time.time(), **results})
-            self._file.write(record)
-            self._track(record)
-
-    def sync(self) -> None:
-        """Call before a save, so that a checkpoint never outlives the lines that led to it."""
-        if self._file:
-            self._file.sync()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._file:
-            self._file.close()
 
 
 def _without_nan(record: Record) -> Record:

@@ -1,4 +1,4 @@
-"""Profiles chosen steps for XProf, which reads them as a plugin of TensorBoard."""
+"""Profiling: a trace of chosen steps for XProf, which reads it as a plugin of TensorBoard."""
 
 import logging
 import shutil

@@ -1,10 +1,9 @@
-"""What `run.json` holds: every start of a run, and the code that it ran.
+"""`run.json`: every launch of a run, and the history of its data that follows from them.
 
-`run.json` as bytes, at a size that grows with a run's corpora plus its starts, and not their product.
-
-A start with many corpora, unless it is the last, leaves out `corpora`, `sizes` and `recipe.data.corpora`.
-Under `differences` it has the entries of those tables that differ from the next start's, with null for one
-that it lacks. It also leaves out `recipe.data.languages` if the next start has the same.
+Its field `starts` lists the launches. The file grows with a run's corpora plus its launches, and not with
+their product: a launch with many corpora, unless it is the last, leaves out `corpora`, `sizes` and
+`recipe.data.corpora`. Under `differences` it has the entries of those tables that differ from the next
+launch's, with null for one that it lacks. It also leaves out `recipe.data.languages` if that is the same.
 """
 
 import contextlib
@@ -38,12 +37,12 @@ _PACKAGES = (
     "tokenizers",
 )
 
-_FEW_CORPORA = 32  # a start with no more is written whole, for people and scripts to read
+_FEW_CORPORA = 32  # a launch with no more is written whole, for people and scripts to read
 _DIFFERENCES = "differences"
 
 
 class Chosen(pydantic.BaseModel):
-    """How a start ran, with nothing left `auto`."""
+    """The mesh, microbatch and execution options of a launch, with nothing left `auto`."""
 
     mesh: dict[str, int]
     microbatch_size: int
@@ -56,16 +55,16 @@ class Launch(pydantic.BaseModel):
     step: int
     """The checkpoint that it began from, or 0."""
     skipped_through: int | None = None
-    """Of a rewind: the step at which the run had diverged. The rows up to there are not drawn again."""
+    """Of a rewind: the step at which the run had diverged. The samples up to there are not drawn again."""
     diverged: int | None = None
-    """The step at which this start diverged."""
+    """The step at which this launch diverged."""
     time: float
     recipe: Recipe
     """As written, but for the ramp's granularity and the dropout generator, which are always set."""
     chosen: Chosen | None = None
     """Not before format 3."""
     pretrained: str | None = None
-    """The commit or the step that `init_from` meant, if this start loaded it. Not before format 3."""
+    """The commit or the step that `init_from` meant, if this launch loaded it. Not before format 3."""
     corpora: dict[str, str]
     """Each corpus's digest."""
     sizes: dict[str, int] = {}
@@ -93,6 +92,8 @@ class Inherited(pydantic.BaseModel):
 
 
 class RunRecord(pydantic.BaseModel):
+    """The contents of `run.json`."""
+
     format: int = FORMATS["run"]
     tokenizer: str
     fingerprint: str
@@ -103,6 +104,56 @@ class RunRecord(pydantic.BaseModel):
     healthy: int | None = None
     """The newest checkpoint from which the loss was as low as usual."""
     starts: list[Launch] = pydantic.Field(min_length=1)
+
+
+class RunSegment(NamedTuple):
+    """The steps of one launch. A launch from the same checkpoint, or an earlier one, replaces it."""
+
+    launch: Launch
+    data_state: DataState
+    data_schedule: DataSchedule
+
+
+class History:
+    """Which samples each step of a run took, computed from its launches. No data iterator is saved."""
+
+    def __init__(self, launches: Iterable[Launch] = ()) -> None:
+        self.segments: list[RunSegment] = []
+        for launch in launches:
+            data_state = self.data_state(launch.step, launch.skipped_through)
+            while self.segments and self.segments[-1].launch.step >= launch.step:
+                self.segments.pop()
+            self.segments.append(
+                RunSegment(launch, data_state, data_state.schedule_for(launch.recipe, launch.sizes))
+            )
+
+    @property
+    def batches(self) -> BatchSchedule:
+        """The run's steps as its last launch has them. Their number is the run's length."""
+        return self.segments[-1].data_schedule.batches
+
+    def segment(self, step: int) -> RunSegment:
+        """The segment that trained `step`, or will."""
+        return next(segment for segment in reversed(self.segments) if segment.launch.step < step)
+
+    def data_position(self, step: int) -> dict[str, Any]:
+        """The samples that the weights of `step` have been trained on. Each checkpoint holds this."""
+        launch, _, data_schedule = self.segment(step)
+        data_state = data_schedule.until(step)
+        return {
+            "seed": launch.recipe.train.seed,
+            "samples": data_state.row,
+            "drawn": data_state.mixture.drawn(data_state.row),
+        }
+
+    def data_state(self, step: int, skipped_through: int | None = None) -> DataState:
+        """How far the run had read at the checkpoint of `step`. A rewind to it stays in force."""
+        if not step:
+            return DataState()
+        if skipped_through:
+            return self.segments[-1].data_schedule.until(step, skipped_through)
+        segment = self.segment(step + 1)
+        return segment.data_state if segment.launch.step == step else segment.data_schedule.until(step)
 
 
 def versions() -> dict[str, str]:
@@ -126,36 +177,36 @@ def commit() -> str | None:
 
 
 def dump_record(record: RunRecord) -> bytes:
-    starts = [_shortened(start, following) for start, following in itertools.pairwise(record.starts)]
-    stored = record.model_dump(exclude={"starts"}) | {"starts": [*starts, record.starts[-1]]}
+    launches = [_shortened(launch, following) for launch, following in itertools.pairwise(record.starts)]
+    stored = record.model_dump(exclude={"starts"}) | {"starts": [*launches, record.starts[-1]]}
     return pydantic_core.to_json(stored, indent=1)
 
 
 def load_record(stored: dict[str, Any]) -> RunRecord:
-    """From the JSON of the current format. Starts that have the same tables share them in memory too."""
-    starts: list[Launch] = []
-    for start in reversed(stored["starts"]):
-        is_short = starts and _DIFFERENCES in start
-        starts.append(_restored(start, starts[-1]) if is_short else Launch.model_validate(start))
-    return RunRecord.model_validate(stored | {"starts": starts[::-1]})
+    """From the JSON of the current format. Launches that have the same tables share them in memory too."""
+    launches: list[Launch] = []
+    for launch in reversed(stored["starts"]):
+        is_short = launches and _DIFFERENCES in launch
+        launches.append(_restored(launch, launches[-1]) if is_short else Launch.model_validate(launch))
+    return RunRecord.model_validate(stored | {"starts": launches[::-1]})
 
 
-def _shortened(start: Launch, following: Launch) -> Launch | dict[str, Any]:
-    data, later = start.recipe.data, following.recipe.data
+def _shortened(launch: Launch, following: Launch) -> Launch | dict[str, Any]:
+    data, later = launch.recipe.data, following.recipe.data
     if len(data.corpora) <= _FEW_CORPORA:
-        return start
+        return launch
     left_out = {"corpora", "languages"} if data.languages == later.languages else {"corpora"}
     exclude: Any = {"corpora": True, "sizes": True, "recipe": {"data": left_out}}
     differences = {
         "recipe.data.corpora": _difference(data.corpora, later.corpora),
-        "corpora": _difference(start.corpora, following.corpora),
-        "sizes": _difference(start.sizes, following.sizes),
+        "corpora": _difference(launch.corpora, following.corpora),
+        "sizes": _difference(launch.sizes, following.sizes),
     }
-    return start.model_dump(mode="json", exclude=exclude) | {_DIFFERENCES: differences}
+    return launch.model_dump(mode="json", exclude=exclude) | {_DIFFERENCES: differences}
 
 
 def _restored(stored: dict[str, Any], following: Launch) -> Launch:
-    start, later = Launch.model_validate(stored | {"corpora": {}}), following.recipe.data
+    launch, later = Launch.model_validate(stored | {"corpora": {}}), following.recipe.data
     differences = stored[_DIFFERENCES]
     entries = {
         name: None if entry is None else CorpusConfig.model_validate(entry)
@@ -165,10 +216,10 @@ def _restored(stored: dict[str, Any], following: Launch) -> Launch:
     if "languages" not in stored["recipe"]["data"]:
         shared["languages"] = later.languages
     # Validation would go through every corpus again, and copy the tables.
-    start.recipe = start.recipe.model_copy(update={"data": start.recipe.data.model_copy(update=shared)})
-    start.corpora = _patched(following.corpora, differences["corpora"])
-    start.sizes = _patched(following.sizes, differences["sizes"])
-    return start
+    launch.recipe = launch.recipe.model_copy(update={"data": launch.recipe.data.model_copy(update=shared)})
+    launch.corpora = _patched(following.corpora, differences["corpora"])
+    launch.sizes = _patched(following.sizes, differences["sizes"])
+    return launch
 
 
 def _difference(table: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,51 +237,3 @@ def _patched(base: dict[str, Any], difference: dict[str, Any]) -> dict[str, Any]
         if entry is None:
             del table[name]
     return table
-
-
-class RunSegment(NamedTuple):
-    """A start that still counts: no later one began from its checkpoint or an earlier one."""
-
-    start: Launch
-    data_state: DataState
-    data_schedule: DataSchedule
-
-
-class History:
-    def __init__(self, starts: Iterable[Launch] = ()) -> None:
-        self.segments: list[RunSegment] = []
-        for start in starts:
-            data_state = self.data_state(start.step, start.skipped_through)
-            while self.segments and self.segments[-1].start.step >= start.step:
-                self.segments.pop()
-            self.segments.append(
-                RunSegment(start, data_state, data_state.schedule_for(start.recipe, start.sizes))
-            )
-
-    @property
-    def batches(self) -> BatchSchedule:
-        """The run's steps as its last start has them. Their number is the run's length."""
-        return self.segments[-1].data_schedule.batches
-
-    def segment(self, step: int) -> RunSegment:
-        """The one that trained `step`, or will."""
-        return next(segment for segment in reversed(self.segments) if segment.start.step < step)
-
-    def data_position(self, step: int) -> dict[str, Any]:
-        """The samples that the weights of `step` have been trained on. Each checkpoint holds this."""
-        start, _, data_schedule = self.segment(step)
-        data_state = data_schedule.until(step)
-        return {
-            "seed": start.recipe.train.seed,
-            "samples": data_state.row,
-            "drawn": data_state.mixture.drawn(data_state.row),
-        }
-
-    def data_state(self, step: int, skipped_through: int | None = None) -> DataState:
-        """At the checkpoint of `step`. A rewind to it stays in force."""
-        if not step:
-            return DataState()
-        if skipped_through:
-            return self.segments[-1].data_schedule.until(step, skipped_through)
-        segment = self.segment(step + 1)
-        return segment.data_state if segment.start.step == step else segment.data_schedule.until(step)

@@ -1,7 +1,4 @@
-"""What may differ from one start of a run to the next, and between the hosts of one start.
-
-Going back: past a damaged checkpoint, or to before a divergence. Nothing is deleted.
-"""
+"""Resuming: what may differ from one launch of a run to the next, and between the hosts of one launch."""
 
 import logging
 import os
@@ -47,20 +44,23 @@ def check_checkpoints(folder: Path, run: Run | None, saved: Sequence[int]) -> No
 
 
 def _known_saved(run: Run) -> int:
-    """Before format 3, only a later start or the log shows that a step was saved."""
+    """Before format 3, only a later launch or the log shows that a step was saved."""
     logged = last_logged_step(run.folder)
     every = run.recipe.checkpoint.every
     finished = logged >= run.history(run.recipe).batches.steps
-    due = logged if finished else logged // every * every if every else 0
+    due = logged // every * every if every else 0
+    if finished:
+        due = logged
     return max(due, run.record.starts[-1].step)
 
 
 def check_data_position(run: Run, history: History, step: int, notes: Mapping[str, Any]) -> None:
     """Refuses a checkpoint that has seen other samples than `run.json` says."""
-    if "data" in notes and (changes := config_diff(history.data_position(step), notes["data"])):
+    changes = config_diff(history.data_position(step), notes["data"]) if "data" in notes else []
+    if changes:
         raise UserError(
             f"{run.checkpoints / str(step)} was not trained on the samples that {RECORD} describes. From "
-            f"{RECORD} to the checkpoint:{_listed(changes)}It is from another run, or from a start that a "
+            f"{RECORD} to the checkpoint:{_listed(changes)}It is from another run, or from a launch that a "
             f"later one has replaced. Move it out of its folder, or bring back the {RECORD} that goes "
             "with it."
         )
@@ -80,20 +80,16 @@ def check_resumable(run: Run, history: History, step: int, inputs: RunInputs) ->
     old, new = run.recipe, without_secrets(inputs.recipe)
     changes = config_diff(_identity(old), _identity(new))
     if inputs.tokenizer.fingerprint != run.record.fingerprint:
-        changes.insert(
-            0, f"tokenizer: fingerprint {run.record.fingerprint} -> {inputs.tokenizer.fingerprint}"
-        )
-    if changes:
-        _refuse(
-            run.folder, "its architecture, objective, kind of optimizer, tokenizer, length or seed", changes
-        )
-    if changes := config_diff(_row_shape(old), _row_shape(new)):
-        _refuse(run.folder, "how text is cut into rows, since some would be repeated or skipped", changes)
+        change = f"tokenizer: fingerprint {run.record.fingerprint} -> {inputs.tokenizer.fingerprint}"
+        changes.insert(0, change)
+    _refuse_any(run, changes, "its architecture, objective, kind of optimizer, tokenizer, length or seed")
+    changes = config_diff(_sample_shape(old), _sample_shape(new))
+    _refuse_any(run, changes, "how text is cut into sequences, since some would be repeated or skipped")
     if new.finetune:
-        if changes := config_diff(_task(old, run.record.starts[-1].corpora), _task(new, inputs.digests)):
-            _refuse(run.folder, "its task, its examples or the model that it began from", changes)
-    elif changes := _other_corpora(history, step, inputs):
-        _refuse(run.folder, "a corpus that it has drawn from", changes)
+        changes = config_diff(_task(old, run.record.starts[-1].corpora), _task(new, inputs.digests))
+        _refuse_any(run, changes, "its task, its examples or the model that it began from")
+    else:
+        _refuse_any(run, _other_corpora(history, step, inputs), "a corpus that it has drawn from")
     if not new.finetune and _other_origin(run, new.init_from):
         first = run.record.starts[0].recipe.init_from
         raise UserError(
@@ -105,12 +101,12 @@ def check_resumable(run: Run, history: History, step: int, inputs: RunInputs) ->
     of_corpora = [change for change in changes if change.startswith("data.corpora.")]
     others = [change for change in changes if not change.startswith("data.corpora.")]
     for change in first_few(of_corpora) + others:
-        log.info("Changed since the last start: %s", change)
+        log.info("Changed since the last launch: %s", change)
 
 
 def _other_origin(run: Run, init_from: str | None) -> bool:
-    """A model that has moved, and kept its name, is the same."""
-    earlier = {start.recipe.init_from for start in run.record.starts}
+    """Whether `init_from` names another model than the run began from. One that has only moved is not."""
+    earlier = {launch.recipe.init_from for launch in run.record.starts}
     if init_from is None or init_from in earlier:
         return False
     paths = (Path(each) for each in earlier if each and os.path.isabs(each))
@@ -121,22 +117,24 @@ def _listed(changes: list[str]) -> str:
     return "\n  " + "\n  ".join(first_few(changes)) + "\n"
 
 
-def _refuse(folder: Path, what: str, changes: list[str]) -> None:
-    raise UserError(
-        f"The run in {folder} cannot change {what}:{_listed(changes)}Undo the change, or "
-        f"train into a new --out. To start that run from these weights, add init_from={folder}."
-    )
+def _refuse_any(run: Run, changes: list[str], what: str) -> None:
+    if changes:
+        raise UserError(
+            f"The run in {run.folder} cannot change {what}:{_listed(changes)}Undo the change, or "
+            f"train into a new --out. To start that run from these weights, add init_from={run.folder}."
+        )
 
 
 def _other_corpora(history: History, step: int, inputs: RunInputs) -> list[str]:
+    """How the corpora differ from those that the run had drawn from by `step`."""
     data_state, data, changes = history.data_state(step), inputs.recipe.data, []
     drawn = data_state.mixture.drawn(data_state.row)
     known: dict[str, tuple[str, tuple[int, int]]] = {}  # each drawn corpus's digest and languages
     unseen = set(drawn)
-    for start, _, _ in reversed(history.segments):
-        if start.step < step and (names := unseen.intersection(start.corpora)):
-            then = start.recipe.data.language_ids()
-            known |= {name: (start.corpora[name], then[name]) for name in sorted(names)}
+    for launch, _, _ in reversed(history.segments):
+        if launch.step < step and (names := unseen.intersection(launch.corpora)):
+            then = launch.recipe.data.language_ids()
+            known |= {name: (launch.corpora[name], then[name]) for name in sorted(names)}
             unseen -= names
         if not unseen:
             break
@@ -156,12 +154,15 @@ def _other_corpora(history: History, step: int, inputs: RunInputs) -> list[str]:
     return changes
 
 
-def other_rows(start: record.Launch, inputs: RunInputs) -> list[str]:
-    """The differences that would give some step other rows than it had from `start` on."""
-    old, new = Stages(start.recipe.data, start.sizes), Stages(inputs.recipe.data, inputs.data_schedule.sizes)
+def other_rows(launch: record.Launch, inputs: RunInputs) -> list[str]:
+    """The differences that would give some step other samples than it had from `launch` on."""
+    old, new = (
+        Stages(launch.recipe.data, launch.sizes),
+        Stages(inputs.recipe.data, inputs.data_schedule.sizes),
+    )
     row = old.first_difference(new) or 0
-    before = _rows(start.recipe, start.corpora, old, row)
-    return first_few(config_diff(before, _rows(inputs.recipe, inputs.digests, new, row)))
+    before = _sampling(launch.recipe, launch.corpora, old, row)
+    return first_few(config_diff(before, _sampling(inputs.recipe, inputs.digests, new, row)))
 
 
 def check_hosts_agree(inputs: RunInputs, until: int | None) -> None:
@@ -177,7 +178,8 @@ def check_hosts_agree(inputs: RunInputs, until: int | None) -> None:
         "--until": until,
         "the version of": record.versions() | {"python": None},
     }
-    if changes := config_diff(hosts.broadcast(own), own):
+    changes = config_diff(hosts.broadcast(own), own)
+    if changes:
         raise UserError(
             f"The hosts disagree. From host 0 to {hosts.name()}:{_listed(changes)}Give every "
             "host the same command, recipe, corpora and packages."
@@ -186,6 +188,7 @@ def check_hosts_agree(inputs: RunInputs, until: int | None) -> None:
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:
+    """The settings that give a checkpoint its meaning, and so cannot change."""
     model, data, seed = model_config(recipe).model_dump(), recipe.data, recipe.train.seed
     optimizer = recipe.optimizer.model_dump(include={"kind", "factored"})
     if recipe.optimizer.kind == "adafactor":
@@ -207,21 +210,21 @@ def _task(recipe: Recipe, digests: dict[str, str]) -> dict[str, Any]:
     return {"init_from": recipe.init_from, "finetune": settings, "the examples of": digests}
 
 
-def _row_shape(recipe: Recipe) -> dict[str, Any]:
-    """These decide how much text a row takes."""
+def _sample_shape(recipe: Recipe) -> dict[str, Any]:
+    """The settings that decide how much text a sample takes."""
     objective = recipe.objective.model_dump(
         include={"kind", "sentence_task", "parts", "denoisers", "framing"}
     )
     return {"data": recipe.data.model_dump(include={"seq_len", "target_len"}), "objective": objective}
 
 
-def _rows(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> dict[str, Any]:
-    """What decides the rows, with the shares at `row`."""
+def _sampling(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> dict[str, Any]:
+    """What decides the samples, with the mixture's weights at the position `row`."""
     ratios, languages = stages.ratios(stages.at(row)), recipe.data.language_ids()
     total = sum(ratios.values())
     corpora = {
         name: {
-            "weight": f"{Fraction(ratios.get(name, 0), total)} from row {row}",
+            "weight": f"{Fraction(ratios.get(name, 0), total)} from sample {row}",
             "contents": digests[name],
             "languages": languages[name],
         }
@@ -232,4 +235,4 @@ def _rows(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> 
         f"{phase.batch_size} from step {phase.first_step}" for phase in batch_schedule(recipe).phases
     )
     train = {"seed": recipe.train.seed, "batch_size": batch}
-    return _row_shape(recipe) | {"data.corpora": corpora, "train": train}
+    return _sample_shape(recipe) | {"data.corpora": corpora, "train": train}

@@ -1,6 +1,6 @@
-"""A run folder, on a disk or in a bucket. Only the lead calls what writes here.
+"""The run folder, on a disk or in a bucket: opening it, claiming it, recording a launch, and its status.
 
-The state of a run, from its folder.
+Only process 0 calls what writes here.
 """
 
 import contextlib
@@ -48,6 +48,8 @@ ORIGIN = "origin"  # the tokenizer files of the imported model that a run began 
 
 
 class Run:
+    """An existing run folder. `recipe` is that of its last launch."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.checkpoints = folder / CHECKPOINTS
@@ -67,30 +69,31 @@ class Run:
 
     @property
     def rewinds(self) -> int:
-        return sum(bool(start.skipped_through) for start in self.record.starts)
+        return sum(bool(launch.skipped_through) for launch in self.record.starts)
 
     def has_saved(self) -> bool:
-        """Ever, even if its checkpoints are gone. A run that has not starts again, from `init_from`."""
+        """Whether it ever saved, even if its checkpoints are gone. If not, it starts again from step 1."""
         return bool(self.record.saved or self.record.starts[-1].step or saved_steps(self.checkpoints))
 
     def milestones(self) -> set[int]:
-        """A milestone stays one, even if a later start leaves `keep_every` out."""
-        return {every for start in self.record.starts if (every := start.recipe.checkpoint.keep_every)}
+        """Every `checkpoint.keep_every` that the run has had, as a later launch may leave it out."""
+        intervals = (launch.recipe.checkpoint.keep_every for launch in self.record.starts)
+        return {every for every in intervals if every}
 
     def keep(self, step: int) -> int:
         """The largest `checkpoint.keep` that the run has had since it saved `step`."""
         largest = 0
-        for start in reversed(self.record.starts):
-            largest = max(largest, start.recipe.checkpoint.keep)
-            if start.step < step:
+        for launch in reversed(self.record.starts):
+            largest = max(largest, launch.recipe.checkpoint.keep)
+            if launch.step < step:
                 break
         return largest
 
     def continued_by(self, recipe: Recipe) -> Recipe:
         """The recipe, with this run's ramp granularity, dropout generator and `keep` where it sets none."""
         train, saving = recipe.train, recipe.checkpoint
-        for start in reversed(self.record.starts):
-            train = train.following(start.recipe.train)
+        for launch in reversed(self.record.starts):
+            train = train.following(launch.recipe.train)
         if "keep" not in saving.model_fields_set:
             saving = saving.replace(keep=self.recipe.checkpoint.keep)
         return recipe.replace(train=train, checkpoint=saving)
@@ -103,26 +106,31 @@ class Run:
             self.record = record
 
     def history(self, now: Recipe) -> History:
-        for start in self.record.starts:
-            if start.recipe.data.temperature and not start.sizes:  # from format 1; the next start stores them
-                start.sizes = corpus_sizes(open_corpora(self.located(start, now).data))
+        """`now` says where the corpora are, for a run in format 1, which did not record their sizes."""
+        for launch in self.record.starts:
+            if launch.recipe.data.temperature and not launch.sizes:
+                launch.sizes = corpus_sizes(open_corpora(self.located(launch, now).data))
         return History(self.record.starts)
 
-    def located(self, start: Launch, now: Recipe) -> Recipe:
-        """A start's recipe, with its corpora and tokenizer where they were last seen."""
+    def located(self, launch: Launch, now: Recipe) -> Recipe:
+        """A launch's recipe, with its corpora and tokenizer where they were last seen."""
         paths: dict[str, str | None] = {}
         for later in self.record.starts:
             corpora = later.recipe.data.corpora
-            paths |= {name: corpora[name].path for name, _ in later.corpora.items() & start.corpora.items()}
+            paths |= {name: corpora[name].path for name, _ in later.corpora.items() & launch.corpora.items()}
         for name, entry in now.data.corpora.items():
-            if self.record.starts[-1].corpora.get(name) in (None, start.corpora.get(name)):
+            if self.record.starts[-1].corpora.get(name) in (None, launch.corpora.get(name)):
                 paths[name] = entry.path
-        corpora = {name: entry.replace(path=paths[name]) for name, entry in start.recipe.data.corpora.items()}
-        return start.recipe.replace(tokenizer=now.tokenizer, data=start.recipe.data.replace(corpora=corpora))
+        corpora = {
+            name: entry.replace(path=paths[name]) for name, entry in launch.recipe.data.corpora.items()
+        }
+        return launch.recipe.replace(
+            tokenizer=now.tokenizer, data=launch.recipe.data.replace(corpora=corpora)
+        )
 
 
 def with_run_settings(recipe: Recipe, run: Run) -> Recipe:
-    """With the run's learning rate in place of a derived one, and its tokenizer if that is not at hand."""
+    """With the run's learning rate in place of a derived one, and its tokenizer if that one is absent."""
     if "learning_rate" not in recipe.optimizer.model_fields_set:
         rate = run.recipe.optimizer.learning_rate
         recipe = recipe.replace(optimizer=recipe.optimizer.replace(learning_rate=rate))
@@ -130,10 +138,10 @@ def with_run_settings(recipe: Recipe, run: Run) -> Recipe:
     if not name or name == "bytes":
         return recipe
     path = Path(name)
-    at_hand = not (name.startswith(hub.PREFIX) or "://" in name) and storage.status(path)
+    is_present = not (name.startswith(hub.PREFIX) or "://" in name) and storage.status(path)
     folder = path.parent if path.name == "tokenizer.json" else path
     # The settings beside that file may give other ids than the run was trained on.
-    if not at_hand or find_recorded(folder, run.record.fingerprint):
+    if not is_present or find_recorded(folder, run.record.fingerprint):
         log.info("The run goes on with its own copy of the tokenizer, and does not read %s.", name)
         recipe = recipe.replace(tokenizer=own if own == "bytes" else str(run.local / own))
     return recipe
@@ -204,7 +212,7 @@ def record_launch(
     recipe = without_secrets(inputs.recipe)
     if not recipe.finetune:
         recipe = recipe.replace(tokenizer=tokenizer.stored_name)
-    start = Launch(
+    launch = Launch(
         step=step,
         skipped_through=skipped_through,
         time=time.time(),
@@ -218,7 +226,7 @@ def record_launch(
         versions=versions(),
         commit=commit(),
     )
-    starts = [*earlier.record.starts, start] if earlier and step else [start]
+    launches = [*earlier.record.starts, launch] if earlier and step else [launch]
     healthy = earlier.record.healthy if earlier and step else None
     record = RunRecord(
         tokenizer=tokenizer.stored_name,
@@ -226,13 +234,13 @@ def record_launch(
         inherited=inputs.inherited,
         saved=step,
         healthy=healthy and min(healthy, step),
-        starts=starts,
+        starts=launches,
     )
     _write_record(folder, record)
     settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     storage.write(folder / RECIPE_FILE, settings.encode())
     if step == 0:
-        if storage.sizes(folder / ORIGIN):  # of an earlier start, which saved nothing
+        if storage.sizes(folder / ORIGIN):  # of an earlier launch, which saved nothing
             storage.remove_tree(folder / ORIGIN)
         with tempfile.TemporaryDirectory() as staged:
             tokenizer.save(Path(staged))
@@ -249,12 +257,14 @@ def _write_record(folder: Path, record: RunRecord) -> None:
     storage.write(folder / RECORD, dump_record(record))
 
 
-class Status(NamedTuple):
+class RunStatus(NamedTuple):
+    """What `llm status` shows."""
+
     state: Literal["running", "stopped", "finished", "diverged"]
     step: int
     """The last that was logged. Of a run that has stopped or finished, the last that was saved."""
     steps: int | None
-    """Unknown until the first start is recorded."""
+    """Unknown until the first launch is recorded."""
     loss: float | None
     """The training loss last logged, up to `step`."""
     saved_step: int
@@ -262,18 +272,20 @@ class Status(NamedTuple):
     checkpoints: list[int]
 
 
-def run_status(folder: Path) -> Status:
+def run_status(folder: Path) -> RunStatus:
     running = lock.is_held(folder)
     if running and not is_run(folder):
-        return Status("running", 0, None, None, 0, [])
+        return RunStatus("running", 0, None, None, 0, [])
     run = Run(folder)
     steps = run.history(run.recipe).batches.steps
     saved = saved_steps(run.checkpoints)
     newest = max(saved, default=0)
     state: Literal["running", "stopped", "finished", "diverged"]
     if running or run.record.starts[-1].diverged:
-        state, step = "running" if running else "diverged", max(newest, last_logged_step(folder))
+        state = "running" if running else "diverged"
+        step = max(newest, last_logged_step(folder))
     else:
-        state, step = "finished" if newest >= steps else "stopped", newest
+        state = "finished" if newest >= steps else "stopped"
+        step = newest
     losses = (line["loss"] for line in newest_first(folder) if "loss" in line and line["step"] <= step)
-    return Status(state, step, steps, next(losses, None), newest, saved)
+    return RunStatus(state, step, steps, next(losses, None), newest, saved)

@@ -30,7 +30,10 @@ _PREEMPTED_SECONDS, _LAST_SECONDS = 20, 120
 
 
 def check_installed(recipe: Recipe) -> None:
-    if recipe.log.wandb and not ((spec := importlib.util.find_spec("wandb")) and spec.origin):
+    if not recipe.log.wandb:
+        return
+    spec = importlib.util.find_spec("wandb")
+    if not (spec and spec.origin):  # a folder named wandb has no origin
         raise UserError(f"log.wandb needs the extra wandb. Run: {install_hint('wandb')}")
 
 
@@ -45,8 +48,12 @@ def tracked(run: Run) -> Iterator[Callable[[Record], None]]:
     try:
         yield pipe.send
     except BaseException as error:
-        transient = failures.classify(error) is failures.Kind.TRANSIENT
-        status = os.EX_TEMPFAIL if isinstance(error, Preempted) else os.EX_UNAVAILABLE if transient else 1
+        if isinstance(error, Preempted):
+            status = os.EX_TEMPFAIL
+        elif failures.classify(error) is failures.Kind.TRANSIENT:
+            status = os.EX_UNAVAILABLE
+        else:
+            status = 1
         raise
     finally:
         pipe.send(status)
@@ -57,7 +64,7 @@ def tracked(run: Run) -> Iterator[Callable[[Record], None]]:
 def _settings(run: Run) -> dict[str, Any]:
     config = run.recipe.log.wandb
     assert config
-    # The same at every start, and another for a copy under a new name.
+    # The same at every launch, and another for a copy under a new name.
     identity = f"{run.record.starts[0].time} {run.folder.name}".encode(errors="replace")
     return config.model_dump() | {
         "name": config.name or run.folder.absolute().name,
@@ -101,7 +108,8 @@ class _Pipe:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def send(self, message: Any) -> None:
-        self._unsent += f"{json.dumps(message)}\n".encode() if self._process else b""
+        if self._process:
+            self._unsent += f"{json.dumps(message)}\n".encode()
         self._flush()
 
     def close(self, seconds: float) -> None:

@@ -242,7 +242,7 @@ def _divergence_monitor(
 ) -> DivergenceMonitor:
     recipe, schedule, done = spec.inputs.recipe, spec.inputs.data_schedule, steps[0] - 1
     new_data = schedule.new_data()
-    if done and resume.changes_loss(history.segment(done).start.recipe, recipe):
+    if done and resume.changes_loss(history.segment(done).launch.recipe, recipe):
         new_data.add(steps[0])
     health = Health.saved_at(done, notes.get("health", {}))
     total = schedule.batches.steps

@@ -66,7 +66,7 @@ def test_a_restart_costs_the_record_and_the_history_no_more_for_more_corpora():
     assert growth[0] == growth[1]
     segments = History(record.load_record(json.loads(stored(starts))).starts).segments
     assert len({id(segment.data_schedule.mixture) for segment in segments}) == 2
-    assert len({id(segment.start.recipe.data.corpora) for segment in segments}) == 2
+    assert len({id(segment.launch.recipe.data.corpora) for segment in segments}) == 2
     assert (
         len({id(segment.data_schedule.sizes) for segment in segments})
         == len(segments[-1].data_schedule.batches.phases)

@@ -13,8 +13,9 @@ import pytest
 
 import llm
 from llm.checkpoint import files, restoring
+from llm.training import checkpoints
 from llm.training.device_loader import DeviceLoader
-from tests.helpers import all_files, assert_trees_close, metrics, reproducible, saved
+from tests.helpers import all_files, assert_trees_close, metrics, reproducible, saved, thorough
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("kind", [kind if kind == "flipped bits" else thorough(kind) for kind in DAMAGE])
 def test_a_damaged_newest_checkpoint_is_set_aside(cli, recipe, trained, copy, kind):
     shutil.rmtree(copy / "checkpoints/12")
     DAMAGE[kind](copy / "checkpoints/8")
@@ -149,10 +150,28 @@ def test_a_diverged_run_rewinds_skips_the_rows_and_says_so(cli, recipe, trained,
     assert ("Rewind 2 of 2" in log, "Rewind 3" in log, "Set faults.rewinds=3" in log) == (True, False, True)
 
 
+def test_a_rewind_to_a_damaged_checkpoint_goes_further_back(cli, recipe, tmp_path, poison, monkeypatch):
+    def plan_then_damage(*arguments, plan=checkpoints.plan_rewind):
+        rewind = plan(*arguments)
+        DAMAGE["flipped bits"](tmp_path / f"checkpoints/{rewind.to}")
+        return rewind
+
+    poison(10, 3)
+    monkeypatch.setattr(checkpoints, "plan_rewind", plan_then_damage)
+    log = cli("train", recipe, "faults={patience: 3, rewind_steps: 1, rewinds: 1}", "--out", tmp_path).err
+    assert "checkpoints/8 cannot be read" in log and "is gone" not in log
+    assert log.count("goes back to step") == 1 and "skips the samples of steps 5 to 12" in log
+    starts = json.loads((tmp_path / "run.json").read_text())["starts"]
+    assert [(start["step"], start["skipped_through"]) for start in starts] == [(0, None), (4, 12)]
+    assert [(line["step"], line["skipped_steps"]) for line in metrics(tmp_path)] == [
+        (n, 0) for n in range(1, 13)
+    ]
+
+
 BLOW_UP = ["optimizer.learning_rate=3", "schedule={kind: constant}", "checkpoint={every: 1, keep: 1}"]
 
 
-@pytest.mark.parametrize("steps", [16, 100])
+@pytest.mark.parametrize("steps", [16, thorough(100)])
 def test_a_loss_that_blows_up_stops_the_run_and_the_healthy_checkpoint_stays(
     cli, recipe, trained, copy, steps
 ):

@@ -45,6 +45,7 @@ def test_what_a_start_meant_to_keep_stays_until_it_is_pruned(cli, recipe, tmp_pa
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["12"]
 
 
+@pytest.mark.thorough
 def test_a_forgotten_keep_stays_in_force(cli, recipe, tmp_path):
     plain = (
         recipe.read_text()

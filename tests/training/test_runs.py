@@ -18,7 +18,7 @@ from llm.training import run_dir
 from llm.training.trainer import Trainer
 from testing.synthetic import prepare_texts
 from tests.convert.models import arrays
-from tests.helpers import assert_trees_close, metrics, reproducible, saved, stories
+from tests.helpers import assert_trees_close, metrics, reproducible, saved, stories, thorough
 
 
 @pytest.fixture
@@ -79,6 +79,7 @@ def test_a_finished_run_does_nothing_and_more_steps_extend_it(cli, recipe, train
     assert [start["step"] for start in json.loads((copy / "run.json").read_text())["starts"]] == [0, 12]
 
 
+@pytest.mark.thorough
 def test_retention_keeps_the_latest_and_every_milestone_ever_asked_for(cli, recipe, tmp_path):
     settings = [
         recipe,
@@ -94,7 +95,7 @@ def test_retention_keeps_the_latest_and_every_milestone_ever_asked_for(cli, reci
     assert all(0 < line["mfu"] < 1 for line in metrics(tmp_path))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, thorough(signal.SIGINT)])
 def test_a_signal_saves_first(recipe, trained, tmp_path, number):
     handler = signal.getsignal(number)
     with pytest.raises(llm.Preempted, match="saved at step 6"):
@@ -213,6 +214,7 @@ def test_init_from_with_another_tokenizer_keeps_all_but_the_token_table(
     assert_trees_close(weights(tmp_path / "run")["decoder"], weights(trained)["decoder"], 1e-12)
 
 
+@pytest.mark.thorough
 def test_init_from_takes_an_encoder_and_leaves_its_objective_s_heads(cli, workspace, trained, tmp_path):
     settings = [*FROZEN, f"data.corpora.a.path={workspace}/big", "model.width=32", "data.seq_len=16"]
     cli("train", "electra-tiny", *settings, "--out", tmp_path / "first")

@@ -96,6 +96,7 @@ def test_only_a_run_that_will_not_resume_shows_as_failed(run, error, expected):
 
 
 @pytest.mark.processes
+@pytest.mark.thorough
 def test_a_killed_trainer_shows_as_preempted_and_keeps_its_lines(run):
     pipe = tracking._Pipe()
     for message in (tracking._settings(run), *LINES):
