@@ -15,10 +15,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 from llm import storage
 from llm.distributed import hosts
 from llm.distributed.watchdog import heartbeat
@@ -131,6 +127,7 @@ class MetricsLog:
     """The log's two files. Opening them drops the steps after `resumed`, which will be trained again.
 
     TensorBoard's `EventFileWriter` is not used: its thread dies of a failed write, and `flush` may then hang.
+    TensorBoard is imported only here, so that building a trainer or reading a log does not need it.
     """
 
     def __init__(self, folder: Path, resumed: int) -> None:
@@ -140,16 +137,13 @@ class MetricsLog:
         # TensorBoard reads the files in the order of their names.
         name = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{next(_event_files):06d}"
         self._events = AppendFile(folder / _EVENTS / f"events.out.tfevents.{name}")
-        self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        restart = SessionLog(status=SessionLog.START)
-        self._add(Event(wall_time=time.time(), step=resumed + 1, session_log=restart))
+        self._add_event(wall_time=time.time(), file_version="brain.Event:2")
+        self._add_event(wall_time=time.time(), step=resumed + 1, session_log={"status": "START"})
 
     def write(self, record: Record) -> None:
         self._lines.append(json.dumps(record).encode() + b"\n")
-        values = [
-            Summary.Value(tag=k, simple_value=v) for k, v in record.items() if k not in ("step", "time")
-        ]
-        self._add(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+        values = [{"tag": k, "simple_value": v} for k, v in record.items() if k not in ("step", "time")]
+        self._add_event(wall_time=record["time"], step=record["step"], summary={"value": values})
 
     def sync(self) -> None:
         self._lines.sync()
@@ -159,9 +153,12 @@ class MetricsLog:
         self._lines.close()
         self._events.close()
 
-    def _add(self, event: Event) -> None:
+    def _add_event(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
         framed = io.BytesIO()
-        RecordWriter(framed).write(event.SerializeToString())
+        RecordWriter(framed).write(Event(**fields).SerializeToString())
         self._events.append(framed.getvalue())
 
 
