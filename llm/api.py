@@ -16,7 +16,7 @@ from llm.config.objective import ObjectiveConfig
 from llm.config.recipe import RECIPE_FILE, Recipe
 from llm.config.schema import parse_argument
 from llm.data.schedule import DataState
-from llm.errors import UserError, expand_home
+from llm.errors import UserError
 from llm.pretrained.settings import (
     CONTINUE,
     finetuning_defaults,
@@ -27,6 +27,7 @@ from llm.pretrained.settings import (
     inherits_rate,
 )
 from llm.pretrained.template import open_run_inputs
+from llm.storage import expand_home
 from llm.training.run_dir import RECORD, Run, is_run, with_run_settings
 
 if TYPE_CHECKING:

@@ -63,10 +63,10 @@ def _index_strides(shape: Sequence[int]) -> list[np.uint32]:
 
 
 def _mixed_sum(bits: Any, *offsets: Any) -> Any:
-    return mixed(sum(offsets, bits.astype(np.uint32))).sum(dtype=np.uint32)
+    return murmur3_mix(sum(offsets, bits.astype(np.uint32))).sum(dtype=np.uint32)
 
 
-def mixed(x: Any) -> Any:
+def murmur3_mix(x: Any) -> Any:
     """MurmurHash3's finalizer, on uint32 in NumPy or JAX. Checksums and dropout masks depend on it."""
     for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ (x >> shift)) * np.uint32(multiplier)

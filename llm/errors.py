@@ -1,13 +1,10 @@
 """Our exceptions, each of which the command line maps to an exit status, and helpers for their messages."""
 
-import difflib
 import importlib.metadata
 import itertools
-import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 DISTRIBUTION = "llm-pretrain"
 
@@ -92,11 +89,6 @@ def _edit_distance(a: str, b: str) -> int:
     return table[-1][-1]
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that `word` is most likely a misspelling of."""
-    return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice).ratio())
-
-
 def first_few(lines: Sequence[str], most: int = 20) -> list[str]:
     """For messages that may have a line for each of thousands of corpora."""
     return [*lines[:most], f"... and {len(lines) - most:,} more."] if len(lines) > most else list(lines)
@@ -122,26 +114,3 @@ def install_hint(extra: str) -> str:
     if wanted:
         return f"pip install {shlex.join(wanted)}"
     return f"pip install '.[{extra}]' in a clone"
-
-
-def expand_home(location: str | os.PathLike[str]) -> str:
-    """With the home folder for a leading `~`, which a shell leaves in `--out=~/run` and in quotes."""
-    name = os.fspath(location)
-    expanded = os.path.expanduser(name)
-    if expanded != name and os.path.lexists(name):
-        raise UserError(
-            f"{name} means {expanded}, but the current folder also holds {name}, in a folder called "
-            f"'{Path(name).parts[0]}'. Move that, or write ./{name} to use it."
-        )
-    return expanded
-
-
-def local_path(location: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which `Path` would quietly turn into a local folder called `gs:`."""
-    if "://" in os.fspath(location):
-        raise UserError(
-            f"{location}: a URL cannot be used here. Give a path on a local or mounted file system."
-        )
-    path = Path(expand_home(location))
-    # `Path` drops the dot of ./~/run, which the next reader would then look for in the home folder.
-    return path.absolute() if path.parts[:1] == ("~",) else path

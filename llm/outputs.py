@@ -99,7 +99,7 @@ def json_lines(records: Records, escape: bool = False) -> Iterator[str]:
         yield line.encode(errors="backslashreplace").decode() + "\n"
 
 
-def encoded(records: Records, suffix: str, spread: str = "") -> bytes:
+def encode_records(records: Records, suffix: str, spread: str = "") -> bytes:
     """A file of records, as JSONL, CSV or TSV. In a table, each part of the field `spread` gets a column."""
     delimiter = _DELIMITERS.get(suffix.lower())
     if not delimiter:

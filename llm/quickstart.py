@@ -19,11 +19,11 @@ from llm.api import load_recipe
 from llm.config.data import SpecialTokenMode
 from llm.config.schema import changed_keys
 from llm.data.corpus import Corpus
-from llm.data.dataset import corpus_frequencies, open_corpora
+from llm.data.dataset import open_corpora, token_frequencies
 from llm.data.schedule import batch_schedule
 from llm.errors import UserError
 from llm.prepare.special_tokens import check_inputs
-from llm.readers.base import FileInput, Input, Options, Split, is_pipe
+from llm.readers.base import FileInput, Input, ReadOptions, Split, is_pipe
 from llm.readers.inputs import Texts, open_inputs
 from llm.tokenizer.base import Bytes
 from llm.training.inputs import MAX_EPOCHS
@@ -50,7 +50,7 @@ class TextPlan(NamedTuple):
 PYTHON = TextPlan({"source": 60, "docstrings": 30, "reference": 10}, "file", "The function returns")
 
 
-def _open(names: Sequence[str], options: Options) -> list[Input]:
+def _open(names: Sequence[str], options: ReadOptions) -> list[Input]:
     inputs = open_inputs(names, options, quiet=True) if names else []  # the commands say what they read
     for each in inputs:
         if is_pipe(each):
@@ -58,12 +58,12 @@ def _open(names: Sequence[str], options: Options) -> list[Input]:
     return inputs
 
 
-def survey(
+def plan_for_text(
     inputs: Sequence[str], text_field: str | None, encoding: str, special_tokens: SpecialTokenMode = None
 ) -> TextPlan:
     """Reads the start of the user's text, to see how to cut it into enough documents."""
     for split in _SPLITS:
-        documents = Texts(_open(inputs, Options(text_field, None, split, encoding)))
+        documents = Texts(_open(inputs, ReadOptions(text_field, None, split, encoding)))
         if len(list(itertools.islice(map(len, documents), _MIN_DOCUMENTS))) == _MIN_DOCUMENTS:
             break
     check_inputs(documents.inputs, Bytes(), special_tokens)  # the new tokenizer will have the same
@@ -75,11 +75,11 @@ def survey(
     raise UserError(f"The input has under {_MIN_CHARS} characters of text. Give more, or no input at all.")
 
 
-def claim(
+def claim_output(
     folder: Path, inputs: Sequence[str] | None, text_field: str | None, encoding: str, parse: bool = False
 ) -> None:
     """Notes what the folder is made from. Refuses one that was made from anything else."""
-    opened = _open(inputs or (), Options(encoding=encoding))
+    opened = _open(inputs or (), ReadOptions(encoding=encoding))
     files = {each.name: _digest(each) for each in opened}
     settings = {
         "inputs": inputs,
@@ -154,7 +154,7 @@ def results(run: Path) -> dict[str, tuple[float, float]]:
     for name, corpus in open_corpora(load_recipe(run).data).items():
         loss = last.get(f"eval/{name}/loss")
         if loss is not None:
-            shares = corpus_frequencies(corpus)
+            shares = token_frequencies(corpus)
             shares = shares[shares > 0]
             figures[name] = loss, float(-(shares * np.log(shares)).sum())
     return figures

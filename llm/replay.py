@@ -39,7 +39,9 @@ def inputs_by_step(source: str, overrides: Sequence[str], steps: range) -> Itera
         then = recipe if segment is history.segments[-1] else run.located(launch, recipe)
         inputs = open_run_inputs(then, data_state, run)
         if difference := other_rows(launch, inputs):
-            raise UserError(f"These would not be the rows that {source} trained on: {'; '.join(difference)}")
+            raise UserError(
+                f"These would not be the samples that {source} trained on: " + "; ".join(difference)
+            )
         return inputs
 
     for step in steps:

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fnmatch
 import functools
+import importlib.metadata
 import importlib.util
 import io
 import logging
@@ -22,7 +23,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple, TypeVar, cast
 
 from llm import failures
-from llm.errors import Fault, UserError, install_hint, local_path
+from llm.errors import Fault, UserError, install_hint
 
 T = TypeVar("T")
 
@@ -104,6 +105,29 @@ def _probe(folder: Path) -> None:
     except FileNotFoundError:
         create = f"{_SERVICES[scheme[:-1]].create} {scheme}//{bucket}"
         raise UserError(f"There is no bucket {scheme}//{bucket}. Check its name, or run: {create}") from None
+
+
+def local_path(location: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which `Path` would quietly turn into a local folder called `gs:`."""
+    if "://" in os.fspath(location):
+        raise UserError(
+            f"{location}: a URL cannot be used here. Give a path on a local or mounted file system."
+        )
+    path = Path(expand_home(location))
+    # `Path` drops the dot of ./~/run, which the next reader would then look for in the home folder.
+    return path.absolute() if path.parts[:1] == ("~",) else path
+
+
+def expand_home(location: str | os.PathLike[str]) -> str:
+    """With the home folder for a leading `~`, which a shell leaves in `--out=~/run` and in quotes."""
+    name = os.fspath(location)
+    expanded = os.path.expanduser(name)
+    if expanded != name and os.path.lexists(name):
+        raise UserError(
+            f"{name} means {expanded}, but the current folder also holds {name}, in a folder called "
+            f"'{Path(name).parts[0]}'. Move that, or write ./{name} to use it."
+        )
+    return expanded
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:

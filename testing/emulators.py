@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from unittest import mock
 
-from tests.loopback import in_background
+from testing.loopback import in_background
 
 BUCKET = "llm-tests"
 

@@ -10,17 +10,19 @@ import jax
 
 from llm import load_recipe
 from llm.config.recipe import Recipe
+from llm.config.training import MESH_AXES
+from llm.distributed.chips import Devices
 from llm.distributed.mesh import make_mesh
-from llm.distributed.sharding import MOST_FOR_BFLOAT16_SUMS
+from llm.distributed.sharding import MAX_DEVICES_FOR_BFLOAT16_SUMS
 from llm.model.transformer import PLAIN
-from llm.planning.counts import plan
+from llm.planning.counts import training_budget
 from llm.planning.plan import compile_for
-from llm.planning.targets import Target, parse_target
+from llm.planning.targets import parse_target
 from llm.training import optimizer, zero
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator
 from llm.training.layout.search import peak_bytes
-from llm.training.layout.workload import MESH_AXES, Layout
+from llm.training.layout.workload import Layout
 from llm.training.step import TrainState, abstract_state, shardings
 from testing.collectives import Collective, collectives
 
@@ -30,7 +32,7 @@ _BYTES = 2  # of a bfloat16
 
 class Step(NamedTuple):
     recipe: Recipe
-    target: Target
+    target: Devices
     layout: Layout
     collectives: list[Collective]
     state: int
@@ -51,12 +53,12 @@ class Step(NamedTuple):
         """
         recipe = self.recipe
         data, fsdp, sequence, tensor, microbatch, _ = self.layout
-        weights = _BYTES * plan(recipe)["parameters"] / tensor
+        weights = _BYTES * training_budget(recipe)["parameters"] / tensor
         sharers = fsdp * sequence
         tokens = microbatch * recipe.data.seq_len / (data * sharers)
         streams = _BYTES * tokens * recipe.model.width * recipe.model.decoder.layers
         table = _BYTES * recipe.model.vocab_size * recipe.model.width / tensor
-        gradients = weights * (2 if data * sharers > MOST_FOR_BFLOAT16_SUMS else 1)
+        gradients = weights * (2 if data * sharers > MAX_DEVICES_FOR_BFLOAT16_SUMS else 1)
         # Layers are gathered for each pass and the table once; and the gradients are scattered.
         each = (2 * weights - table + gradients) * (sharers - 1) / sharers
         # A layer sums two outputs, recomputes one of them, and sums two gradients.
@@ -68,7 +70,7 @@ class Step(NamedTuple):
         return recipe.train.batch_size // microbatch * each + once
 
 
-def target_of(chip: str, devices: int) -> Target:
+def target_of(chip: str, devices: int) -> Devices:
     return parse_target(f"{chip}-{devices * (2 if chip in ('v4', 'v5p') else 1)}")
 
 
@@ -105,7 +107,7 @@ def muon_update(recipe: Recipe, devices: Sequence[Any]) -> jax.stages.Compiled:
         state = abstract_state(objective, config, mesh)
 
         def update(state: TrainState, grads: Any) -> TrainState:
-            like = zero.described(objective)
+            like = zero.trainable_shapes(objective)
             return TrainState(
                 *optimizer.update(config, objective.param_infos(), *state, grads, 1e-3, like)[:2]
             )

@@ -37,7 +37,7 @@ def fetched(url: str, window_blocks: int, windows: int, hosts: int) -> Fetched:
     with mock.patch.object(block_cache, "CACHED_BLOCKS", CACHED_BLOCKS * window_blocks // WINDOW_BLOCKS):
         corpus = Corpus(url)
     order = Shuffle((corpus.train_tokens - 1) // SEQ_LEN, BLOCK_TOKENS // SEQ_LEN, 0, "text", window_blocks)
-    window = window_blocks * order.block_rows
+    window = window_blocks * order.block_size
     spans = [
         (SEQ_LEN * order[draw], SEQ_LEN * (order[draw] + 1) + 1) for draw in range(0, windows * window, hosts)
     ]

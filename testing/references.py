@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llm.convert import exporting, verify
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 
 _SENTENCES = (
@@ -19,17 +19,17 @@ _SENTENCES = (
 
 class RoundTrip(NamedTuple):
     class_name: str
-    report: verify.Report
+    report: verify.VerifyReport
     same_tensors: bool
 
 
 def round_trip(location: str, texts: Sequence[str], scratch: Path) -> RoundTrip:
     """Imports a model to `scratch/native`, compares its logits, and exports that to `scratch/hf`."""
     original = open_model(location)
-    convert(original, scratch / "native", Options("native"))
+    convert(original, scratch / "native", ConvertOptions("native"))
     ours = open_model(scratch / "native")
-    convert(ours, scratch / "hf", Options("hf"))
-    class_name = exporting.plan(ours).class_name
+    convert(ours, scratch / "hf", ConvertOptions("hf"))
+    class_name = exporting.plan_export(ours).class_name
     report = verify.compare(ours, original.folder, class_name, texts)
     return RoundTrip(class_name, report, tensor_digests(scratch / "hf") == tensor_digests(original.folder))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from llm.data.corpus import Corpus
 from llm.prepare.job import prepare
-from llm.readers.base import Document, Record
+from llm.readers.base import Document, LazyRecord
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.huggingface import HuggingFace
 
@@ -28,11 +28,11 @@ class Strings:
     stamp: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     seeks: bool = False
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         offset = 0
         for sides in zip(*[iter(self.texts)] * (1 + self.paired), strict=True):
             if offset >= start:
-                yield Record(offset, functools.partial(Document, *sides))
+                yield LazyRecord(offset, functools.partial(Document, *sides))
             offset += sum(map(len, sides))
 
 

@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 def workspace(tmp_path_factory):
     """A tokenizer, two small corpora with a recipe for them, and a paired one. Tests only read it."""
     folder = tmp_path_factory.mktemp("workspace")
-    (folder / "tokenizer.model").write_bytes(training.train(stories(300, 0), 451))
+    (folder / "tokenizer.model").write_bytes(training.train_sentencepiece(stories(300, 0), 451))
     tokenizer = load_tokenizer(str(folder / "tokenizer.model"))
     prepare_texts(stories(400, 1), tokenizer, folder / "big", part_bytes=3000)
     prepare_texts(stories(12, 2), tokenizer, folder / "small")

@@ -12,7 +12,7 @@ from llm.distributed import mesh as distributed_mesh
 from llm.model import transformer
 from llm.objectives.collators.base import objective_template
 from llm.tokenizer.base import Bytes
-from llm.training.step import fresh_state
+from llm.training.step import init_train_state
 
 RECIPE = """\
 extends: gpt-tiny
@@ -99,7 +99,7 @@ def reproducible(run):
 
 
 def fresh_train_state(trainer):
-    return fresh_state(trainer.objective, trainer.recipe.optimizer, trainer.abstract_state, 0)
+    return init_train_state(trainer.objective, trainer.recipe.optimizer, trainer.abstract_state, 0)
 
 
 def random_train_state(trainer):

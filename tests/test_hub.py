@@ -15,7 +15,7 @@ from llm import UserError
 from llm.convert.opening import open_model
 from llm.errors import Fault
 from llm.hub import commit, fetch
-from tests.loopback import in_background
+from testing.loopback import in_background
 
 FILES = {path.name: path.read_bytes() for path in (Path(__file__).parent / "stored/imported").iterdir()}
 TAGGED = "7" * 40

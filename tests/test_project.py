@@ -232,3 +232,12 @@ def test_the_example_of_a_new_objective_learns_and_resumes(cli, examples, tmp_pa
     assert "objective=YourObjective" in cli("train", "spot", "train.steps=31", "--out", "spot", status=2).err
     llm.train(llm.load_recipe("spot", ["train.steps=31"]), "spot", objective=names["SpotMoved"])
     assert metrics(tmp_path / "spot")[-1]["loss"] == pytest.approx(last["loss"], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [("tests", "tools"), ("tools", "tests"), ("testing", "tests|tools"), ("llm", "tests|tools|testing")],
+)
+def test_tests_and_tools_share_code_only_through_testing(folder, forbidden):
+    statement = re.compile(rf"^\s*(from|import) ({forbidden})\b", re.M)
+    assert [path for path in (ROOT / folder).rglob("*.py") if statement.search(path.read_text())] == []

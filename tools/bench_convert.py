@@ -37,7 +37,7 @@ def generate(folder: Path, width: int) -> tuple[int, int]:
     from llm import load_recipe
     from llm.checkpoint.saving import Saver
     from llm.config.recipe import model_config
-    from llm.convert.stored import STACKED, flat
+    from llm.convert.stored import STACKED, flatten_params
     from llm.model import transformer
     from llm.training.inputs import open_inputs
     from llm.training.run_dir import record_launch
@@ -53,7 +53,7 @@ def generate(folder: Path, width: int) -> tuple[int, int]:
     with contextlib.closing(Saver(run.checkpoints)) as saver:
         saver.save(1, {"params": {"backbone": params}})
     shutil.copytree(run.checkpoints / "1", run.checkpoints / "2", copy_function=os.link)
-    weights = flat({"backbone": params}).items()
+    weights = flatten_params({"backbone": params}).items()
     largest = max(x.nbytes // (len(x) if STACKED.match(name) else 1) for name, x in weights)
     return sum(x.size for x in jax.tree.leaves(params)), largest
 

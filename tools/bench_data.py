@@ -51,13 +51,13 @@ def measure(overrides: list[str], tokens: int) -> tuple[float, float, float]:
     settings = ["train.ramp=null", "train.batch_size=32", "data.mask_documents=true", *overrides]
     inputs = open_inputs(load_recipe("gpt3-125m", settings))
     steps = batch_schedule(inputs.recipe)
-    inputs.dataset.rows(steps.rows(10**9))
+    inputs.dataset.rows(steps.positions(10**9))
     seek = time.perf_counter() - started
 
     count = tokens // steps.tokens(1)
     started = time.perf_counter()
     for step in range(1, count + 1):
-        inputs.collator.batch(inputs.dataset.rows(steps.rows(step)))
+        inputs.collator.batch(inputs.dataset.rows(steps.positions(step)))
     return steps.tokens(count) / (time.perf_counter() - started), seek, peak_resident()
 
 
@@ -65,7 +65,7 @@ def real_text(folder: Path) -> str:
     """Stores Python's docstrings, and returns the override that makes them a recipe's only corpus."""
     texts = Texts(inputs.open_inputs([str(write_python_text(folder)["docstrings"])]))
     model = folder / "tokenizer.model"
-    model.write_bytes(training.train(texts, 8000))
+    model.write_bytes(training.train_sentencepiece(texts, 8000))
     prepare_texts(texts, load_tokenizer(str(model)), folder / "corpus")
     return f"data.corpora={json.dumps({'text': {'path': str(folder / 'corpus')}})}"
 

@@ -39,7 +39,7 @@ def recipe_of(folder: Path, count: int, schedules: bool = False) -> Recipe:
 
 
 def draw(inputs: Inputs, step: int) -> None:
-    inputs.dataset.rows(inputs.data_schedule.batches.rows(step))
+    inputs.dataset.rows(inputs.data_schedule.batches.positions(step))
 
 
 def opening(folder: Path, count: int, schedules: bool, step: int) -> Callable[[], Any]:

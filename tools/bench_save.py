@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.cli.console import size
-from llm.distributed.malloc import release_freed
+from llm.distributed.host_memory import release_freed
 from tools.memory import peak_resident, reset_peak, resident
 
 BOUND = 1.5  # times the state's size, that a save may add

@@ -16,7 +16,7 @@ from gensim.test.utils import datapath
 
 import llm
 from llm.cli.console import print_table
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 from llm.data.corpus import Corpus
 from llm.readers.inputs import Texts, open_inputs
@@ -41,7 +41,7 @@ def ours(recipe: llm.Recipe, folder: Path) -> tuple[KeyedVectors, float]:
     """The seconds leave out compiling and saving, as gensim's leave out counting the words."""
     lines = []
     llm.train(recipe, folder, on_log=lines.append)
-    convert(open_model(folder), folder / "vectors.txt", Options("word2vec"))
+    convert(open_model(folder), folder / "vectors.txt", ConvertOptions("word2vec"))
     seconds = (lines[-1]["time"] - lines[0]["time"]) * lines[-1]["step"] / (lines[-1]["step"] - 1)
     return KeyedVectors.load_word2vec_format(folder / "vectors.txt"), seconds
 

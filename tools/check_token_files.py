@@ -39,7 +39,7 @@ def samples(name: str, count: int) -> Iterator[list[str]]:
 
 def outcome(path: Path, tokenizer: Tokenizer) -> str:
     try:
-        open_inputs([str(path)], tokens=lambda found: tokens.open_files(found, tokenizer, "uint32"))
+        open_inputs([str(path)], tokens=lambda found: tokens.open_token_files(found, tokenizer, "uint32"))
     except UserError as error:
         return "refused by the round trip" if "encoded again" in str(error) else "refused by the range"
     return "accepted"

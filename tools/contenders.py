@@ -19,7 +19,7 @@ import numpy as np
 
 from llm.api import load_recipe
 from llm.data.schedule import batch_schedule
-from llm.distributed.malloc import keeping_freed
+from llm.distributed.host_memory import keeping_freed
 from llm.training.inputs import Inputs, open_inputs
 from llm.training.schedule import rate_factor
 from llm.types import Batch
@@ -167,7 +167,7 @@ class PyTorch:
         optimizer = self._optimizer()
         forward = torch.compile(self._loss) if self._compiled else self._loss
         for step in itertools.count(1):
-            samples = self._inputs.dataset.rows(steps.rows(step))
+            samples = self._inputs.dataset.rows(steps.positions(step))
             given, labels = _arguments(self._inputs.collator.batch(samples))
             total = 0
             counts = self._placed({name: np.array([np.sum(x != _IGNORED)]) for name, x in labels.items()})
@@ -218,20 +218,20 @@ def _arguments(batch: Batch) -> tuple[dict[str, np.ndarray], dict[str, np.ndarra
 def write_weights(ours: Ours, inputs: Inputs, path: Path) -> None:
     """Exports the fresh model, as `llm convert` would."""
     from llm.config.recipe import model_config
-    from llm.convert.job import Options, convert
-    from llm.convert.stored import STACKED, Description, StoredModel, Weight, flat
+    from llm.convert.job import ConvertOptions, convert
+    from llm.convert.stored import STACKED, LazyWeight, ModelDescription, StoredModel, flatten_params
 
     weights = {}
-    for name, x in flat(ours.state.params).items():
+    for name, x in flatten_params(ours.state.params).items():
         layers = len(x) if STACKED.match(name) else None
         parts = lambda x=x, layers=layers: iter(np.asarray(x if layers else x[None]))  # noqa: E731
-        weights[name] = Weight(x.shape[bool(layers) :], x.dtype, parts, layers)
+        weights[name] = LazyWeight(x.shape[bool(layers) :], x.dtype, parts, layers)
     recipe, model = inputs.recipe, model_config(inputs.recipe)
     if model.family == "decoder":  # with windows it would be a GPT-Neo, which has no fused attention
         model = model.replace(decoder=model.last.replace(windows=(None,)))
-    about = Description(model=model, objective=recipe.objective, dropout=recipe.train.dropouts)
+    about = ModelDescription(model=model, objective=recipe.objective, dropout=recipe.train.dropouts)
     logging.disable(logging.WARNING)  # that it has no tokenizer
-    convert(StoredModel("fresh", path.parent, about, weights), path, Options("hf"))
+    convert(StoredModel("fresh", path.parent, about, weights), path, ConvertOptions("hf"))
 
 
 def _matmul_rate(side: Ours | PyTorch) -> float:

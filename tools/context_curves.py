@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 
 from llm.cli.console import print_table
 from llm.data.corpus import Corpus
-from llm.inference.engine import Question, Row
+from llm.inference.engine import LogprobQuery, ModelInput
 from llm.inference.loading import load_engine
-from llm.scaling.folder import Entry, Folder
-from llm.scaling.plots import Ticks, count_label
+from llm.scaling.folder import SweepFolder, SweepRun
+from llm.scaling.plots import LogTicks, count_label
 
 _NAMES = {"serial": "Transformer", "elman": "Elman", "gru": "GRU", "lstm": "LSTM"}
 
 
-def best_runs(folder: Folder) -> dict[tuple[str, int], tuple[float, Entry]]:
+def best_runs(folder: SweepFolder) -> dict[tuple[str, int], tuple[float, SweepRun]]:
     """For each block and width: the lowest loss, and its run."""
     found = {}
     for entry in folder.entries().values():
@@ -33,7 +33,7 @@ def best_runs(folder: Folder) -> dict[tuple[str, int], tuple[float, Entry]]:
     return dict(sorted(found.items()))
 
 
-def windows(entry: Entry, most: int) -> np.ndarray:
+def windows(entry: SweepRun, most: int) -> np.ndarray:
     """From inside held-out documents. They overlap, so that all positions predict much the same tokens."""
     length, found = entry.recipe.data.seq_len + 1, []
     for name in entry.weights:
@@ -46,8 +46,10 @@ def windows(entry: Entry, most: int) -> np.ndarray:
 
 def by_position(run: Path, sequences: np.ndarray) -> np.ndarray:
     """The mean loss after 1, 2, ... tokens."""
-    questions = [Question(Row(tuple(ids[:-1])), range(len(ids) - 1), ids[1:]) for ids in sequences.tolist()]
-    answers = load_engine(run).ask(questions, 1)
+    questions = [
+        LogprobQuery(ModelInput(tuple(ids[:-1])), range(len(ids) - 1), ids[1:]) for ids in sequences.tolist()
+    ]
+    answers = load_engine(run).logprobs(questions, 1)
     return -np.mean([[step.log_probability for step in steps] for _, steps in answers], axis=0)
 
 
@@ -57,7 +59,7 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=4096)
     options = parser.parse_args()
-    folder = Folder(options.sweep)
+    folder = SweepFolder(options.sweep)
     runs = best_runs(folder)
     sequences = windows(next(iter(runs.values()))[1], options.windows)
     length = sequences.shape[1] - 1
@@ -79,7 +81,7 @@ def main() -> None:
             table.append((*facts, *(f"{x:.3f}" for x in (loss, *means))))
     for axes, label in ((sizes, "Parameters, without embeddings"), (positions, "Tokens of context")):
         axes.set(xscale="log", xlabel=label, ylabel="Held-out loss, nats")
-        axes.xaxis.set(major_locator=Ticks(), minor_formatter=ticker.NullFormatter())
+        axes.xaxis.set(major_locator=LogTicks(), minor_formatter=ticker.NullFormatter())
         axes.xaxis.set_major_formatter(count_label)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False, fontsize=8)

@@ -15,6 +15,7 @@ import numpy as np
 import llm
 from llm.cli.console import print_table
 from llm.config import loader
+from llm.data.dataset import ValidationSet
 from llm.readers.inputs import Texts, open_inputs
 from llm.tokenizer import load_tokenizer, training
 from llm.training import inputs as training_inputs
@@ -34,7 +35,7 @@ def make_corpora(data: Path, folder: Path, vocab_size: int) -> None:
     names = ("corpora/books.jsonl.gz", "eval/multi30k/train.en.gz", "eval/multi30k/train.de.gz")
     books, english, german = ([str(data / name)] for name in names)
     model = folder / "tokenizer.model"
-    model.write_bytes(training.train(Texts(open_inputs(books + english + german)), vocab_size))
+    model.write_bytes(training.train_sentencepiece(Texts(open_inputs(books + english + german)), vocab_size))
     tokenizer = load_tokenizer(str(model))
     prepare_texts(Texts(open_inputs(books)), tokenizer, folder / "books")
     prepare_texts(Texts(open_inputs(english, targets=german)), tokenizer, folder / "pairs", paired=True)
@@ -54,7 +55,7 @@ def unigram_loss(recipe: llm.Recipe, corpus: str) -> float:
     seen = 0.1 + sum(
         counts(inputs.dataset.rows(range(n, n + 1000))) for n in range(0, _COUNTED_SAMPLES, 1000)
     )
-    held_out = counts(inputs.dataset.validation(corpus, recipe.eval.tokens)[0])
+    held_out = counts(ValidationSet(inputs.dataset, recipe.eval.tokens, False)[corpus][0])
     return float(-(held_out * np.log(seen / seen.sum())).sum() / held_out.sum())
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from llm.config.model import Execution
 from llm.model.kernels import check
 from llm.model.kernels.check import TOLERANCE, Case
-from llm.objectives.cross_entropy import Options, cross_entropy
+from llm.objectives.cross_entropy import LossOptions, cross_entropy
 
 HEADS = 4, 2, 64
 OTHER_WIDTHS = 128, 256, 96, 80
@@ -35,8 +35,8 @@ def cases(length: int) -> Iterator[Case]:
         yield from (kinds[name] for name in _AT_OTHER_WIDTHS)
     kinds = check.every_kind(T5_TARGETS, HEADS)
     yield from (kinds[name] for name in _T5_DECODER)
-    dropping = kinds["bidirectional, dropout"].scoring
-    for case in kinds["cross"], kinds["cross, packed pairs"], kinds["cross"]._replace(scoring=dropping):
+    dropping = kinds["bidirectional, dropout"].params
+    for case in kinds["cross"], kinds["cross, packed pairs"], kinds["cross"]._replace(params=dropping):
         yield case._replace(queries=T5_TARGETS, keys=512)
 
 
@@ -44,12 +44,12 @@ def takes(kernel: str, case: Case, capability: float) -> bool:
     """Whether a run on a GPU of this compute capability could give the kernel such a case."""
     if not kernel.startswith("cudnn"):
         return True
-    if case.scoring.dropout or case.heads[2] > (256 if 9 <= capability < 10 else 128):
+    if case.params.dropout or case.heads[2] > (256 if 9 <= capability < 10 else 128):
         return False
     if kernel == "cudnn":
         return True
     mask = case.mask  # it leaves the rest to `cudnn`
-    packs = mask.key_segments and not (mask.is_cross or mask.key_ranks or jax.tree.leaves(case.scoring))
+    packs = mask.key_segments and not (mask.is_cross or mask.key_ranks or jax.tree.leaves(case.params))
     return capability >= 9 and bool(packs)
 
 
@@ -74,7 +74,7 @@ def _loss_error(dtype: str, vocab_size: int, length: int) -> float:
     table = jnp.asarray(generator.normal(size=(vocab_size, 64)).astype(np.float32) / 8)
 
     def ours(hidden: jax.Array, table: jax.Array) -> jax.Array:
-        return cross_entropy((hidden, table, None), targets, weights, Options(length // 2, 1e-2)).total
+        return cross_entropy((hidden, table, None), targets, weights, LossOptions(length // 2, 1e-2)).total
 
     def reference(hidden: jax.Array, table: jax.Array) -> jax.Array:
         logits = hidden @ table.T

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from llm.config.finetune import FinetuneConfig
-from llm.evaluation.metrics import of_answers
+from llm.config.finetune import TaskConfig
+from llm.evaluation.metrics import squad_metrics
 from llm.finetune.examples import read_examples
 
 SOURCES = ("books", "wikipedia", "web_c4")
@@ -57,8 +57,8 @@ def squad(data: Path, out: Path) -> None:
     articles = json.loads((data / "eval/squad/xquad.en.json").read_bytes())["data"]
     for name, part in (("train", articles[:-8]), ("valid", articles[-8:])):
         (out / f"squad-{name}.json").write_text(json.dumps({"data": part}))
-    valid = read_examples([str(out / "squad-valid.json")], FinetuneConfig(task="span"))
-    found = of_answers([[text for text, _ in x.label] for x in valid], [x.texts[1] for x in valid])
+    valid = read_examples([str(out / "squad-valid.json")], TaskConfig(task="span"))
+    found = squad_metrics([[text for text, _ in x.label] for x in valid], [x.texts[1] for x in valid])
     print(f"Answering with the whole context: F1 {found['f1'].value:.3f}")
 
 

@@ -23,7 +23,7 @@ from testing.pods import ALLOWED, Step, context, muon_update, rows, step, target
 def projected(each: Step) -> tuple[float, float]:
     """Seconds of computing, and of sending at the links' full rates."""
     work, target = Workload(each.recipe, each.target), each.target
-    flops = WORK[each.layout.remat] * work.flops_per_row * each.recipe.train.batch_size
+    flops = WORK[each.layout.remat] * work.flops_per_sample * each.recipe.train.batch_size
     share = each.sent / sum(sent_bytes(work, each.layout).values())
     sending = share * sum(traffic_seconds(work, each.layout).values())
     return flops / (EFFICIENCY * target.devices * target.chip.teraflops * 1e12), sending

@@ -35,12 +35,14 @@ from llm.config import loader, schema
 from llm.config.recipe import RECIPE_FILE, Recipe
 from llm.distributed.rendezvous import COORDINATOR, PROCESSES
 from llm.distributed.runtime import stay_on_cpu
-from llm.errors import UserError, expand_home, local_path
-from llm.launchers.supervisor import Group
+from llm.errors import UserError
+from llm.launchers.supervisor import ProcessGroup
+from llm.storage import expand_home, local_path
 from llm.training.inputs import check_pretrains
 from llm.training.layout.auto import quietly
 
 log = logging.getLogger(__name__)
+
 
 # A worker imports from where this process does, and never from a working folder that this one does not.
 _PATH = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
@@ -118,7 +120,7 @@ def run_worker(job: dict[str, Any], seconds: float) -> dict[str, Any]:
         storage.write(question, json.dumps(job).encode())
         program = f"{_PATH}\n{PROGRAM}"
         command = [sys.executable, "-P", "-c", program, json.dumps(sys.path), str(question), str(answer)]
-        with output.open("wb") as file, contextlib.closing(Group()) as group:
+        with output.open("wb") as file, contextlib.closing(ProcessGroup()) as group:
             child = group.start(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
             try:
                 status = child.wait(seconds)

@@ -30,11 +30,11 @@ from llm.autotune.search import (
 from llm.config import loader
 from llm.config.model import Execution
 from llm.config.recipe import Recipe, model_config, with_vocabulary
-from llm.data.rows import Rows, key
+from llm.data.rows import Rows, hash_key
 from llm.data.schedule import batch_schedule
 from llm.distributed import runtime, sharding
 from llm.distributed.chips import peak_flops
-from llm.distributed.malloc import keeping_freed
+from llm.distributed.host_memory import keeping_freed
 from llm.distributed.mesh import describe_mesh
 from llm.errors import UserError
 from llm.model import execution
@@ -44,7 +44,7 @@ from llm.training.inputs import make_collator, open_inputs, with_known_vocabular
 from llm.training.layout import auto
 from llm.training.step import StepInput, TrainState
 from llm.training.trainer import Trainer
-from llm.training.xla_flags import Options, Value
+from llm.training.xla_flags import XlaOptions, XlaValue
 
 DOCUMENT_TOKENS = 600  # on average, about as in web text; kernels that skip other documents depend on it
 
@@ -117,7 +117,7 @@ def open_samples(recipe: Recipe) -> Samples:
 
 def _synthetic_samples(collator: Collator, positions: Sequence[int]) -> Rows:
     """Random bytes, in documents of geometrically distributed lengths. Pairs fill their sequence."""
-    keys = np.array([key("made up", position) for position in positions], np.uint64)
+    keys = np.array([hash_key("made up", position) for position in positions], np.uint64)
     rows = collator.example(len(positions))._replace(keys=keys)
     vocabulary = collator.vocabulary
 
@@ -170,13 +170,13 @@ def survey(recipe: Recipe) -> Survey:
     )
 
 
-def xla_alternatives(platform: str, devices: int, current: Options) -> list[Options]:
+def xla_alternatives(platform: str, devices: int, current: XlaOptions) -> list[XlaOptions]:
     """For each option that is known to help some models and hurt others, the value that it does not have."""
 
-    def flipped(name: str) -> Options:
+    def flipped(name: str) -> XlaOptions:
         return {name: not current.get(name)}
 
-    def other(name: str, first: Value, second: Value) -> Options:
+    def other(name: str, first: XlaValue, second: XlaValue) -> XlaOptions:
         return {name: second if current.get(name) == first else first}
 
     if platform == "cpu":

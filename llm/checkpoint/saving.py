@@ -22,7 +22,7 @@ from llm.checkpoint import files, orbax_io
 from llm.checkpoint.files import COMMITTED, NOTES, NOTES_FILE, STEP_METADATA, SUMS
 from llm.checkpoint.orbax_io import together
 from llm.distributed import hosts
-from llm.distributed.malloc import release_freed
+from llm.distributed.host_memory import release_freed
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
 _TREE_HANDLER = f"{_HANDLERS}.pytree_checkpoint_handler.PyTreeCheckpointHandler"

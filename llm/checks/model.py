@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from llm.checks.setup import Outcome, SetUp, judged, replicated, shard_batch, skipped
 from llm.config.recipe import Recipe
 from llm.config.training import OptimizerConfig
-from llm.data.packing import at, places
+from llm.data.packing import gather, token_indices
 from llm.data.rows import PADDING
 from llm.distributed import sharding
 from llm.distributed.mesh import describe_mesh, make_mesh
@@ -131,7 +131,7 @@ def _narrowed(setup: SetUp, recipe: Recipe) -> Recipe:
         or model.embedding_width
         or not model.attends
         or any(stack.block == "evolved" for stack in model.stacks.values())
-        or flops.parameters(setup.objective(recipe).shapes(None)) <= _MAX_PARAMETERS
+        or flops.count_parameters(setup.objective(recipe).shapes(None)) <= _MAX_PARAMETERS
     ):
         return recipe
     tensor = sharding.shard_count("mlp", setup.mesh)
@@ -207,19 +207,19 @@ def check_future(setup: SetUp) -> Outcome:
         return skipped("a model without a decoder reads in both directions by design")
     batch = _batch(setup)
     tokens = batch.tokens
-    order_BT = sight_BP = places(tokens.ids) if tokens.ranks is None else tokens.ranks
+    order_BT = sight_BP = token_indices(tokens.ids) if tokens.ranks is None else tokens.ranks
     if objective.kind == "permutation":  # part follows part, and a query does not see its own token
         assert batch.places is not None
-        parts_BT = places(tokens.ids) * objective.parts // tokens.ids.shape[1]
+        parts_BT = token_indices(tokens.ids) * objective.parts // tokens.ids.shape[1]
         order_BT = order_BT + parts_BT * (order_BT.max() + 1)
-        sight_BP = at(order_BT, batch.places) - 1
+        sight_BP = gather(order_BT, batch.places) - 1
     (weights_BP,) = batch.weights.values()
     generator = np.random.default_rng(0)
 
     def perturb() -> Perturbation:
         """Everything after one prediction of each sequence changes."""
         chosen_B1 = np.argmax(generator.random(sight_BP.shape) * weights_BP, axis=1)[:, None]
-        cut_B1 = at(sight_BP, chosen_B1)
+        cut_B1 = gather(sight_BP, chosen_B1)
         changed = batch._replace(tokens=_changed(setup, tokens, order_BT > cut_B1))
         return changed, (sight_BP <= cut_B1) & (weights_BP > 0)
 
@@ -230,7 +230,7 @@ def _batch(setup: SetUp) -> Batch:
     """The run's first samples. Those of plain text get two more document ends, as real ones may be rare."""
     rows = setup.inputs.dataset.rows(range(setup.small.train.batch_size))
     collator = setup.inputs.collator
-    ends_BN = np.isin(places(rows.ids), [collator.shape.text // 3, 2 * collator.shape.text // 3])
+    ends_BN = np.isin(token_indices(rows.ids), [collator.shape.text // 3, 2 * collator.shape.text // 3])
     ends_BN &= ~rows.paired[:, None] & (rows.ids != PADDING)
     return collator.batch(rows._replace(ids=np.where(ends_BN, collator.vocabulary.eos, rows.ids)))
 

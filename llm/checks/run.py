@@ -31,7 +31,7 @@ from llm.checks.setup import (
 from llm.config.recipe import Recipe
 from llm.config.training import CheckpointConfig, EvalConfig, LogConfig
 from llm.data.dataset import corpus_sizes
-from llm.data.mixture import weights
+from llm.data.mixture import mixture_weights
 from llm.distributed import hosts
 from llm.errors import UserError
 from llm.training import run_dir
@@ -139,7 +139,7 @@ def check_mixture(setup: SetUp) -> Outcome:
     batches = setup.inputs.data_schedule.batches
     if len(data.corpora) == 1:
         return skipped("there is only one corpus")
-    total = batches.rows(batches.steps).stop
+    total = batches.positions(batches.steps).stop
     drawn = dataset.mixture.drawn(total)
     for name in dataset.mixture.shares(total):
         if name not in drawn:
@@ -147,15 +147,15 @@ def check_mixture(setup: SetUp) -> Outcome:
             return Outcome("failed", detail, f"Raise data.corpora.{name}.weight, or set it to 0.")
 
     # The weights change at these token counts, which are keyed by the first sample after each.
-    changes = {-(-tokens // data.seq_len): tokens for tokens in data.turns}
+    changes = {-(-tokens // data.seq_len): tokens for tokens in data.stage_tokens}
     stages = list(itertools.pairwise([*(start for start in changes if start < total), total]))
     gaps = []
     counted = collections.Counter[str]()
     for start, end in stages[:: math.ceil(len(stages) / _COUNTED_STAGES)]:
         positions = range(start, end)[:_COUNTED_SAMPLES]
-        counts = collections.Counter(dataset.place(position).corpus for position in positions)
+        counts = collections.Counter(dataset.sample_index(position).corpus for position in positions)
         counted += counts
-        wanted = weights(data, corpus_sizes(dataset.corpora), changes[start])
+        wanted = mixture_weights(data, corpus_sizes(dataset.corpora), changes[start])
         total_weight = sum(wanted.values())
         for name, weight in wanted.items():
             gaps.append((abs(counts[name] - len(positions) * weight / total_weight), name))

@@ -10,7 +10,7 @@ from llm.checks.run import check_folder, check_loader, check_mixture, check_resu
 from llm.checks.setup import Outcome, SetUp
 from llm.config.recipe import Recipe
 from llm.distributed import hosts, watchdog
-from llm.errors import Preempted, UserError, nearest
+from llm.errors import Preempted, UserError, did_you_mean
 from llm.training.layout.auto import check_fits, quietly
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,7 @@ def run_checks(recipe: Recipe, out: str | None, only: Sequence[str] = ()) -> Ite
     for name in only:
         if name not in CHECKS:
             raise UserError(
-                f"There is no check '{name}'; did you mean '{nearest(name, CHECKS)}'? "
-                f"The checks are {', '.join(CHECKS)}."
+                f"There is no check '{name}'.{did_you_mean(name, CHECKS)} The checks are {', '.join(CHECKS)}."
             )
     setup = SetUp.open(recipe, out)
     for name, stack in setup.shallow.model.stacks.items():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from llm.training.inputs import Inputs
     from llm.types import Batch, Tokens
 
+
 CorpusName = Annotated[str, typer.Argument(metavar="CORPUS", help="The --out of `llm data prepare`.")]
 
 app = typer.Typer(no_args_is_help=True, help="Prepare and inspect corpora, mixtures and batches.")
@@ -35,7 +36,7 @@ app.command(short_help="Filter, deduplicate and decontaminate text.")(curate)
 def cat(corpus: CorpusName) -> None:
     """Print a corpus's documents or pairs as JSON Lines. They come in input order, and are verified."""
     from llm.data.corpus import Corpus
-    from llm.prepare.special_tokens import spell
+    from llm.prepare.special_tokens import decode_with_special_tokens
 
     stored = Corpus(corpus)
     tokenizer = stored.tokenizer()
@@ -43,7 +44,7 @@ def cat(corpus: CorpusName) -> None:
     names = {i: name for name, i in tokenizer.special_tokens.items()}
 
     def text(ids: list[int]) -> str:
-        return spell(ids, tokenizer, names) if parsed else tokenizer.decode(ids)
+        return decode_with_special_tokens(ids, tokenizer, names) if parsed else tokenizer.decode(ids)
 
     documents = (document.tolist() for document in stored)
     for ids in documents:
@@ -63,7 +64,7 @@ def verify(corpus: CorpusName, as_json: options.Json = False) -> None:
     stored = Corpus(corpus)
     shards = len(stored.manifest.shards)
     with console.progress() as update:
-        faults = inspection.faults(stored, lambda done: update(done, f"{done:,} of {shards:,} shards"))
+        faults = inspection.find_damage(stored, lambda done: update(done, f"{done:,} of {shards:,} shards"))
     if as_json:
         console.print_json({"shards": shards, "damaged": faults})
     if faults:
@@ -79,7 +80,7 @@ def stats(corpus: CorpusName, as_json: options.Json = False) -> None:
     from llm.prepare import inspection
 
     stored = Corpus(corpus)
-    figures = inspection.statistics(stored)
+    figures = inspection.corpus_stats(stored)
     if as_json:
         return console.print_json(figures)
     lengths = {"Document": figures.pop("lengths")}
@@ -142,15 +143,15 @@ def show(
 
 def _samples(inputs: "Inputs", step: int) -> Iterator[tuple[dict[str, Any], "Batch | None"]]:
     """Each sample's origin and ids, and the batch of one that the collator makes of it."""
-    from llm.data.rows import PADDING, unmarked
+    from llm.data.rows import PADDING, restore_eos
 
     dataset = inputs.dataset
-    positions = inputs.data_schedule.batches.rows(step)
+    positions = inputs.data_schedule.batches.positions(step)
     dataset.prefetch(positions)
     for position in positions:
         rows = dataset.rows([position])
-        ids = unmarked(rows.ids[rows.ids != PADDING], inputs.tokenizer.eos)
-        sample = {"step": step, **dataset.place(position)._asdict(), "ids": ids.tolist()}
+        ids = restore_eos(rows.ids[rows.ids != PADDING], inputs.tokenizer.eos)
+        sample = {"step": step, **dataset.sample_index(position)._asdict(), "ids": ids.tolist()}
         yield sample, None if inputs.recipe.objective.kind == "custom" else inputs.collator.batch(rows)
 
 

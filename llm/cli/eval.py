@@ -14,7 +14,7 @@ from llm.cli.options import Files
 from llm.config.finetune import TaskName
 from llm.distributed import hosts
 from llm.errors import UserError, install_hint
-from llm.outputs import SUFFIXES, encoded, finite, json_lines, new_file
+from llm.outputs import SUFFIXES, encode_records, finite, json_lines, new_file
 
 if TYPE_CHECKING:
     from llm.evaluation.metrics import Result
@@ -59,7 +59,7 @@ def predict(
     records = [{**fields, key: ours} for fields, ours in zip(examples.fields, predictions, strict=True)]
     if out:
         path = new_file(out, "--out")
-        storage.write(path, encoded(records, path.suffix, key))
+        storage.write(path, encode_records(records, path.suffix, key))
         console.say(f"Wrote {len(records):,} predictions to {out}.")
     else:
         lines = json_lines(records, escape=sys.stdout.encoding.lower() != "utf-8")
@@ -164,7 +164,7 @@ def evaluate(
         return
     _show(task, result, as_json)
     if out:
-        storage.write(new_file(str(out), "--records"), encoded(result.records, ".jsonl"))
+        storage.write(new_file(str(out), "--records"), encode_records(result.records, ".jsonl"))
 
 
 def _refuse_flags(flags: dict[str, Any], task: str, advice: str = "") -> None:

@@ -13,9 +13,9 @@ from typer import Option
 from llm.cli import console, options
 from llm.config import schema
 from llm.distributed import hosts
-from llm.errors import UserError, local_path
-from llm.inference.sampling import Completion, Sampling
-from llm.tokenizer.prompts import MarkerCount
+from llm.errors import UserError
+from llm.inference.sampling import Completion, SamplingParams
+from llm.storage import local_path
 
 if TYPE_CHECKING:
     from llm.inference.engine import Engine
@@ -58,7 +58,7 @@ def convert(
     steps = _parse_steps(average) if step is None else [step]
     shard_bytes = _parse_size(shard_size)
     folder = local_path(out)
-    from llm.convert.job import Options, convert
+    from llm.convert.job import ConvertOptions, convert
     from llm.convert.opening import open_model
     from llm.distributed import runtime
 
@@ -69,7 +69,7 @@ def convert(
         def show(done: int, total: int) -> None:
             update(done, f"{console.size(done)} of {console.size(total)} written")
 
-        report = convert(stored, folder, Options(to, dtype, shard_bytes, verify), show)
+        report = convert(stored, folder, ConvertOptions(to, dtype, shard_bytes, verify), show)
     used = stored.description.steps
     if len(used) > 1:
         which = f"the mean of the steps {', '.join(map(str, used))} of "
@@ -195,7 +195,7 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Continue a prompt, answer it with an encoder-decoder, or fill its masks with an encoder."""
-    sampling = Sampling(
+    sampling = SamplingParams(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -219,7 +219,9 @@ def generate(
 
     engine = load_engine(model, step, options.mesh_config(mesh), (language, target_language))
     if prompts is not None:
-        count = MarkerCount()
+        from llm.tokenizer.prompts import SpecialTokenCount
+
+        count = SpecialTokenCount()
         for text in texts:
             count.add(engine.tokenizer, *engine.prompt_encoder.parts(text)[::2])
         count.check(prompts, special_tokens)
@@ -240,10 +242,10 @@ def generate(
 
 
 def _read_prompts(name: str, split: Any, field: str | None, encoding: str) -> list[str]:
-    from llm.readers.base import Options
+    from llm.readers.base import ReadOptions
     from llm.readers.inputs import open_inputs
 
-    inputs = open_inputs([name], Options(field, None, split, encoding), training=False)
+    inputs = open_inputs([name], ReadOptions(field, None, split, encoding), training=False)
     documents = (record.load() for each in inputs for record in each.records())
     if not (texts := [document.text for document in documents if not document.empty]):
         raise UserError(f"{name} holds no prompt.")
@@ -267,7 +269,7 @@ def _write(text: str) -> None:
 
 
 def _print_completions(
-    engine: "Engine", texts: Sequence[str], sampling: Sampling, parse: bool, as_json: bool
+    engine: "Engine", texts: Sequence[str], sampling: SamplingParams, parse: bool, as_json: bool
 ) -> None:
     from llm.inference.language_model import complete
 

@@ -39,7 +39,7 @@ def plan(
     """Estimate a recipe's size, FLOPs, memory and cost. It needs no data or accelerator."""
     from llm.api import load_recipe
     from llm.distributed.runtime import stay_on_cpu
-    from llm.planning.counts import plan
+    from llm.planning.counts import training_budget
     from llm.planning.plan import plan_for
     from llm.planning.targets import parse_target
 
@@ -48,7 +48,7 @@ def plan(
     if target is None:
         if compiled or mfu is not None or price is not None:
             raise UserError("--compile, --mfu and --price need a target, as in --target v5p-128.")
-        figures = plan(load_recipe(recipe, overrides or ()))
+        figures = training_budget(load_recipe(recipe, overrides or ()))
     else:
         mfu = _DEFAULT_MFU if mfu is None else mfu
         price = _DEFAULT_PRICE if price is None else price

@@ -12,8 +12,9 @@ from llm import storage
 from llm.cli import console, options
 from llm.distributed import hosts, watchdog
 from llm.distributed.hosts import deferred_signals
-from llm.errors import Preempted, UserError, install_hint, local_path
+from llm.errors import Preempted, UserError, install_hint
 from llm.outputs import check_writable, is_taken
+from llm.storage import local_path
 
 _CURATE_MODULES = ("datatrove", "pycld2", "scipy", "threadpoolctl")
 
@@ -59,16 +60,16 @@ def prepare(
     """Tokenize text, pairs of texts or token files into a sharded corpus. The same command resumes."""
     from llm.prepare import inspection, job
     from llm.readers import tokens
-    from llm.readers.base import Options
+    from llm.readers.base import ReadOptions
     from llm.readers.inputs import open_inputs
     from llm.tokenizer import load_tokenizer
 
     loaded = load_tokenizer(tokenizer)
     files = open_inputs(
         inputs,
-        Options(text_field, target_field, split, encoding),
+        ReadOptions(text_field, target_field, split, encoding),
         targets=target or (),
-        tokens=lambda sources: tokens.open_files(sources, loaded, token_type, trust_tokenizer),
+        tokens=lambda sources: tokens.open_token_files(sources, loaded, token_type, trust_tokenizer),
     )
     whose = " on this host" if hosts.count() > 1 else ""
     with deferred_signals() as signalled, console.progress() as update:
@@ -161,7 +162,7 @@ def curate(
     from llm.curation.curate import CurationInputs, run_curation
     from llm.curation.executors import Executor
     from llm.launchers.job import parse_options
-    from llm.readers.base import Options
+    from llm.readers.base import ReadOptions
 
     flag_overrides = []
     if language:
@@ -169,7 +170,7 @@ def curate(
     if seed is not None:
         flag_overrides.append(f"seed={seed}")
     settings = config.load(recipe, flag_overrides + (overrides or []))
-    reading = Options(text_field, None, split, encoding)
+    reading = ReadOptions(text_field, None, split, encoding)
     given = CurationInputs(inputs, reading, good or (), against or (), test_set or (), skip_bad)
     runner = Executor(executor, tasks, workers, parse_options(option or ()))
     with console.progress() as update:
@@ -208,7 +209,7 @@ def train_tokenizer(
 ) -> None:
     """Train a lossless SentencePiece tokenizer (BPE or unigram), or a word vocabulary."""
     from llm.prepare.special_tokens import check_inputs, tokenizer_training_texts
-    from llm.readers.base import Options
+    from llm.readers.base import ReadOptions
     from llm.readers.inputs import Texts, open_inputs
     from llm.tokenizer import training
     from llm.tokenizer.base import Bytes
@@ -220,7 +221,7 @@ def train_tokenizer(
         raise UserError("A vocabulary of words is JSON; name it like words.json.")
     if algorithm != "word" and is_json:
         raise UserError("A SentencePiece model is not JSON; name it like tokenizer.model.")
-    texts = Texts(open_inputs(inputs, Options(text_field, target_field, split, encoding)), skip_bad)
+    texts = Texts(open_inputs(inputs, ReadOptions(text_field, target_field, split, encoding)), skip_bad)
     storage.make_folder(path.parent)
     check_writable(path.parent, "--out")
     if algorithm == "word":
@@ -229,7 +230,7 @@ def train_tokenizer(
         words = tokenizer_training_texts(texts, ours, special_tokens)
         model = training.train_words(words, vocab_size, sample_chars)
     else:  # SentencePiece learns nothing from a special token's spelling, so there is nothing to choose
-        model = training.train(texts, vocab_size, algorithm, sample_chars)
+        model = training.train_sentencepiece(texts, vocab_size, algorithm, sample_chars)
     _refuse_existing(path)  # training can take hours
     storage.write(path, model)
     console.say_left_out(texts.stats, target_field is not None)

@@ -15,13 +15,15 @@ from llm.cli.process import take_part
 from llm.cli.train import train_with_progress
 from llm.distributed import hosts
 from llm.distributed.hosts import deferred_signals
-from llm.errors import UserError, expand_home, local_path
+from llm.errors import UserError
 from llm.outputs import finite, new_file
+from llm.storage import expand_home, local_path
 
 if TYPE_CHECKING:
     from llm.scaling.design import Trial
     from llm.scaling.fits import Fits
-    from llm.scaling.folder import Entry, Folder
+    from llm.scaling.folder import SweepFolder, SweepRun
+
 
 app = typer.Typer(no_args_is_help=True, help="Sweep sizes and settings, fit scaling laws, and predict.")
 
@@ -53,7 +55,7 @@ def sweep(
     from llm.launchers.job import parse_options, submit
     from llm.scaling import design, runner
     from llm.scaling.config import load_sweep
-    from llm.scaling.folder import CorpusCache, Folder, make_entries, warn_of_pitfalls
+    from llm.scaling.folder import CorpusCache, SweepFolder, make_entries, warn_of_pitfalls
 
     if not slurm and (option or processes > 1):
         raise UserError("--option and --processes are for --slurm. To run several at once here, use --jobs.")
@@ -63,7 +65,7 @@ def sweep(
         check_not_alone_on_a_pod()
     stay_on_cpu()
     loaded = load_sweep(file, overrides or ())
-    folder = Folder(out) if out else None
+    folder = SweepFolder(out) if out else None
     trials = design.trials(loaded, list(folder.begun().values()) if folder else ())
     corpora = CorpusCache()
     epochs = {trial.name: corpora.epochs(trial.recipe) for trial in trials}
@@ -75,7 +77,7 @@ def sweep(
     script = ""
     if slurm and families:
         sbatch_options = parse_options(option or ())
-        script = runner.slurm_script(folder or Folder("DIR"), families, jobs, processes, sbatch_options)
+        script = runner.slurm_script(folder or SweepFolder("DIR"), families, jobs, processes, sbatch_options)
     if dry_run:
         _print_trials(trials, flops_left, epochs, as_json)
         if script and not as_json:
@@ -105,11 +107,11 @@ def sweep(
 @app.command(hidden=True)
 def work(out: str, tasks: list[str], trunk: str | None = None, array: bool = False) -> None:
     """What a sweep's processes run. A task is the names of a family's runs, with commas between them."""
-    from llm.scaling.folder import Folder
+    from llm.scaling.folder import SweepFolder
     from llm.scaling.runner import train_family
 
     names = tasks[int(os.environ["SLURM_ARRAY_TASK_ID"]) if array else 0].split(",")
-    train_family(Folder(out), names, trunk or names[-1], train_with_progress)
+    train_family(SweepFolder(out), names, trunk or names[-1], train_with_progress)
     hosts.gather()
 
 
@@ -156,7 +158,7 @@ def _print_trials(
         print(f"Without the steps that runs share, and the runs that have ended: {left:.2e}.")
 
 
-def _describe_outcome(folder: "Folder", entry: "Entry") -> str:
+def _describe_outcome(folder: "SweepFolder", entry: "SweepRun") -> str:
     outcome = folder.outcome(entry)
     assert outcome
     if outcome.status == "finished":
@@ -164,7 +166,7 @@ def _describe_outcome(folder: "Folder", entry: "Entry") -> str:
     return f"{outcome.status}. {outcome.reason}"
 
 
-def _print_results(folder: "Folder", entries: Sequence["Entry"], out: str, as_json: bool) -> None:
+def _print_results(folder: "SweepFolder", entries: Sequence["SweepRun"], out: str, as_json: bool) -> None:
     from llm.scaling.config import loss_settings
 
     statuses, losses = {}, {}
@@ -311,10 +313,10 @@ def _write_recipe(
     from llm.api import load_recipe
     from llm.distributed.runtime import stay_on_cpu
     from llm.scaling.fits import optimal_recipe
-    from llm.scaling.folder import Folder
+    from llm.scaling.folder import SweepFolder
 
     stay_on_cpu()
-    start = load_recipe(base) if base else Folder(sweep)
+    start = load_recipe(base) if base else SweepFolder(sweep)
     recipe, summary = optimal_recipe(start, fits, prediction["parameters"], prediction["flops"], devices)
     values = recipe.model_dump(mode="json", exclude_defaults=True)
     storage.write(file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True).encode())

@@ -17,10 +17,12 @@ from llm.cli import console, options
 from llm.config.finetune import TaskName
 from llm.distributed import hosts
 from llm.distributed.hosts import deferred_signals
-from llm.errors import Preempted, UserError, expand_home, first_few, local_path
+from llm.errors import Preempted, UserError, first_few
+from llm.storage import expand_home, local_path
 
 if TYPE_CHECKING:
     from llm.config.recipe import Recipe
+
 
 _SHOWN_CORPORA = 40
 _BESIDE_THE_LOSS = {
@@ -268,8 +270,12 @@ def quickstart(
             raise UserError(
                 f"{out} is inside the input {name}, and would be read as text. Choose another --out."
             )
-    survey = quickstart.survey(inputs, text_field, encoding, special_tokens) if inputs else quickstart.PYTHON
-    quickstart.claim(folder, inputs, text_field, encoding, parse=special_tokens == "parse")
+    survey = (
+        quickstart.plan_for_text(inputs, text_field, encoding, special_tokens)
+        if inputs
+        else quickstart.PYTHON
+    )
+    quickstart.claim_output(folder, inputs, text_field, encoding, parse=special_tokens == "parse")
     flags = []
     for flag, value, default in (
         ("--text-field", text_field, None),

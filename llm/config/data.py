@@ -109,7 +109,7 @@ class DataConfig(Config):
         return max(self.seq_len, self.target_len or 0)
 
     @property
-    def turns(self) -> list[int]:
+    def stage_tokens(self) -> list[int]:
         """The tokens at which weights are set, from 0 on."""
         return sorted({0, *(tokens for corpus in self.corpora.values() for tokens, _ in corpus.weights)})
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from llm.config.data import SpecialTokenMode
-from llm.config.schema import Config, Count, Positive, Texts, listed
+from llm.config.schema import Config, Count, Positive, Texts, one_or_many
 
-OF_THE_FILES = ("text_fields", "choice_fields", "label_field", "label_format", "header", "encoding")
+FILE_KEYS = ("text_fields", "choice_fields", "label_field", "label_format", "header", "encoding")
 """The keys that say how to read a file. They may differ from file to file."""
 _READ_BY = {  # the keys that only some tasks read
     "choice_fields": ("choice",),
@@ -42,7 +42,7 @@ Name = Annotated[str, pydantic.BeforeValidator(_number_as_name)]
 Names = pydantic.BeforeValidator(_split_commas)
 
 
-class FinetuneConfig(Config):
+class TaskConfig(Config):
     names = ("text_fields", "choice_fields", "label_field", "labels", "prefix", "language", "target_language")
 
     task: TaskName
@@ -106,7 +106,7 @@ class LoraConfig(Config):
     alpha: Positive = 16.0
     """An adapter's update is multiplied by alpha / rank."""
     matrices: Annotated[
-        tuple[Projection, ...], pydantic.BeforeValidator(listed), pydantic.Field(min_length=1)
+        tuple[Projection, ...], pydantic.BeforeValidator(one_or_many), pydantic.Field(min_length=1)
     ] = ("query", "value")
     """Those of each layer that get an adapter. The first four are attention's, the next three the MLP's, and
     the last a recurrent cell's."""
@@ -116,7 +116,7 @@ class LoraConfig(Config):
         return self.alpha / self.rank
 
 
-class TuningConfig(FinetuneConfig):
+class FinetuneConfig(TaskConfig):
     paths = ("train_files", "train_targets", "valid_files", "valid_targets")
 
     train_files: Annotated[Texts, pydantic.Field(min_length=1)]
@@ -149,13 +149,13 @@ class TuningConfig(FinetuneConfig):
         return self
 
 
-class StoredTaskConfig(FinetuneConfig):
+class StoredTaskConfig(TaskConfig):
     """Part of a fine-tuned model: how it reads files, and its longest sequences."""
 
     seq_len: Count
     target_len: Count | None = None
 
     @classmethod
-    def of(cls, config: FinetuneConfig, seq_len: int, target_len: int | None) -> "StoredTaskConfig":
-        own = {name: getattr(config, name) for name in FinetuneConfig.model_fields}
+    def of(cls, config: TaskConfig, seq_len: int, target_len: int | None) -> "StoredTaskConfig":
+        own = {name: getattr(config, name) for name in TaskConfig.model_fields}
         return cls(**own, seq_len=seq_len, target_len=target_len)

@@ -19,8 +19,9 @@ import pydantic
 import yaml
 
 from llm import storage
-from llm.config.schema import Config, Key, fields, flatten, is_table, owner, section, typed
-from llm.errors import UserError, did_you_mean, expand_home, near_matches, suggestion
+from llm.config.schema import Config, Key, fields, flatten, is_table, owning_class, parse_by_key, section
+from llm.errors import UserError, did_you_mean, near_matches, suggestion
+from llm.storage import expand_home
 
 BUNDLED = storage.bundled("configs")
 MAX_BYTES = 1 << 20
@@ -230,8 +231,8 @@ class _Layers:
         """Lays `layer` over the inherited values, and under the user's own."""
         own = {name for name in into if self.is_own((*key, name))}
         dropped = set()
-        if cls.chooser in layer:
-            dropped |= set(cls.unread((into if cls.chooser in own else layer)[cls.chooser]))
+        if cls.kind_key in layer:
+            dropped |= set(cls.unused_keys((into if cls.kind_key in own else layer)[cls.kind_key]))
         for names in cls.alternatives:
             if any(into[name] is not None for name in own.intersection(names)):
                 dropped |= set(names)
@@ -287,7 +288,7 @@ class _Layers:
 
     def _is_verbatim(self, key: Key, text: str) -> bool:
         """Whether an override's value is a path or a name, and so not YAML: a folder may be called `[x]`."""
-        cls, name = owner(self.cls, key), key[-1]
+        cls, name = owning_class(self.cls, key), key[-1]
         if cls is None or name not in cls.paths + cls.names or text == "null":
             return False
         takes_a_list = "tuple" in str(cls.model_fields[name].annotation)
@@ -297,7 +298,7 @@ class _Layers:
         self, cls: type[Config], into: dict[str, Any], layer: Any, key: Key, start: Path, edit_tables: bool
     ) -> None:
         """Lays `layer` over `into`, the values of the section `key`. Relative paths begin at `start`."""
-        superseded = cls.unread(layer[cls.chooser]) if cls.chooser in layer else []
+        superseded = cls.unused_keys(layer[cls.kind_key]) if cls.kind_key in layer else []
         for names in cls.alternatives:
             if any(layer.get(name) is not None for name in names):
                 superseded += names
@@ -369,7 +370,7 @@ class _Layers:
 
         try:
             node = _TextParser(text).get_single_node()
-            return None if node is None else typed(self.cls, root, convert(node, root))
+            return None if node is None else parse_by_key(self.cls, root, convert(node, root))
         except yaml.MarkedYAMLError as error:
             line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
             pasted = "\xa0" in text if isinstance(text, str) else "\xa0".encode() in text

@@ -9,7 +9,9 @@ from llm.config.schema import Config, Count, CountOrZero, Positive, Texts
 Heads = tuple[int, int, int]  # query heads, key/value heads and their width
 Activation = Literal["gelu_tanh", "gelu", "relu", "relu_squared", "silu"]
 GATES = {"elman": 1, "gru": 3, "lstm": 4}  # of each recurrent block
-UNLIMITED = 512  # the context of a model that states none; T5 and XLNet were trained on this many tokens
+DEFAULT_CONTEXT = (
+    512  # the context of a model that states none; T5 and XLNet were trained on this many tokens
+)
 NO_STACK = "embeddings"  # the family of a model that has nothing else
 _ATTENTION_KEYS = ("heads", "kv_heads", "head_width", "scale_scores", "attention_bias", "qkv_bias", "windows")
 _KEYS_THAT_NEED_A_STACK = (
@@ -26,7 +28,7 @@ _KEYS_THAT_NEED_A_STACK = (
 
 
 class RotaryScaling(Config):
-    only = dict.fromkeys(("ramp", "yarn"), ("trained_positions", "slow_turns", "fast_turns"))
+    keys_by_kind = dict.fromkeys(("ramp", "yarn"), ("trained_positions", "slow_turns", "fast_turns"))
 
     kind: Literal["linear", "ramp", "yarn"]
     """`linear` (position interpolation) stretches every wavelength. The others stretch only the slow ones,
@@ -92,8 +94,8 @@ class LayerGroup(NamedTuple):
 
 
 class StackConfig(Config):
-    chooser = "block"
-    only = dict.fromkeys(
+    kind_key = "block"
+    keys_by_kind = dict.fromkeys(
         ("serial", "parallel", "evolved"), (*_ATTENTION_KEYS, "relative_types", "mlp_width", "gated")
     )
 

@@ -24,7 +24,7 @@ _REPLACEMENTS = ("mask_token_share", "random_token_share")
 class DenoiserConfig(Config):
     """One noise of a mixture of denoisers."""
 
-    only = {  # noqa: RUF012
+    keys_by_kind = {  # noqa: RUF012
         "spans": ("mean_span",),
         "infill": ("mean_span", "whole_words", "shuffle_sentences", "rotate"),
         "mask": ("whole_words", "shuffle_sentences", "rotate"),
@@ -62,7 +62,7 @@ class DenoiserConfig(Config):
 class ObjectiveConfig(Config):
     """The pretraining objective. Most keys are for some kinds only."""
 
-    only = {  # noqa: RUF012
+    keys_by_kind = {  # noqa: RUF012
         "masked": (*_MASKS, *_REPLACEMENTS, "mask_copies", "sentence_task", "language_types"),
         "replaced_token": (*_MASKS, *_REPLACEMENTS, "generator_size", "discriminator_weight"),
         "permutation": (*_MASKS, "parts", "memory", "both_directions"),

@@ -8,7 +8,7 @@ import pydantic
 from llm import failures
 from llm.config import schema
 from llm.config.data import DataConfig
-from llm.config.finetune import TuningConfig
+from llm.config.finetune import FinetuneConfig
 from llm.config.model import Execution, ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.config.training import (
@@ -114,7 +114,7 @@ class Recipe(schema.Config):
     """The architecture."""
     objective: ObjectiveConfig = ObjectiveConfig()
     """What the model learns to predict."""
-    finetune: TuningConfig | None = None
+    finetune: FinetuneConfig | None = None
     """A task to learn from labelled files, in place of `data.corpora`. `llm finetune` fills it in."""
     data: DataConfig
     """The data mixture, the sequence length and the data loader."""

@@ -40,7 +40,7 @@ _AMOUNTS = re.compile(
 _LARGEST_SIZE = 1 << 24
 
 
-def listed(value: Any) -> Any:
+def one_or_many(value: Any) -> Any:
     """One text stands for a list of one."""
     return (value,) if isinstance(value, str) else value
 
@@ -49,7 +49,7 @@ Positive = Annotated[float, pydantic.Field(gt=0)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Count = Annotated[int, pydantic.Field(gt=0)]
 CountOrZero = Annotated[int, pydantic.Field(ge=0)]
-Texts = Annotated[tuple[str, ...], pydantic.BeforeValidator(listed)]
+Texts = Annotated[tuple[str, ...], pydantic.BeforeValidator(one_or_many)]
 
 
 class Config(pydantic.BaseModel):
@@ -63,8 +63,8 @@ class Config(pydantic.BaseModel):
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
     # For a class that has kinds: the key that chooses one, and the keys that only some read. Changing the
     # kind drops the inherited keys that the new one does not read, and setting such a key is an error.
-    chooser: ClassVar[str] = "kind"
-    only: ClassVar[dict[str, tuple[str, ...]]] = {}
+    kind_key: ClassVar[str] = "kind"
+    keys_by_kind: ClassVar[dict[str, tuple[str, ...]]] = {}
     # Keys that hold a path, which starts at the file that gives it.
     paths: ClassVar[tuple[str, ...]] = ()
     # Keys that hold names. In an override they are taken as typed, as paths are, and not as YAML.
@@ -88,18 +88,18 @@ class Config(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="after")
     def _no_key_is_ignored(self) -> Self:
-        kind = getattr(self, self.chooser, None)
-        for name in self.unread(kind):
+        kind = getattr(self, self.kind_key, None)
+        for name in self.unused_keys(kind):
             if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
-                kinds = " or ".join(other for other, names in self.only.items() if name in names)
-                raise ValueError(f"{name} is for {self.chooser} {kinds}, not {kind}")
+                kinds = " or ".join(other for other, names in self.keys_by_kind.items() if name in names)
+                raise ValueError(f"{name} is for {self.kind_key} {kinds}, not {kind}")
         return self
 
     @classmethod
-    def unread(cls, kind: Any) -> list[str]:
+    def unused_keys(cls, kind: Any) -> list[str]:
         """The keys that mean nothing to this kind."""
-        specific = {name for names in cls.only.values() for name in names}
-        return sorted(specific - set(cls.only.get(str(kind), ())))
+        specific = {name for names in cls.keys_by_kind.values() for name in names}
+        return sorted(specific - set(cls.keys_by_kind.get(str(kind), ())))
 
     def replace(self, **changes: Any) -> Self:
         """A changed copy. Unlike pydantic's `model_copy`, it is validated."""
@@ -117,7 +117,7 @@ def fields(cls: type[Config], prefix: str = "") -> Iterator[tuple[str, pydantic.
             yield from fields(inner, prefix + name + (".NAME." if is_table(field.annotation) else "."))
 
 
-def owner(cls: type[Config], key: Key) -> type[Config] | None:
+def owning_class(cls: type[Config], key: Key) -> type[Config] | None:
     """The class that has the last name of `key` as a field."""
     found = section(cls)
     names = list(key)
@@ -168,11 +168,11 @@ def config_diff(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 # Parsing values.
 
 
-def typed(cls: type[Config], key: Key, value: Any) -> Any:
+def parse_by_key(cls: type[Config], key: Key, value: Any) -> Any:
     """What was written for `key`, with its numbers and booleans parsed. Mistakes are left to validation."""
     if isinstance(value, dict):
-        return {name: typed(cls, (*key, name), inner) for name, inner in value.items()}
-    if found := owner(cls, key):
+        return {name: parse_by_key(cls, (*key, name), inner) for name, inner in value.items()}
+    if found := owning_class(cls, key):
         with contextlib.suppress(ValueError):
             return _as_type(found.model_fields[key[-1]].annotation, key[-1], value)
     return value

@@ -116,7 +116,7 @@ class TrainConfig(Config):
 
 
 class OptimizerConfig(Config):
-    only = {  # noqa: RUF012
+    keys_by_kind = {  # noqa: RUF012
         "adamw": ("beta2", "epsilon", "bias_correction"),
         "lamb": ("beta2", "epsilon", "bias_correction"),
         "adafactor": ("factored",),
@@ -152,7 +152,7 @@ class OptimizerConfig(Config):
 
 class ScheduleConfig(Config):
     alternatives = (("warmup_tokens", "warmup_steps", "warmup_fraction"), ("decay_tokens", "decay_fraction"))
-    only = {"inverse_sqrt": ("hold_steps",)}  # noqa: RUF012
+    keys_by_kind = {"inverse_sqrt": ("hold_steps",)}  # noqa: RUF012
 
     kind: Literal["cosine", "linear", "wsd", "constant", "inverse_sqrt"] = "cosine"
     """The learning rate schedule after the linear warm-up. `wsd` (warmup-stable-decay) stays at the peak, and

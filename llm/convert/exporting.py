@@ -9,11 +9,11 @@ from llm.config.model import ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.convert import files, rewrites
 from llm.convert.architectures import ARCHITECTURES
-from llm.convert.architectures.base import Architecture, Settings, WeightMapping, links
+from llm.convert.architectures.base import Architecture, Settings, WeightMapping, map_weights
 from llm.convert.architectures.encoders import RoBERTa
 from llm.convert.importing import find_architecture
-from llm.convert.rewrites import as_in_recipe, differences, flat_settings, unvalidated_config
-from llm.convert.stored import Description, StoredModel, weight_shapes
+from llm.convert.rewrites import as_in_recipe, flat_settings, setting_differences, unvalidated_config
+from llm.convert.stored import ModelDescription, StoredModel, weight_shapes
 from llm.convert.tokenizers import token_ids, write_tokenizer
 from llm.errors import UserError
 
@@ -72,7 +72,7 @@ class ExportPlan(NamedTuple):
         model = self.model
         shapes = weight_shapes(model.config, model.description.head)
         held = {name: shape for name, shape in shapes.items() if name in model.weights}
-        return links(self.architecture.table(model.config, self.task), held)
+        return map_weights(self.architecture.table(model.config, self.task), held)
 
 
 def nearest_architecture(model: StoredModel, preferred: Architecture | None = None) -> ExportPlan:
@@ -85,7 +85,7 @@ def nearest_architecture(model: StoredModel, preferred: Architecture | None = No
     return min(attempts, key=lambda x: (len(x.obstacles), len(x.changes), x.architecture is not preferred))
 
 
-def plan(model: StoredModel, preferred: Architecture | None = None) -> ExportPlan:
+def plan_export(model: StoredModel, preferred: Architecture | None = None) -> ExportPlan:
     """Chooses the architecture. If none computes this model, raises with the settings that are in the way."""
     if not model.config.attends:
         raise UserError(
@@ -129,7 +129,7 @@ def _try_architecture(architecture: Architecture, model: StoredModel) -> ExportP
         predicts_tokens = False
         if objective:
             export.obstacles.append("an output layer")
-    for key, (value, wanted) in differences(config, target, predicts_tokens).items():
+    for key, (value, wanted) in setting_differences(config, target, predicts_tokens).items():
         if rewrite := rewrites.find_rewrite(key, value, wanted, target):
             export.changes[key] = (rewrite, wanted)
         else:
@@ -205,7 +205,7 @@ def _keeps_class(export: ExportPlan) -> bool:
 
 def _their_config(export: ExportPlan) -> dict[str, Any]:
     architecture, model = export.architecture, export.model
-    description: Description = model.description
+    description: ModelDescription = model.description
     config: dict[str, Any] = {"architectures": [export.class_name], "model_type": architecture.model_type}
     if description.origin:
         outdated: tuple[str, ...] = ("rope_parameters", "scale_decoder_outputs", "transformers_version")

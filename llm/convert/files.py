@@ -20,7 +20,7 @@ import safetensors
 
 from llm import failures, hub, storage
 from llm.config.migrations import FORMATS, migrate
-from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, StoredModel, Weight, weight_shapes
+from llm.convert.stored import OUTPUT_LAYER, STACKED, LazyWeight, ModelDescription, StoredModel, weight_shapes
 from llm.errors import UserError
 from llm.tokenizer.template import CHAT_TEMPLATE, GENERATION_CONFIG, MORE_CHAT_TEMPLATES
 
@@ -44,7 +44,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _CARRIED = "carried:"
 _LAYER = re.compile(rf"({STACKED.pattern})(\d+)/(.*)")
 
-NamedWeight = tuple[Sequence[str], Weight]
+NamedWeight = tuple[Sequence[str], LazyWeight]
 """A tensor name for each of a weight's parts, and the weight."""
 Progress = Callable[[int, int], None]
 """Takes the bytes written, and the bytes in all."""
@@ -68,9 +68,9 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
-def read_tensors(folder: Path, name: str) -> dict[str, Weight]:
+def read_tensors(folder: Path, name: str) -> dict[str, LazyWeight]:
     """Reads only the headers. `name` is what the user calls the folder."""
-    tensors: dict[str, Weight] = {}
+    tensors: dict[str, LazyWeight] = {}
     for shard in shard_names(folder):
         path = folder / shard
         if not path.is_file():
@@ -103,7 +103,7 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _lazy_tensor(path: Path, key: str, header: Any) -> Weight:
+def _lazy_tensor(path: Path, key: str, header: Any) -> LazyWeight:
     code = header.get_dtype()
     if code not in _DTYPES:
         raise UserError(f"{path}: {key} has the type {code}. Quantised weights cannot be converted.")
@@ -112,10 +112,10 @@ def _lazy_tensor(path: Path, key: str, header: Any) -> Weight:
         with _opened(path) as file:  # for each tensor, as what has been read of an open file stays resident
             return file.get_tensor(key)
 
-    return Weight(tuple(header.get_shape()), _DTYPES[code], lambda: iter([read()]))
+    return LazyWeight(tuple(header.get_shape()), _DTYPES[code], lambda: iter([read()]))
 
 
-def digest(tensor: Weight) -> bytes:
+def digest(tensor: LazyWeight) -> bytes:
     """For comparing two tensors without holding both."""
     return hashlib.sha256(_bytes(next(tensor.read_parts()))).digest()
 
@@ -207,7 +207,7 @@ def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredMod
     config = migrate(config, "model", name)
     del config["format"]
     try:
-        description = Description.model_validate(config)
+        description = ModelDescription.model_validate(config)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         parts = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
@@ -215,7 +215,7 @@ def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredMod
 
     weights = {}
     carried = {}
-    layers: dict[str, dict[int, Weight]] = {}
+    layers: dict[str, dict[int, LazyWeight]] = {}
     for key, tensor in read_tensors(folder, name).items():
         if key.startswith(_CARRIED):
             carried[key.removeprefix(_CARRIED)] = tensor
@@ -226,12 +226,12 @@ def read_converted(name: str, folder: Path, config: dict[str, Any]) -> StoredMod
     for key, found in layers.items():
         if max(found) >= len(found) or len({tensor.part_shape for tensor in found.values()}) > 1:
             raise UserError(f"{name} is damaged: {key} lacks a layer, or has one of another shape.")
-        weights[key] = Weight.stack([found[n] for n in range(len(found))])
+        weights[key] = LazyWeight.stack([found[n] for n in range(len(found))])
     _check_shapes(name, description, weights)
     return ConvertedModel(name, folder, description, weights, carried)
 
 
-def _check_shapes(name: str, description: Description, weights: dict[str, Weight]) -> None:
+def _check_shapes(name: str, description: ModelDescription, weights: dict[str, LazyWeight]) -> None:
     expected = weight_shapes(description.model, description.head)
     for key in sorted(expected.keys() | weights.keys()):
         if key.startswith(("backbone/", "head/")) and (key in weights or not key.startswith(OUTPUT_LAYER)):

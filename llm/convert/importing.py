@@ -10,9 +10,22 @@ import pydantic
 from llm.config.model import HeadConfig, ModelConfig
 from llm.convert import files
 from llm.convert.architectures import ARCHITECTURES
-from llm.convert.architectures.base import TASK_CLASSES, Architecture, UnsupportedConfig, WeightMapping, links
+from llm.convert.architectures.base import (
+    TASK_CLASSES,
+    Architecture,
+    UnsupportedConfig,
+    WeightMapping,
+    map_weights,
+)
 from llm.convert.rewrites import flat_settings, nest_settings
-from llm.convert.stored import OUTPUT_LAYER, Description, Origin, StoredModel, Weight, weight_shapes
+from llm.convert.stored import (
+    OUTPUT_LAYER,
+    HuggingFaceOrigin,
+    LazyWeight,
+    ModelDescription,
+    StoredModel,
+    weight_shapes,
+)
 from llm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -52,7 +65,7 @@ def check_config(config: dict[str, Any], path: Path) -> tuple[ModelConfig, list[
     architecture, task = find_architecture(config, path)
     try:
         ours = architecture.read(config)
-        model = Description(model=nest_settings(ours)).model  # type: ignore[arg-type]
+        model = ModelDescription(model=nest_settings(ours)).model  # type: ignore[arg-type]
         return model, architecture.unknown_keys(config, flat_settings(model), task)
     except UnsupportedConfig as error:
         raise UserError(f"{path}: {error}.") from None
@@ -84,7 +97,7 @@ def read_hugging_face(name: str, folder: Path, config: dict[str, Any]) -> Stored
     model = model.replace(**architecture.read_tensors(model, set(tensors.names)))
     head = _read_head(architecture, task, config, tensors) if task else None
 
-    mappings, _ = links(architecture.table(model, task), weight_shapes(model, head))
+    mappings, _ = map_weights(architecture.table(model, task), weight_shapes(model, head))
     has_lm_head = architecture.lm_suffix and architecture.lm_suffix in str(config.get("architectures"))
     for module in _OPTIONAL_MODULES:
         members = [mapping for mapping in mappings if mapping.ours[0].startswith(module)]
@@ -92,11 +105,11 @@ def read_hugging_face(name: str, folder: Path, config: dict[str, Any]) -> Stored
         if not required and not any(map(tensors.has, members)):
             mappings = [mapping for mapping in mappings if mapping not in members]
 
-    weights: dict[str, Weight] = {}
+    weights: dict[str, LazyWeight] = {}
     for mapping in mappings:
         weights |= mapping.to_ours(tensors.take(mapping, architecture.prefix_for(task)))
-    description = Description(
-        model=model, head=head, origin=Origin(config=config, spellings=tensors.spellings)
+    description = ModelDescription(
+        model=model, head=head, origin=HuggingFaceOrigin(config=config, spellings=tensors.spellings)
     )
     return StoredModel(name, folder, description, weights, tensors.carried())
 
@@ -104,10 +117,10 @@ def read_hugging_face(name: str, folder: Path, config: dict[str, Any]) -> Stored
 class _Tensors:
     """A folder's tensors, which the weight mappings take one by one."""
 
-    def __init__(self, name: str, architecture: Architecture, tensors: dict[str, Weight]) -> None:
+    def __init__(self, name: str, architecture: Architecture, tensors: dict[str, LazyWeight]) -> None:
         self._name = name
         self._remaining = dict(tensors)
-        self._carried: dict[str, Weight] = {}
+        self._carried: dict[str, LazyWeight] = {}
         self.spellings: dict[str, str] = {}
         self.names: dict[str, str] = {}
         """From a name without its prefix, in today's spelling, to the one in the files."""
@@ -126,7 +139,7 @@ class _Tensors:
             raise UserError(f"{self._name} lacks the tensor {plain}, which its {files.CONFIG} calls for.")
         return self._remaining[self.names[plain]].shape
 
-    def take(self, mapping: WeightMapping, prefix: str) -> list[Weight]:
+    def take(self, mapping: WeightMapping, prefix: str) -> list[LazyWeight]:
         """The mapping's tensor for each layer."""
         taken = []
         for names, (exported_name, *_) in zip(mapping.names(), mapping.names(prefix), strict=True):
@@ -149,7 +162,7 @@ class _Tensors:
             taken.append(tensor)
         return taken
 
-    def _take_copy(self, key: str, original: str, weight: Weight) -> None:
+    def _take_copy(self, key: str, original: str, weight: LazyWeight) -> None:
         copy = self._carried[key] = self._remaining.pop(key)
         if files.digest(copy) == files.digest(weight):
             return
@@ -163,7 +176,7 @@ class _Tensors:
             "%s: %s differs from %s, which transformers 5 and we compute with.", self._name, key, original
         )
 
-    def carried(self) -> dict[str, Weight]:
+    def carried(self) -> dict[str, LazyWeight]:
         """What no mapping took. Raises for unexpected keys."""
         unexpected = sorted(key for key in self._remaining if not IGNORED_TENSORS.fullmatch(key))
         if unexpected:

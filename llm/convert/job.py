@@ -15,7 +15,7 @@ from llm import failures, lock, storage
 from llm.convert import exporting, importing, verify
 from llm.convert.files import CONFIG, UNFINISHED, Progress, write_converted
 from llm.convert.opening import is_hugging_face, open_model
-from llm.convert.stored import EMBEDDING_TABLE, StoredModel, Weight
+from llm.convert.stored import EMBEDDING_TABLE, LazyWeight, StoredModel
 from llm.errors import Mismatch, UserError
 from llm.outputs import busy_message, new_file
 from llm.tokenizer import HOW_TO_GET_ONE
@@ -28,7 +28,7 @@ _FILES = "files"
 _LOCK = ".lock"
 
 
-class Options(NamedTuple):
+class ConvertOptions(NamedTuple):
     """Those of `llm convert`."""
 
     to: str
@@ -38,14 +38,16 @@ class Options(NamedTuple):
 
 
 def convert(
-    model: StoredModel, out: Path, options: Options, progress: Progress = lambda done, total: None
-) -> verify.Report | None:
+    model: StoredModel, out: Path, options: ConvertOptions, progress: Progress = lambda done, total: None
+) -> verify.VerifyReport | None:
     """Leaves `out` complete, or as it was, so a passing fault can start it again."""
     with failures.explained(str(out)):
         return failures.retrying(lambda: _convert(model, out, options, progress), str(out))
 
 
-def _convert(model: StoredModel, out: Path, options: Options, progress: Progress) -> verify.Report | None:
+def _convert(
+    model: StoredModel, out: Path, options: ConvertOptions, progress: Progress
+) -> verify.VerifyReport | None:
     if options.to == "word2vec":
         if options.verify:
             raise UserError("--verify compares with transformers, which does not read --to word2vec.")
@@ -57,7 +59,7 @@ def _convert(model: StoredModel, out: Path, options: Options, progress: Progress
                 "--verify compares with transformers, so it needs --to hf or a Hugging Face model."
             )
         verify.check_installed()
-    export = exporting.plan(model) if options.to == "hf" else None
+    export = exporting.plan_export(model) if options.to == "hf" else None
     if model.tokenizer is None:
         log.warning("%s holds no tokenizer that we can read. %s", model.name, HOW_TO_GET_ONE)
     if is_hugging_face(model):
@@ -77,24 +79,24 @@ def _convert(model: StoredModel, out: Path, options: Options, progress: Progress
 
 
 def _write_native(
-    model: StoredModel, folder: Path, options: Options, progress: Progress
-) -> verify.Report | None:
+    model: StoredModel, folder: Path, options: ConvertOptions, progress: Progress
+) -> verify.VerifyReport | None:
     write_converted(_cast(model, options.dtype), folder, options.shard_bytes, progress)
     if not options.verify:
         return None
-    class_name = exporting.plan(model).class_name
+    class_name = exporting.plan_export(model).class_name
     return verify.compare(open_model(folder), model.folder, class_name, rounding=options.dtype)
 
 
 def _export(
-    export: exporting.ExportPlan, folder: Path, options: Options, progress: Progress
-) -> verify.Report | None:
+    export: exporting.ExportPlan, folder: Path, options: ConvertOptions, progress: Progress
+) -> verify.VerifyReport | None:
     source = export.model
     export = export.rewritten()
     export = export._replace(model=_cast(export.model, options.dtype))
     if generator := exporting.electra_generator(source):
         try:
-            inner = exporting.plan(generator, export.architecture)
+            inner = exporting.plan_export(generator, export.architecture)
         except UserError as error:
             log.warning("The generator is left out. %s", error)
         else:
@@ -114,7 +116,7 @@ def _cast(model: StoredModel, dtype: str | None) -> StoredModel:
     if dtype is None:
         return model
 
-    def cast(name: str, weight: Weight) -> Weight:
+    def cast(name: str, weight: LazyWeight) -> LazyWeight:
         def rounded(x: np.ndarray) -> np.ndarray:
             try:
                 with np.errstate(over="raise"):
@@ -141,7 +143,7 @@ def _write_word2vec(model: StoredModel, path: Path, progress: Progress) -> None:
         raise UserError(f"{model.name} holds no tokenizer, so its vectors have no words. {HOW_TO_GET_ONE}")
     table_VD = next(model.weights[EMBEDDING_TABLE].read_parts())[: model.tokenizer.vocab_size]
     line = "%s" + " %.9g" * table_VD.shape[1] + "\n"  # nine digits give a float32 back exactly
-    words = spellings(model.tokenizer.vocabulary())
+    words = word2vec_words(model.tokenizer.vocabulary())
     written = False
     try:
         with storage.replacing(path) as file:
@@ -158,7 +160,7 @@ def _write_word2vec(model: StoredModel, path: Path, progress: Progress) -> None:
         raise
 
 
-def spellings(pieces: Sequence[str]) -> Iterator[str]:
+def word2vec_words(pieces: Sequence[str]) -> Iterator[str]:
     """The pieces as words for a word2vec file.
 
     A space would end a word, and a line break its line. Readers drop all but the first of equal words.

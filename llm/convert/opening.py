@@ -22,14 +22,23 @@ from llm.config.migrations import migrate
 from llm.config.recipe import model_config
 from llm.convert import exporting, files, importing
 from llm.convert.files import ConvertedModel, read_converted
-from llm.convert.stored import OUTPUT_LAYER, STACKED, Description, Origin, StoredModel, Weight, flat
+from llm.convert.stored import (
+    OUTPUT_LAYER,
+    STACKED,
+    HuggingFaceOrigin,
+    LazyWeight,
+    ModelDescription,
+    StoredModel,
+    flatten_params,
+)
 from llm.convert.tokenizers import migrate_finetuned
 from llm.distributed import hosts
-from llm.distributed.gpus import set_default_fraction
-from llm.errors import UserError, expand_home
+from llm.distributed.gpus import set_memory_fraction
+from llm.errors import UserError
 from llm.model.lora import ADAPTERS, Lora
+from llm.storage import expand_home
 from llm.tokenizer import load_stored
-from llm.tokenizer.template import marks
+from llm.tokenizer.template import extract_token_ids
 from llm.training.run_dir import MODEL, ORIGIN, RECORD, Run, find_run
 from llm.types import Params
 
@@ -59,7 +68,7 @@ def open_model(
 
     A run gives the mean of `steps`, or else of the `last` checkpoints. Fine-tuning opens at its best step.
     """
-    set_default_fraction()  # opening a checkpoint starts JAX's devices
+    set_memory_fraction()  # opening a checkpoint starts JAX's devices
     name = expand_home(location)
     on_hub = name.startswith(hub.PREFIX)
     run = None if on_hub else find_run(name)
@@ -150,18 +159,20 @@ def _from_run(name: str, run: Run, steps: Sequence[int], last: int) -> RunCheckp
         return read_layers(*where) if stacked else iter([read_mean(*where)])
 
     weights = {}
-    for key, leaf in flat(stored_shapes(run.checkpoints, chosen[-1], "params")).items():
+    for key, leaf in flatten_params(stored_shapes(run.checkpoints, chosen[-1], "params")).items():
         shape, dtype = tuple(leaf.shape), np.dtype(leaf.dtype)
         stacked = bool(STACKED.match(key.replace(ADAPTERS, "backbone", 1)))
         read = functools.partial(read_parts, key, stacked)
-        weights[key] = Weight(shape[1:], dtype, read, shape[0]) if stacked else Weight(shape, dtype, read)
+        weights[key] = (
+            LazyWeight(shape[1:], dtype, read, shape[0]) if stacked else LazyWeight(shape, dtype, read)
+        )
     finetune = run.recipe.finetune
     if finetune and finetune.lora:
         if len(chosen) > 1:
             raise UserError(
                 f"{name} trained LoRA's factors, whose mean is not the mean model. Take one step."
             )
-        weights = _merge_lora(weights, Lora(finetune.lora, marks(base.need_tokenizer())))
+        weights = _merge_lora(weights, Lora(finetune.lora, extract_token_ids(base.need_tokenizer())))
     if base.description.head:  # the output layer only served the auxiliary loss
         weights = {key: weight for key, weight in weights.items() if not key.startswith(OUTPUT_LAYER)}
     return RunCheckpoint(name, base.folder, base.description.replace(steps=chosen), weights, run=run)
@@ -196,16 +207,16 @@ def run_model_without_weights(run: Run) -> StoredModel:
     return stored
 
 
-def _with_description(run: Run, description: Description) -> StoredModel:
+def _with_description(run: Run, description: ModelDescription) -> StoredModel:
     folder = run.local
     if not description.tokenizer:
         folder = storage.local_folder(run.folder / ORIGIN, files.TOKENIZER_FILES)
     return _WithoutWeights(str(run.folder), folder, description, {})
 
 
-def _pretraining_description(run: Run) -> Description:
+def _pretraining_description(run: Run) -> ModelDescription:
     recipe, inherited = run.recipe, run.record.inherited
-    description = Description(
+    description = ModelDescription(
         model=model_config(recipe),
         objective=recipe.objective,
         dropout=recipe.train.dropouts,
@@ -215,22 +226,22 @@ def _pretraining_description(run: Run) -> Description:
     )
     if not inherited:
         return description
-    origin = Origin(config=inherited.config, spellings={}) if inherited.config else None
+    origin = HuggingFaceOrigin(config=inherited.config, spellings={}) if inherited.config else None
     description = description.replace(template=inherited.template, origin=origin)
     return description.replace(tokenizer=None, fingerprint=None) if inherited.tokenizer_files else description
 
 
-def _finetuning_description(run: Run) -> Description:
+def _finetuning_description(run: Run) -> ModelDescription:
     try:
         # The file has no format of its own, so a model's migrations must leave a newer one as it is.
         stored = migrate({"format": 1} | json.loads((run.local / MODEL).read_bytes()), "model", run.folder)
         del stored["format"]
-        return Description.model_validate(stored)
+        return ModelDescription.model_validate(stored)
     except (ValueError, TypeError) as error:
         raise UserError(f"{run.folder / MODEL} is damaged; restore it from a copy. {error}") from None
 
 
-def _merge_lora(weights: dict[str, Weight], lora: Lora) -> dict[str, Weight]:
+def _merge_lora(weights: dict[str, LazyWeight], lora: Lora) -> dict[str, LazyWeight]:
     """Adds the adapters to their matrices, and the new tokens' rows to their tables."""
 
     def add_rows(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -271,7 +282,7 @@ def describe_model(model: StoredModel) -> dict[str, Any]:
         facts |= {"kind": "run", "steps": saved_steps(model.run.checkpoints)}
         facts["optimizer_bytes"] = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in state)
     try:
-        facts |= {"exports_as": exporting.plan(model).class_name, "not_exported_because": None}
+        facts |= {"exports_as": exporting.plan_export(model).class_name, "not_exported_because": None}
     except UserError as error:
         facts |= {"exports_as": None, "not_exported_because": str(error)}
     return facts | {

@@ -13,7 +13,7 @@ from flax import traverse_util
 from llm.config.model import ModelConfig, StackConfig
 from llm.config.schema import changed_keys
 from llm.convert.architectures.base import QKV, Settings
-from llm.convert.stored import EMBEDDING_TABLE, OUTPUT_LAYER, StoredModel, Weight, weight_shapes
+from llm.convert.stored import EMBEDDING_TABLE, OUTPUT_LAYER, LazyWeight, StoredModel, weight_shapes
 
 OUTPUT_KEYS = (
     "tie_embeddings",
@@ -67,7 +67,7 @@ def flat_settings(model: ModelConfig) -> Settings:
     return settings
 
 
-def differences(
+def setting_differences(
     one: ModelConfig, other: ModelConfig, output_layer: bool = True
 ) -> dict[str, tuple[Any, Any]]:
     """Both values of each setting that makes the two compute differently, in the stacks that both have."""
@@ -92,7 +92,7 @@ def as_in_recipe(value: Any) -> str:
     return "null" if value is None else str(value).lower()
 
 
-def _with_setting(model: StoredModel, key: str, value: Any, weights: dict[str, Weight]) -> StoredModel:
+def _with_setting(model: StoredModel, key: str, value: Any, weights: dict[str, LazyWeight]) -> StoredModel:
     kept = model.config.model_dump(include={"init", "init_std"})
     config = ModelConfig(**nest_settings(flat_settings(model.config) | {key: value}), **kept)
     return model.changed(weights, model=config)
@@ -114,7 +114,7 @@ def _add_neutral_weights(model: StoredModel, key: str, value: Any) -> StoredMode
     for name, (part, layers, _) in weight_shapes(model.config).items():
         if name.startswith("backbone/") and (has_output or not name.startswith(OUTPUT_LAYER)):
             made = functools.partial(parts, part, layers, name.endswith("/kernel"))
-            model.weights.setdefault(name, Weight(part, dtype, made, layers))
+            model.weights.setdefault(name, LazyWeight(part, dtype, made, layers))
     return model
 
 
@@ -190,7 +190,9 @@ def _scale_last_norm(model: StoredModel, key: str, value: Any) -> StoredModel:
     else:
         norm = f"{stack}/layers/mlp_norm/"
         earlier = config.last.layers - 1
-    factors = Weight((), np.dtype(np.float32), lambda: iter(np.array([1] * earlier + [factor], np.float32)))
+    factors = LazyWeight(
+        (), np.dtype(np.float32), lambda: iter(np.array([1] * earlier + [factor], np.float32))
+    )
     scaled = {name: x.map(np.multiply, factors) for name, x in model.weights.items() if name.startswith(norm)}
     return _with_setting(model, key, value, model.weights | scaled)
 

@@ -34,7 +34,7 @@ OUTPUT_LAYER = ("backbone/output/", "backbone/unembedding/")
 _LIMITS = {"layers": 10_000, "bucket_distance": 100_000}  # loops run over these; the rest must fit 31 bits
 
 
-class Weight(NamedTuple):
+class LazyWeight(NamedTuple):
     """A weight that is read on demand, in parts: one for each layer, or just one if it is not stacked."""
 
     part_shape: tuple[int, ...]
@@ -53,7 +53,7 @@ class Weight(NamedTuple):
     def whole(self) -> np.ndarray:
         return np.stack(list(self.read_parts())).reshape(self.shape)
 
-    def map(self, function: Callable[..., np.ndarray], *others: "Weight", **changes: Any) -> "Weight":
+    def map(self, function: Callable[..., np.ndarray], *others: "LazyWeight", **changes: Any) -> "LazyWeight":
         """Each part becomes `function` of it and of the same part of the `others`."""
         dtype = changes.get("dtype", self.dtype)
 
@@ -65,7 +65,7 @@ class Weight(NamedTuple):
         return self._replace(read_parts=parts, **changes)
 
     @classmethod
-    def stack(cls, layers: list["Weight"]) -> "Weight":
+    def stack(cls, layers: list["LazyWeight"]) -> "LazyWeight":
         dtypes = {layer.dtype for layer in layers}
         dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
@@ -75,7 +75,7 @@ class Weight(NamedTuple):
         return cls(layers[0].part_shape, dtype, parts, len(layers))
 
 
-class Origin(Config):
+class HuggingFaceOrigin(Config):
     """What a model imported from Hugging Face needs to be exported as it came."""
 
     config: dict[str, Any]
@@ -84,7 +84,7 @@ class Origin(Config):
     """Its files' names for tensors, by the names that our exports would use, where the two differ."""
 
 
-class Description(Config):
+class ModelDescription(Config):
     """All about a model but its weights. A converted folder and a fine-tuning run store it."""
 
     model: ModelConfig
@@ -100,7 +100,7 @@ class Description(Config):
     tokenizer: str | None = None
     """Its `stored_name`. Unset: whichever the folder has."""
     fingerprint: str | None = None
-    origin: Origin | None = None
+    origin: HuggingFaceOrigin | None = None
     template: TokenTemplate | None = None
     """That of the imported model which it was trained from. Unset: its folder's, or its objective's."""
 
@@ -137,11 +137,11 @@ def classifiers(model: ModelConfig, head: HeadConfig | None) -> dict[str, Classi
 def weight_shapes(model: ModelConfig, head: HeadConfig | None = None) -> dict[str, WeightShape]:
     """For the backbone, and for each of the `classifiers`."""
     modules = classifiers(model, head).items()
-    named = jax.eval_shape(lambda: {name: each.named_weights(jax.random.key(0)) for name, each in modules})
+    named = jax.eval_shape(lambda: {name: each.init_boxed(jax.random.key(0)) for name, each in modules})
     found = {}
-    for name, leaf in flat({"backbone": transformer.named_shapes(model)} | named).items():
-        shape, stacked = leaf.value.shape, leaf.role.stacked
-        found[name] = WeightShape(shape[stacked:], shape[0] if stacked else None, leaf.role.inputs)
+    for name, leaf in flatten_params({"backbone": transformer.boxed_shapes(model)} | named).items():
+        shape, stacked = leaf.value.shape, leaf.info.stacked
+        found[name] = WeightShape(shape[stacked:], shape[0] if stacked else None, leaf.info.inputs)
     return found
 
 
@@ -150,10 +150,10 @@ class StoredModel:
     name: str
     """As the user gave it."""
     folder: Path
-    description: Description
-    weights: dict[str, Weight]
+    description: ModelDescription
+    weights: dict[str, LazyWeight]
     """By our names, as in `backbone/decoder/layers/mlp/up/kernel`."""
-    carried: dict[str, Weight] = dataclasses.field(default_factory=dict)
+    carried: dict[str, LazyWeight] = dataclasses.field(default_factory=dict)
     """An imported model's tensors that nothing computes with, by their own names."""
 
     @property
@@ -219,7 +219,7 @@ class StoredModel:
             raise UserError(f"{self.name} holds no tokenizer that we can read. {HOW_TO_GET_ONE}")
         return found
 
-    def changed(self, weights: dict[str, Weight], **changes: Any) -> "StoredModel":
+    def changed(self, weights: dict[str, LazyWeight], **changes: Any) -> "StoredModel":
         """A copy with other weights, and with changes to its description."""
         copy = StoredModel(self.name, self.folder, self.description.replace(**changes), weights, self.carried)
         if "tokenizer" in vars(self) and not changes.keys() & {"tokenizer", "fingerprint", "origin"}:
@@ -228,10 +228,12 @@ class StoredModel:
 
     def load(self, like: Params) -> Params:
         """Loads the weights that are in `like`, with the dtype and the sharding that they have there."""
-        return nested({name: _to_devices(self.weights[name], each) for name, each in flat(like).items()})
+        return unflatten_params(
+            {name: _to_devices(self.weights[name], each) for name, each in flatten_params(like).items()}
+        )
 
 
-def _to_devices(weight: Weight, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _to_devices(weight: LazyWeight, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Reads each layer once, and keeps only the shards of this host's devices."""
     shape, sharding = weight.shape, like.sharding
     indices: dict[Any, Any] = {
@@ -251,9 +253,9 @@ def _hashable(index: Any) -> tuple[tuple[int, int], ...]:
     return tuple((each.start, each.stop) for each in index)
 
 
-def flat(params: Params) -> dict[str, Any]:
+def flatten_params(params: Params) -> dict[str, Any]:
     return traverse_util.flatten_dict(params, sep="/")
 
 
-def nested(params: Mapping[str, Any]) -> Params:
+def unflatten_params(params: Mapping[str, Any]) -> Params:
     return traverse_util.unflatten_dict(dict(params), sep="/")

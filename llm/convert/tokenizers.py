@@ -9,12 +9,12 @@ from typing import Any
 from llm import hub
 from llm.config.model import ModelConfig
 from llm.convert import files
-from llm.convert.stored import Description, StoredModel
+from llm.convert.stored import ModelDescription, StoredModel
 from llm.data.noise import Vocabulary
 from llm.errors import UserError
 from llm.objectives.collators.base import objective_template
 from llm.tokenizer import Tokenizer
-from llm.tokenizer.base import untyped_frame, write_frames
+from llm.tokenizer.base import to_post_processor, untyped_frame
 from llm.tokenizer.huggingface import HuggingFace, specification, token_text
 from llm.tokenizer.template import GENERATION_CONFIG, TokenTemplate, decoder_frame, extract_frame
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Languages = tuple[str | None, str | None]
 """Of the input and of the output."""
 
-SAMPLES = (
+SAMPLE_TEXTS = (
     "It was late when the ferry came in, and nobody on the quay had thought to bring a lamp.",
     'Prices rose 3.5% in 1987 -- or so they said -- and "experts" didn\'t agree (see p. 12).',
     "def mean(xs):\n    return sum(xs) / len(xs)  # no check\n\n\tprint(mean([1, 2]))",
@@ -53,7 +53,7 @@ def stored_template(stored: StoredModel, model: ModelConfig | None = None) -> To
     return TokenTemplate.imported(tokenizer, model.family, frame, stored.folder, description.origin.config)
 
 
-def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> Description:
+def migrate_finetuned(stored: StoredModel, own: Tokenizer) -> ModelDescription:
     """Adds the template and the tokenizer that a fine-tuning run in format 2 had. `own` is the run's copy.
 
     Such a run read only `tokenizer.json`, `eos_token` and `add_bos_token` of the model that it began from.
@@ -193,11 +193,11 @@ def _write_tokenizer_json(model: StoredModel, tokenizer: Tokenizer, folder: Path
     template = _export_template(model)
     layouts = [part for layout in template.frame for part in layout]
     frames_text = any(isinstance(part, int) for part, _ in layouts)
-    post_processor = write_frames(template.frame, pieces) if frames_text else None
+    post_processor = to_post_processor(template.frame, pieces) if frames_text else None
     spec = specification(tokenizer) | {"post_processor": post_processor}
     source = json.dumps(spec, ensure_ascii=False)
     written = HuggingFace(source, pieces[tokenizer.eos], "The exported tokenizer")
-    for text in SAMPLES:
+    for text in SAMPLE_TEXTS:
         if written.encode(text).tolist() != tokenizer.encode(text).tolist():
             raise UserError(
                 f"No tokenizer.json that we can write encodes as this model's tokenizer does; they differ on "

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from llm.convert.stored import StoredModel, classifiers, nested
-from llm.convert.tokenizers import SAMPLES, stored_template
+from llm.convert.stored import StoredModel, classifiers, unflatten_params
+from llm.convert.tokenizers import SAMPLE_TEXTS, stored_template
 from llm.errors import UserError
 from llm.model import transformer
 from llm.types import Params, Tokens
@@ -38,7 +38,7 @@ class Comparison(NamedTuple):
         return not self.beyond and self.other_argmax == self.close_calls
 
 
-class Report(NamedTuple):
+class VerifyReport(NamedTuple):
     outputs: dict[str, Comparison]
     same_ids: bool | None
     """From both tokenizers. None: there is no tokenizer, and the ids were random."""
@@ -78,7 +78,7 @@ def check_installed() -> None:
 
 def compare(
     model: StoredModel, folder: Path, class_name: str, texts: Sequence[str] = (), rounding: str | None = None
-) -> Report:
+) -> VerifyReport:
     """`folder` is the same model for transformers, whose weights are first rounded to the type `rounding`."""
     import torch
     import transformers
@@ -114,7 +114,7 @@ def compare(
         if ours.ndim == 3:  # an output for each token
             ours, wanted = ours[real_BT], wanted[real_BT]
         outputs[name] = _compare_outputs(ours, wanted)
-    return Report(outputs, same_ids)
+    return VerifyReport(outputs, same_ids)
 
 
 def _compare_outputs(ours_NV: np.ndarray, theirs_NV: np.ndarray) -> Comparison:
@@ -151,7 +151,10 @@ def _test_sequences(
         generator = np.random.default_rng(0)
         return [[*generator.choice(ids, size - len(end)), *end] for size in (length, length // 2 + 1)], None
     theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    texts = texts or [" ".join(itertools.islice(itertools.cycle(SAMPLES), length // 8)), *SAMPLES[:3]]
+    texts = texts or [
+        " ".join(itertools.islice(itertools.cycle(SAMPLE_TEXTS), length // 8)),
+        *SAMPLE_TEXTS[:3],
+    ]
     same = all(
         model.tokenizer.encode(text).tolist() == theirs.encode(text, add_special_tokens=False)
         for text in texts
@@ -245,4 +248,4 @@ def _our_outputs(model: StoredModel, tokens: Tokens, source: Tokens | None) -> d
     like = {
         name: jax.ShapeDtypeStruct(x.shape, np.float32, sharding=on_cpu) for name, x in model.weights.items()
     }
-    return jax.device_get(jax.jit(run)(model.load(nested(like)), tokens, source))
+    return jax.device_get(jax.jit(run)(model.load(unflatten_params(like)), tokens, source))

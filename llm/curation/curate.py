@@ -16,11 +16,19 @@ from llm import failures
 from llm.curation import dedup, filters, phases, report
 from llm.curation.config import CurationConfig
 from llm.curation.executors import Executor, Phase
-from llm.curation.job import Job, allow_changes, check_outside_inputs, claim_output, has_report, publish
-from llm.errors import UserError, expand_home, local_path
-from llm.readers.base import BadRecord, Input, Options, ReadStats, is_pipe
+from llm.curation.job import (
+    CurationJob,
+    allow_changes,
+    check_outside_inputs,
+    claim_output,
+    has_report,
+    publish,
+)
+from llm.errors import UserError
+from llm.readers.base import BadRecord, Input, ReadOptions, ReadStats, is_pipe
 from llm.readers.inputs import open_inputs
 from llm.readers.parts import Partition
+from llm.storage import expand_home, local_path
 
 _ByField = list[list[Input]]
 """The same files, opened once for each field that was named."""
@@ -31,7 +39,7 @@ class CurationInputs:
     """Names as on the command line. All but the `inputs` may end in #FIELD, or in several with commas."""
 
     inputs: Sequence[str]
-    options: Options = dataclasses.field(default_factory=Options)
+    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     good: Sequence[str] = ()
     against: Sequence[str] = ()
     test_sets: Sequence[str] = ()
@@ -57,10 +65,10 @@ def run_curation(
     for corpus, names in (("good", given.good), ("against", given.against)):
         if names:
             corpora[corpus] = _flatten(_open_fields(name, given.options) for name in names)
-    test_options = Options(encoding=given.options.encoding)
+    test_options = ReadOptions(encoding=given.options.encoding)
     test_sets = [_open_fields(name, test_options, training=False) for name in given.test_sets]
     partitions = {corpus: Partition(inputs, part_bytes) for corpus, inputs in corpora.items()}
-    job = Job(settings, partitions, out / "work", given.options.text_field, given.skip_bad)
+    job = CurationJob(settings, partitions, out / "work", given.options.text_field, given.skip_bad)
     identity = {
         "settings": settings.model_dump(mode="json"),
         "inputs": _stamp(corpora["input"]),
@@ -82,7 +90,7 @@ def run_curation(
         return publish(out)
 
 
-def _run_phases(job: Job, executor: Executor, progress: Callable[[str], None]) -> None:
+def _run_phases(job: CurationJob, executor: Executor, progress: Callable[[str], None]) -> None:
     def parts(*corpora: str) -> int:
         return sum(job.partitions[corpus].expected_parts for corpus in corpora if corpus in job.partitions)
 
@@ -131,7 +139,7 @@ def _runnable_stages(
     return settings.replace(**dict.fromkeys(idle)), dict.fromkeys(idle, "no --test-set")
 
 
-def _open(names: Sequence[str], options: Options, training: bool = True) -> list[Input]:
+def _open(names: Sequence[str], options: ReadOptions, training: bool = True) -> list[Input]:
     inputs = open_inputs(names, dataclasses.replace(options, all_fields=True), training=training)
     for each in inputs:
         if is_pipe(each):
@@ -147,7 +155,7 @@ def _split_fields(name: str) -> tuple[str, Sequence[str | None]]:
     return name, [None]
 
 
-def _open_fields(name: str, options: Options, training: bool = True) -> _ByField:
+def _open_fields(name: str, options: ReadOptions, training: bool = True) -> _ByField:
     """It tries each field on the first record, so that an error can name #FIELD as the fix."""
     path, fields = _split_fields(name)
     by_field = [_open([path], dataclasses.replace(options, text_field=field), training) for field in fields]
@@ -169,7 +177,7 @@ def _stamp(inputs: Iterable[Input]) -> str:
     return hashlib.sha256(json.dumps([each.stamp for each in inputs]).encode()).hexdigest()
 
 
-def _index_test_sets(job: Job, test_sets: dict[str, _ByField]) -> None:
+def _index_test_sets(job: CurationJob, test_sets: dict[str, _ByField]) -> None:
     """An example is looked for whole and field by field, and a text file by paragraph and by line too."""
     rules = job.settings.test_overlap or job.settings.decontamination
     assert rules

@@ -21,7 +21,7 @@ from datatrove.utils.hashing import HashConfig
 from fsspec.implementations.local import LocalFileSystem
 
 from llm.curation.config import CurationConfig, Decontamination, Matching
-from llm.data.rows import mix
+from llm.data.rows import splitmix64
 
 # In scripts that put no space between words, each character stands for one.
 _SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
@@ -41,7 +41,7 @@ def utf8(text: str) -> bytes:
 def hash_words(text: str) -> np.ndarray:
     """A hash of each word, in lower case and without punctuation."""
     found = WORD.findall(_PUNCTUATION.sub("", text.lower()))
-    return mix(np.fromiter(map(zlib.crc32, map(utf8, found)), np.uint64, len(found)))
+    return splitmix64(np.fromiter(map(zlib.crc32, map(utf8, found)), np.uint64, len(found)))
 
 
 def word_spans(text: str) -> np.ndarray:
@@ -56,7 +56,7 @@ def ngrams(words: np.ndarray, n: int) -> np.ndarray:
     grams = np.zeros(len(words) - n + 1, np.uint64)
     for start in range(n):
         grams = grams * 0x9E3779B97F4A7C15 + words[start : start + len(grams)]
-    return mix(grams)
+    return splitmix64(grams)
 
 
 def _rows_per_band(threshold: float) -> int:
@@ -87,7 +87,7 @@ class DuplicateKeys:
             grams = ngrams(words, self._near.ngram)
             chunks = (grams[start : start + 256, None, None] for start in range(0, len(grams), 256))
             signature = np.min([(chunk * self._multipliers).min(0) for chunk in chunks], axis=0)
-            keys[1:] = mix(signature).sum(1)
+            keys[1:] = splitmix64(signature).sum(1)
         self._keys += (keys >> 3).tobytes()  # datatrove reads keys of up to 61 bits
         self._documents += document.to_bytes(4, "little")
 
@@ -137,7 +137,7 @@ class Clusters:
         while len(pairs):
             pairs = self.roots(pairs)
             pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-            order = mix(pairs.astype(np.uint64) ^ self._salt)
+            order = splitmix64(pairs.astype(np.uint64) ^ self._salt)
             is_other = pairs < self._others
             first_wins = np.where(is_other[:, 0] == is_other[:, 1], order[:, 0] < order[:, 1], is_other[:, 0])
             winners, losers = np.where(first_wins, pairs.T, pairs.T[::-1])

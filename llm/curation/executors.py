@@ -26,14 +26,14 @@ from loguru import logger
 
 from llm import failures, storage
 from llm.curation.dedup import data_folder
-from llm.curation.job import Job
+from llm.curation.job import CurationJob
 from llm.distributed import hosts
 from llm.errors import Fault, UserError
 from llm.prepare import workers
 
 logger.disable("datatrove")  # each worker imports this module, to unpickle its step
 
-Phase = Callable[[Job, int, int], None]
+Phase = Callable[[CurationJob, int, int], None]
 """Gets the job, its task's rank, and the number of tasks."""
 
 _OUR_OPTIONS = {"array", "chdir", "dependency", "error", "job-name", "ntasks", "output", "wait", "wrap"}
@@ -42,7 +42,7 @@ _OUR_OPTIONS = {"array", "chdir", "dependency", "error", "job-name", "ntasks", "
 class _PhaseStep(PipelineStep):
     type = name = "llm data curate"
 
-    def __init__(self, phase: Phase, job: Job) -> None:
+    def __init__(self, phase: Phase, job: CurationJob) -> None:
         super().__init__()
         self.phase, self.job, self._folder = phase, job, os.getcwd()
 
@@ -91,7 +91,7 @@ class Executor:
                     f"Slurm still has jobs of an earlier launch. Wait for them, or run: scancel --name={name}"
                 )
 
-    def run(self, phase: Phase, job: Job, max_tasks: int, on_progress: Callable[[], None]) -> None:
+    def run(self, phase: Phase, job: CurationJob, max_tasks: int, on_progress: Callable[[], None]) -> None:
         """Returns once the phase is done. `on_progress` is called now and then meanwhile."""
         default = hosts.cores() if self.kind == "local" else max_tasks
         tasks = min(max_tasks, self.tasks or self.workers or default)

@@ -16,7 +16,7 @@ from datatrove.utils.word_tokenizers import WordTokenizer
 
 from llm.curation.config import CurationConfig, Language, Quality, Repetition
 from llm.curation.dedup import WORD, utf8
-from llm.errors import UserError, nearest
+from llm.errors import UserError, near_matches, suggestion
 
 _UNSPACED = {"zh", "ja", "th", "lo", "km", "my", "bo", "dz"}
 _RENAMED = {"iw": "he", "jw": "jv"}  # CLD2 has the codes that ISO withdrew
@@ -58,10 +58,11 @@ def check_languages(language: Language) -> None:
     codes = {name: code for code, name in names.items()} | {"chinese": "zh"}
     unknown = min(set(language.keep) - {*names, "all"}, default=None)
     if unknown is not None:
-        guess = nearest(unknown.replace("_", "-").partition("-")[0], [*names, *codes])
+        near = near_matches(unknown.replace("_", "-").partition("-")[0], [*names, *codes])
+        advice = suggestion(sorted({codes.get(each, each) for each in near}))
         raise UserError(
-            f"'{unknown}' is not the code of a language that can be identified. "
-            f"Did you mean '{codes.get(guess, guess)}'? The codes: all {' '.join(sorted(names))}"
+            f"'{unknown}' is not the code of a language that can be identified.{advice} "
+            f"The codes: all {' '.join(sorted(names))}"
         )
 
 

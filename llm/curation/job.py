@@ -20,9 +20,10 @@ from fsspec.utils import glob_translate
 from llm import failures, outputs, storage
 from llm.config import schema
 from llm.curation.config import CurationConfig
-from llm.errors import Fault, UserError, check_format, expand_home
+from llm.errors import Fault, UserError, check_format
 from llm.readers.formats import split_prefix
 from llm.readers.parts import Part, Partition, markers_in_order
+from llm.storage import expand_home
 
 FORMAT = 1
 _MARKER = "curation.json"
@@ -49,7 +50,7 @@ class PartResult(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class CurationJob:
     """What every task gets."""
 
     settings: CurationConfig

@@ -21,9 +21,9 @@ import pydantic_core
 from llm.curation import dedup, filters
 from llm.curation.config import STAGES
 from llm.curation.dedup import BUCKETS, Clusters, DuplicateKeys, TestIndex
-from llm.curation.job import Job, PartId
+from llm.curation.job import CurationJob, PartId
 from llm.errors import UserError
-from llm.readers.base import Document, ReadStats, Record
+from llm.readers.base import Document, LazyRecord, ReadStats
 from llm.readers.fields import without_text
 
 SAMPLE = "sample"
@@ -40,7 +40,7 @@ REPORT_SAMPLES = 3
 _REPORT_SAMPLE_CHARACTERS = 400
 
 
-def sample_documents(job: Job, rank: int, tasks: int) -> None:
+def sample_documents(job: CurationJob, rank: int, tasks: int) -> None:
     """Reservoir sampling for the classifier: saves a window of the documents with the lowest random keys."""
     assert job.settings.classifier
     wanted = job.settings.classifier.sample
@@ -63,7 +63,7 @@ def sample_documents(job: Job, rank: int, tasks: int) -> None:
             job.mark_done(SAMPLE, part_id, part, chosen=chosen, tally=dataclasses.asdict(stats))
 
 
-def train_classifier(job: Job, rank: int, tasks: int) -> None:
+def train_classifier(job: CurationJob, rank: int, tasks: int) -> None:
     good = _training_examples(job, "good", "--good")
     raw = _training_examples(job, "input", "The input")
     models, accuracy = filters.train_classifier(good, raw)
@@ -71,7 +71,7 @@ def train_classifier(job: Job, rank: int, tasks: int) -> None:
     job.save("classifier.json", {"good": len(good), "raw": len(raw), "held_out_accuracy": accuracy})
 
 
-def _training_examples(job: Job, corpus: str, name: str) -> list[tuple[int, str]]:
+def _training_examples(job: CurationJob, corpus: str, name: str) -> list[tuple[int, str]]:
     assert job.settings.classifier
     chosen = (each for result in job.results(SAMPLE, corpus) for each in result.values["chosen"])
     examples = [(fold, text) for _, fold, text in heapq.nlargest(job.settings.classifier.sample, chosen)]
@@ -83,7 +83,7 @@ def _training_examples(job: Job, corpus: str, name: str) -> list[tuple[int, str]
     return examples
 
 
-def filter_documents(job: Job, rank: int, tasks: int) -> None:
+def filter_documents(job: CurationJob, rank: int, tasks: int) -> None:
     """Applies the rules that need no other document. Of those that pass, it saves the hashes and matches."""
     settings = job.settings
     heuristics = filters.HeuristicFilters(settings)
@@ -130,7 +130,7 @@ def filter_documents(job: Job, rank: int, tasks: int) -> None:
             job.mark_done(FILTER, part_id, part, **counts, tally=dataclasses.asdict(stats))
 
 
-def pair_duplicates(job: Job, rank: int, tasks: int) -> None:
+def pair_duplicates(job: CurationJob, rank: int, tasks: int) -> None:
     """Finds the pairs of documents that share a key, a bucket at a time."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS has no hard limit, and refuses that as the soft one
@@ -141,7 +141,7 @@ def pair_duplicates(job: Job, rank: int, tasks: int) -> None:
             job.save(f"{PAIR}/{bucket}.json", True)
 
 
-def cluster_duplicates(job: Job, rank: int, tasks: int) -> None:
+def cluster_duplicates(job: CurationJob, rank: int, tasks: int) -> None:
     """Keeps one document of each cluster, and counts the survivors that have each test n-gram."""
     # Documents are numbered across the parts, those of --against first.
     numbers: dict[PartId, range] = {}
@@ -181,7 +181,7 @@ def cluster_duplicates(job: Job, rank: int, tasks: int) -> None:
         job.save("common.npy", counts > (rules.max_documents or np.inf))
 
 
-def write_documents(job: Job, rank: int, tasks: int) -> None:
+def write_documents(job: CurationJob, rank: int, tasks: int) -> None:
     """Reads the input again, cuts out the test sets, and sends each document to kept/ or removed/."""
     rules = job.settings.decontamination
     if rules:
@@ -225,19 +225,19 @@ def write_documents(job: Job, rank: int, tasks: int) -> None:
         job.mark_done(WRITE, part_id, part, counts=counts, samples=samples)
 
 
-def _load(record: Record, stats: ReadStats) -> Document | None:
+def _load(record: LazyRecord, stats: ReadStats) -> Document | None:
     """None if it is skipped. Unlike `ReadStats.load` it gives empty documents, which belong in removed/."""
     skipped = stats.skipped
     document = stats.load(record)
     return record.load() if document is None and stats.skipped == skipped else document
 
 
-def _load_test_index(job: Job) -> TestIndex:
+def _load_test_index(job: CurationJob) -> TestIndex:
     return TestIndex(*(job.load(f"tests/{name}.npy") for name in TestIndex._fields))
 
 
 @contextlib.contextmanager
-def _gzip_output(job: Job, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def _gzip_output(job: CurationJob, name: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """The same bytes whenever it is written. If nothing is written, there is no file."""
     with job.create(name) as file:
         with gzip.GzipFile("", "wb", 4, file, mtime=0) as packed:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llm.curation.config import STAGES
-from llm.curation.job import Job
+from llm.curation.job import CurationJob
 from llm.curation.phases import FILTER, REPORT_SAMPLES, SAMPLE, WRITE
 from llm.errors import Mismatch, UserError
 from llm.readers.base import ReadStats
@@ -25,7 +25,7 @@ blockquote { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 12em; o
 """
 
 
-def save(job: Job, not_run: dict[str, str]) -> None:
+def save(job: CurationJob, not_run: dict[str, str]) -> None:
     report = _build(job, not_run)
     for name in ("kept", "removed"):
         (job.work / name).mkdir(exist_ok=True)
@@ -35,7 +35,7 @@ def save(job: Job, not_run: dict[str, str]) -> None:
             file.write(f"{text}\n".encode("utf-8", "backslashreplace"))
 
 
-def _build(job: Job, not_run: dict[str, str]) -> dict[str, Any]:
+def _build(job: CurationJob, not_run: dict[str, str]) -> dict[str, Any]:
     """Adds up the parts' results, and checks that as many documents were written as were read."""
     stats, records = ReadStats(), 0
     for result in job.results(FILTER, "input"):

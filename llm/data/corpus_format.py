@@ -22,19 +22,20 @@ from llm.errors import Damaged
 
 log = logging.getLogger(__name__)
 
+
 FORMAT = 2  # only a corpus with `inner_ends` needs it; the others are written as format 1
 MANIFEST = "corpus.json"
 HELD_OUT = "validation.index"
 TOKENIZER_FILES = ("tokenizer.*", "tokenizer_config.json")
-SUFFIX = ".checksums"
+CHECKSUMS_SUFFIX = ".checksums"
 INDEX_DTYPE = np.dtype("<i8")
 
 # Only in a corpus that is still being prepared.
 UNFINISHED = "UNFINISHED"  # present from the first byte written until the manifest is in place
-RECEIPT = ".receipt"  # the done marker beside each finished shard
+DONE_MARKER = ".receipt"  # the done marker beside each finished shard
 CANDIDATES = ".candidates"  # beside each finished shard: its documents that may be held out
 
-PAGE = 1 << 11  # bytes of ids to a checksum
+PAGE_BYTES = 1 << 11  # bytes of ids to a checksum
 _CHECKSUM_BYTES = 4
 # Without stored checksums, a corpus up to this size has each shard hashed when it is first read.
 _HASHED_BYTES = 1 << 30
@@ -112,11 +113,11 @@ def damaged(path: Path, how: str) -> Damaged:
 
 
 def checksums_name(file: StoredFile) -> str:
-    return file.name.partition(".")[0] + SUFFIX
+    return file.name.partition(".")[0] + CHECKSUMS_SUFFIX
 
 
 def checksums_size(file: StoredFile) -> int:
-    return _CHECKSUM_BYTES * (1 + -(-file.size // PAGE))
+    return _CHECKSUM_BYTES * (1 + -(-file.size // PAGE_BYTES))
 
 
 def compute_checksums(chunks: Iterable[bytes]) -> tuple[str, bytes]:
@@ -125,8 +126,8 @@ def compute_checksums(chunks: Iterable[bytes]) -> tuple[str, bytes]:
     sums = [0]
     for chunk in (memoryview(each) for each in chunks):
         digest.update(chunk)
-        for start in range(0, len(chunk), PAGE):
-            sums.append(zlib.crc32(chunk[start : start + PAGE], sums[-1]))
+        for start in range(0, len(chunk), PAGE_BYTES):
+            sums.append(zlib.crc32(chunk[start : start + PAGE_BYTES], sums[-1]))
     return digest.hexdigest(), (np.array(sums) ^ _salt(digest.hexdigest())).astype("<u4").tobytes()
 
 
@@ -161,7 +162,7 @@ class CorpusFiles:
         """Whether `ids` finds every change."""
         if not self.verifies_reads:
             log.warning(
-                f"The corpus {folder} has no {SUFFIX} files, so damage to its text may go unseen. "
+                f"The corpus {folder} has no {CHECKSUMS_SUFFIX} files, so damage to its text may go unseen. "
                 "`llm data verify` checks it, and preparing it again adds them."
             )
         self._checksum_reader = scattered_reader(folder)
@@ -173,7 +174,7 @@ class CorpusFiles:
             self.prefetch(shard, start, end, scattered)  # so that the requests overlap
         file = self._manifest.shards[shard].ids
         first_page, end_page = self._pages(start, end)
-        first_byte, end_byte = first_page * PAGE, min(file.size, end_page * PAGE)
+        first_byte, end_byte = first_page * PAGE_BYTES, min(file.size, end_page * PAGE_BYTES)
         reader = self._scattered_reader if scattered else self._reader
         pages = self._read(reader, file.name, first_byte, end_byte)
         ids = np.frombuffer(pages, self._dtype, end - start, start * self._dtype.itemsize - first_byte)
@@ -194,7 +195,7 @@ class CorpusFiles:
         if self._has_checksums:
             self._checksum_reader.prefetch(self._checksum_names[shard], *_checksum_span(first_page, end_page))
         reader = self._scattered_reader if scattered else self._reader
-        reader.prefetch(file.name, first_page * PAGE, min(file.size, end_page * PAGE))
+        reader.prefetch(file.name, first_page * PAGE_BYTES, min(file.size, end_page * PAGE_BYTES))
 
     def open(self, file: StoredFile) -> IO[bytes]:
         """A whole file, verified. A remote one is copied to the local disk, until it is closed."""
@@ -231,7 +232,7 @@ class CorpusFiles:
 
     def _pages(self, start: int, end: int) -> tuple[int, int]:
         """The range of pages that holds a range of tokens."""
-        return start * self._dtype.itemsize // PAGE, -(-end * self._dtype.itemsize // PAGE)
+        return start * self._dtype.itemsize // PAGE_BYTES, -(-end * self._dtype.itemsize // PAGE_BYTES)
 
     def _checksums(self, shard: int, first_page: int, end_page: int) -> bytes:
         start, end = _checksum_span(first_page, end_page)

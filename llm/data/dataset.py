@@ -10,14 +10,15 @@ import numpy as np
 from llm.config.data import DataConfig
 from llm.data.corpus import Corpus, map_corpora, open_all
 from llm.data.mixture import MixtureSchedule
-from llm.data.packing import pack_pairs, pair_packing, truncate_pairs, validation_rows
-from llm.data.rows import PADDING, Rows, RowShape, key, unmarked
+from llm.data.packing import pack_pairs, pair_packing, truncate_pairs, validation_samples
+from llm.data.rows import PADDING, Rows, SampleShape, hash_key, restore_eos
 from llm.data.shuffle import BLOCK_TOKENS, Shuffle
 from llm.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
-FULL_SHARES = 32  # over all corpora, an evaluation reads at most this many times `eval.tokens`
+
+EVAL_BUDGET_FACTOR = 32  # over all corpora, an evaluation reads at most this many times `eval.tokens`
 _COUNTED_BLOCKS = 256
 
 
@@ -42,7 +43,7 @@ class Dataset:
         config: DataConfig,
         corpora: Mapping[str, Corpus],
         seed: int,
-        shape: RowShape,
+        shape: SampleShape,
         mixture: MixtureSchedule | None = None,
     ) -> None:
         self.corpora = corpora
@@ -53,7 +54,7 @@ class Dataset:
         self._language_ids = config.language_ids()
         self._shuffles = {}
         self._pair_starts = {}  # kept here, so that a data loader's workers need not pack the pairs again
-        for name, samples in row_counts(corpora, shape).items():
+        for name, samples in samples_per_epoch(corpora, shape).items():
             corpus = corpora[name]
             if samples == 0 and config.corpora[name].has_weight:
                 raise UserError(
@@ -65,7 +66,7 @@ class Dataset:
             if corpus.paired and shape.pairs:
                 self._pair_starts[name] = pair_packing(corpus, shape.pairs).starts
 
-    def place(self, position: int) -> SampleIndex:
+    def sample_index(self, position: int) -> SampleIndex:
         """Which sample the run has at `position`."""
         name, draw = self.mixture[position]
         shuffle = self._shuffles[name]
@@ -73,7 +74,7 @@ class Dataset:
 
     def rows(self, positions: Sequence[int]) -> Rows:
         """Reads the samples at `positions`."""
-        samples = [self.place(position) for position in positions]
+        samples = [self.sample_index(position) for position in positions]
         keys = [self._noise_key(sample) for sample in samples]
         width = self.shape.width
         ids = np.full((len(samples), width), PADDING, np.int32)
@@ -91,7 +92,7 @@ class Dataset:
 
     def prefetch(self, positions: Sequence[int]) -> None:
         """Starts to download those of the samples that are in object storage."""
-        for sample in map(self.place, positions):
+        for sample in map(self.sample_index, positions):
             corpus = self.corpora[sample.corpus]
             if corpus.remote:
                 corpus.prefetch(*self._span(sample))
@@ -99,23 +100,18 @@ class Dataset:
                     span = self._random_span(sample.corpus, self._noise_key(sample))
                     corpus.prefetch(*span, scattered=True)
 
-    def validation(self, name: str, tokens: int) -> tuple[Rows, float] | None:
-        """A corpus's held-out rows and their bytes of text."""
-        ids, text_bytes = self.corpora[name].read_validation(tokens)
-        return (self.held_out_samples(name, ids), text_bytes) if len(ids) else None
-
     def held_out_samples(self, name: str, ids: np.ndarray) -> Rows:
         """Cuts a corpus's held-out tokens into samples. Their noise is the same in every run."""
         corpus, shape = self.corpora[name], self.shape
         eos = corpus.manifest.eos
         ids = ids.astype(np.int32)
         if not shape.inner_ends:
-            ids = unmarked(ids, eos)
+            ids = restore_eos(ids, eos)
         if corpus.paired:
             assert shape.pairs
             ids = pack_pairs(ids, eos, shape.pairs, shape.width)
         else:
-            ids = validation_rows(ids, eos, shape)
+            ids = validation_samples(ids, eos, shape)
         samples = Rows.of(ids, "validation", paired=corpus.paired)
         return samples._replace(languages=samples.languages + self._language_ids[name])
 
@@ -123,7 +119,7 @@ class Dataset:
         corpus = self.corpora[sample.corpus]
         ids = corpus.read_train(*self._span(sample))
         if not self.shape.inner_ends:
-            ids = unmarked(ids, corpus.manifest.eos)
+            ids = restore_eos(ids, corpus.manifest.eos)
         if corpus.paired and self.shape.pairs:
             ids = truncate_pairs(ids, corpus.manifest.eos, self.shape.pairs)
         return ids
@@ -140,12 +136,14 @@ class Dataset:
         """The span of a sample's `Rows.others`."""
         tokens = self.corpora[name].train_tokens
         length = 2 * self.shape.width
-        start = key(noise_key, "elsewhere") % max(1, tokens - length)
+        start = hash_key(noise_key, "elsewhere") % max(1, tokens - length)
         return start, min(tokens, start + length)
 
     def _noise_key(self, sample: SampleIndex) -> int:
         copies = self.shape.mask_copies
-        return key(self._seed, sample.corpus, sample.row, sample.epoch % copies if copies else sample.epoch)
+        return hash_key(
+            self._seed, sample.corpus, sample.row, sample.epoch % copies if copies else sample.epoch
+        )
 
 
 def open_corpora(config: DataConfig) -> dict[str, Corpus]:
@@ -168,7 +166,7 @@ def corpus_sizes(corpora: Mapping[str, Corpus]) -> dict[str, int]:
     return {name: corpus.train_tokens for name, corpus in corpora.items()}
 
 
-def row_counts(corpora: Mapping[str, Corpus], shape: RowShape) -> dict[str, int]:
+def samples_per_epoch(corpora: Mapping[str, Corpus], shape: SampleShape) -> dict[str, int]:
     """The samples in one epoch of each corpus. For a paired corpus, this reads its whole index."""
 
     def count(corpus: Corpus) -> int:
@@ -181,7 +179,7 @@ def row_counts(corpora: Mapping[str, Corpus], shape: RowShape) -> dict[str, int]
 
 
 @functools.lru_cache(maxsize=64)
-def corpus_frequencies(corpus: Corpus) -> np.ndarray:
+def token_frequencies(corpus: Corpus) -> np.ndarray:
     """Unigram frequencies by id, from evenly spaced blocks. Word2Vec's make them part of the run format."""
     tokens = corpus.train_tokens
     stride = max(BLOCK_TOKENS, -(-tokens // _COUNTED_BLOCKS))
@@ -190,7 +188,9 @@ def corpus_frequencies(corpus: Corpus) -> np.ndarray:
         corpus.prefetch(*span)
     counts = np.zeros(corpus.manifest.vocab_size)
     for span in spans:
-        counts += np.bincount(unmarked(corpus.read_train(*span), corpus.manifest.eos), minlength=len(counts))
+        counts += np.bincount(
+            restore_eos(corpus.read_train(*span), corpus.manifest.eos), minlength=len(counts)
+        )
     return counts / counts.sum()
 
 
@@ -214,10 +214,10 @@ class ValidationSet(Mapping[str, tuple[Rows, float | None]]):
         for warning in first_few(missing):
             log.warning("%s", warning)
         held_out = [corpus.evaluated_tokens for corpus in corpora.values()]
-        limit = token_limit(held_out, tokens, dataset.shape.width)
+        limit = validation_token_limit(held_out, tokens, dataset.shape.width)
         if limit < tokens:
             log.info(
-                f"{len(corpora)} corpora share {FULL_SHARES} times eval.tokens, "
+                f"{len(corpora)} corpora share {EVAL_BUDGET_FACTOR} times eval.tokens, "
                 f"so each is evaluated on up to {limit:,} tokens."
             )
 
@@ -242,13 +242,13 @@ class ValidationSet(Mapping[str, tuple[Rows, float | None]]):
         return len(self._texts)
 
 
-def token_limit(held_out: list[int], wanted: int, minimum: int) -> int:
+def validation_token_limit(held_out: list[int], wanted: int, minimum: int) -> int:
     """The most validation tokens that any corpus gives, if they hold out so many and `wanted` are asked for.
 
     Max-min fairness: the limit is the same for all, and what a small corpus leaves goes to the others.
     It is not lowered below `minimum`.
     """
-    budget = FULL_SHARES * wanted
+    budget = EVAL_BUDGET_FACTOR * wanted
     for done, tokens in enumerate(sorted(held_out)):
         share = budget // (len(held_out) - done)
         if share < min(tokens, wanted):

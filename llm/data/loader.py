@@ -35,11 +35,12 @@ from llm.types import Batch
 
 log = logging.getLogger(__name__)
 
+
 Collate = Callable[[Rows], Batch]
 _Request = Sequence[int] | Rows
 """The positions of a chunk's samples, or the samples themselves if they come from object storage."""
 
-MOST_WORKERS = 16  # unless the recipe asks for more
+MAX_WORKERS = 16  # unless the recipe asks for more
 _CHUNK_TOKENS = 1 << 16  # NumPy's temporaries then stay in a core's cache
 
 # Workers are added after a window in which the devices waited, and work that workers can do held them up.
@@ -80,8 +81,8 @@ class _BatchBuffer:
         """Where the arrays of the next `count` samples go. `like` has their types and shapes."""
         if self.batch is None:
             self.batch = map_arrays(lambda x: np.empty((self._size, *x.shape[1:]), x.dtype), like)
-        views = [x[self._filled : self._filled + count] for x in arrays(self.batch)]
-        assert [(x.dtype, x.shape[1:]) for x in views] == [(x.dtype, x.shape[1:]) for x in arrays(like)]
+        views = [x[self._filled : self._filled + count] for x in batch_arrays(self.batch)]
+        assert [(x.dtype, x.shape[1:]) for x in views] == [(x.dtype, x.shape[1:]) for x in batch_arrays(like)]
         self._filled += count
         return views
 
@@ -232,7 +233,9 @@ class DataLoader:
         started = time.perf_counter()
         batch = self._collate(request if isinstance(request, Rows) else self._dataset.rows(request))
         self._busy += time.perf_counter() - started
-        for view, array in zip(buffer.next_views(batch, len(chunk.positions)), arrays(batch), strict=True):
+        for view, array in zip(
+            buffer.next_views(batch, len(chunk.positions)), batch_arrays(batch), strict=True
+        ):
             view[...] = array
 
 
@@ -372,7 +375,7 @@ def _answer(setup: _WorkerSetup, slot: int) -> Batch | Exception:
     """Replaces the request in a slot by its batch, and returns that without its samples."""
     try:
         batch = setup.batch(_read(slot))
-        _write(slot, [np.ascontiguousarray(x) for x in arrays(batch)])
+        _write(slot, [np.ascontiguousarray(x) for x in batch_arrays(batch)])
     except Exception as error:
         return failures.for_another_process(error, "a worker of the data loader")
     return map_arrays(lambda x: x[:0], batch)
@@ -418,7 +421,7 @@ def map_arrays(function: Callable[[np.ndarray], Any], tree: Any) -> Any:
     return None if tree is None else function(tree)
 
 
-def arrays(batch: Batch) -> list[np.ndarray]:
+def batch_arrays(batch: Batch) -> list[np.ndarray]:
     """`jax.tree.leaves` for a batch."""
     found: list[np.ndarray] = []
     map_arrays(found.append, batch)

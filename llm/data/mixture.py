@@ -1,7 +1,7 @@
 """The data mixture: which corpus each sample of a run comes from. Part of the run format.
 
     Mixture          one set of weights. It interleaves the corpora exactly, with no random sampling.
-    Stages           one recipe's weights over time.
+    MixtureStages    one recipe's weights over time.
     MixtureSchedule  a run's mixtures one after another, through all its recipes and rewinds.
 
 Each of 2,000 corpora may change its weight at a time of its own. So only the changes are kept, and a stage's
@@ -26,7 +26,7 @@ _CACHED_SPANS = 16  # the data loader reads at two positions: its step's, and th
 _PRECISION = 128  # bits of a summed share; exact fractions would grow with each stage
 
 
-def weights(config: DataConfig, sizes: Mapping[str, int], trained: int = 0) -> dict[str, float]:
+def mixture_weights(config: DataConfig, sizes: Mapping[str, int], trained: int = 0) -> dict[str, float]:
     """The recipe's weights after `trained` tokens, with temperature sampling over the corpora's `sizes`."""
     return {
         name: _with_temperature(config, sizes, name, corpus.weight_after(trained))
@@ -100,7 +100,7 @@ def _tree_levels(leaves: int) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]
     return levels
 
 
-class Stages:
+class MixtureStages:
     """A recipe's mixture weights over time. A stage lasts from one scheduled weight to the next."""
 
     def __init__(self, config: DataConfig, sizes: Mapping[str, int]) -> None:
@@ -184,7 +184,7 @@ class Stages:
             largest[name] = max(largest.get(name, 0), weight / min(self._totals[first:end]))
         return largest
 
-    def first_difference(self, other: "Stages") -> int | None:
+    def first_difference(self, other: "MixtureStages") -> int | None:
         """The first position at which the two have other shares."""
         if self.starts == other.starts and list(self._positive_weights()) == list(other._positive_weights()):
             return None
@@ -213,7 +213,7 @@ class _MixtureSpan:
     """Consecutive positions with one mixture. It lasts until the next span."""
 
     start: int
-    stages: Stages
+    stages: MixtureStages
     stage: int
     drawn_after_skip: Mapping[str, int] | None = None
     """Where a rewind left each corpus. Such a span has the mixture of the one before it."""
@@ -250,7 +250,7 @@ class MixtureSchedule:
         settings = config.corpora, config.seq_len, config.size_limit, config.temperature, sizes
         if self._recipe and self._recipe[0] <= position and self._recipe[1] == settings:
             return self
-        stages = Stages(config, sizes)
+        stages = MixtureStages(config, sizes)
         current = stages.at(position)
         spans = list(self.spans[: self._spans_begun(position)])
         if not spans or stages.ratios(current) != spans[-1].ratios():
@@ -308,7 +308,9 @@ class MixtureSchedule:
         return _add_counts(known or {}, self.spans[first:index], self.spans[index].start)
 
 
-def _by_recipe(spans: tuple[_MixtureSpan, ...], end: int) -> Iterator[tuple[Stages, list[tuple[int, int]]]]:
+def _by_recipe(
+    spans: tuple[_MixtureSpan, ...], end: int
+) -> Iterator[tuple[MixtureStages, list[tuple[int, int]]]]:
     """Each span's stage and length, grouped by recipe. The last span stops at position `end`."""
     ends = [*(span.start for span in spans[1:]), end]
     for stages, group in itertools.groupby(zip(spans, ends, strict=False), lambda each: each[0].stages):

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from llm.data.packing import (
-    at,
     compact,
+    gather,
     index_in_run,
     opens_run,
-    places,
     run_lengths,
     run_starts,
     shift_right,
+    token_indices,
 )
 from llm.data.rows import INNER_END, PADDING, Rows, uniform_at
 from llm.tokenizer import Tokenizer
@@ -64,7 +64,7 @@ class Vocabulary:
         return self._roles[name] if name in self._roles else require_special(self.tokenizer, name)
 
     @functools.cached_property
-    def filler(self) -> int:
+    def pad_id(self) -> int:
         """The id that a model reads as padding."""
         pad = self.find("<pad>")
         return self.eos if pad is None else pad
@@ -106,7 +106,7 @@ class Vocabulary:
         tables = self._boundaries
         ids_BT = ids_BT.astype(np.intp)  # or each `take` would convert them
         blank_BT = tables.blank.take(ids_BT)
-        after_stop_BT = shift_right(at(tables.ends_in_stop.take(ids_BT), run_starts(~blank_BT)), False)
+        after_stop_BT = shift_right(gather(tables.ends_in_stop.take(ids_BT), run_starts(~blank_BT)), False)
         attached_BT = tables.clings.take(ids_BT) & ~shift_right(blank_BT, False)
         new_sentence_BT = after_stop_BT & ~blank_BT & ~attached_BT & self.ordinary.take(ids_BT)
         return new_sentence_BT | shift_right(ids_BT == self.eos, False)
@@ -162,7 +162,7 @@ def random_subset(
     """A (B, width) mask of exactly `count` of the first `among` indices, or all if there are fewer."""
     allowed_BT = np.arange(width) < among_B1
     uniform_BT = np.where(allowed_BT, rows.uniform(name, width), 1)
-    return allowed_BT & (count_B1 > 0) & (uniform_BT <= at(np.sort(uniform_BT), count_B1 - 1))
+    return allowed_BT & (count_B1 > 0) & (uniform_BT <= gather(np.sort(uniform_BT), count_B1 - 1))
 
 
 def rounded_share(counts: np.ndarray, rate: float) -> np.ndarray:
@@ -172,7 +172,7 @@ def rounded_share(counts: np.ndarray, rate: float) -> np.ndarray:
 
 def _uniform_by_run(rows: Rows, name: str, opens_BT: np.ndarray) -> np.ndarray:
     """One random number for all the tokens of each run."""
-    return at(rows.uniform(name, opens_BT.shape[1]), run_starts(opens_BT))
+    return gather(rows.uniform(name, opens_BT.shape[1]), run_starts(opens_BT))
 
 
 # Masked language modelling.
@@ -205,27 +205,29 @@ def choose_targets(
         lengths_BT = 1 + categorical(rows.uniform("lengths", T), 1 / np.arange(1, longest_span + 1))
         word_opens_span = np.zeros((B, T + 1), bool)
         np.put_along_axis(word_opens_span, np.minimum(lengths_BT.cumsum(1), T), True, axis=1)
-        opens_BT = opens_BT & at(word_opens_span, opens_BT.cumsum(1) - 1)
+        opens_BT = opens_BT & gather(word_opens_span, opens_BT.cumsum(1) - 1)
     opens_BT = opens_BT | opens_run(allowed_BT)
     if opens_BT.all():  # the usual case, and much faster
-        starts_BT, sizes_BT = places(opens_BT), np.ones((B, T), np.int32)
+        starts_BT, sizes_BT = token_indices(opens_BT), np.ones((B, T), np.int32)
     else:
         starts_BT, sizes_BT = run_starts(opens_BT), run_lengths(opens_BT)
 
     # A stable argsort by each span's random rank, as one sort: 38 bits of rank above 24 bits of index.
     uniform_BT = uniform_at(rows.keys[:, None], "spans", starts_BT)
     ranks_BT = np.where(allowed_BT, uniform_BT * (1 << 38), 1 << 38).astype(np.int64)
-    order_BP = np.sort((ranks_BT << 24) | places(ranks_BT))[:, :limit] & ((1 << 24) - 1)
+    order_BP = np.sort((ranks_BT << 24) | token_indices(ranks_BT))[:, :limit] & ((1 << 24) - 1)
 
-    before_BP = places(order_BP) - (order_BP - at(starts_BT, order_BP))  # tokens in the spans taken earlier
-    sizes_BP = at(sizes_BT, order_BP)
+    before_BP = token_indices(order_BP) - (
+        order_BP - gather(starts_BT, order_BP)
+    )  # tokens in the spans taken earlier
+    sizes_BP = gather(sizes_BT, order_BP)
     wanted_B1 = rounded_share(allowed_BT.sum(1, keepdims=True), rate)
     taken_BP = (before_BP == 0) | ((before_BP + sizes_BP / 2 < wanted_B1) & (before_BP + sizes_BP <= limit))
     chosen_BT = np.zeros_like(allowed_BT)
     np.put_along_axis(chosen_BT, order_BP, taken_BP, axis=1)
     if word_starts_BT is not None:  # the first span may pass the limit, and then loses whole words
         words_BT = word_starts_BT | opens_BT
-        chosen_BT &= at(chosen_BT, run_starts(words_BT) + run_lengths(words_BT) - 1)
+        chosen_BT &= gather(chosen_BT, run_starts(words_BT) + run_lengths(words_BT) - 1)
     return chosen_BT & allowed_BT
 
 
@@ -293,11 +295,11 @@ def poisson_spans(
     gaps_B1 = units_B1 - lengths_BP.sum(1, keepdims=True) + 1
     drawn_B1 = taken_BP.sum(1, keepdims=True)
     spans_B1 = np.minimum(drawn_B1, gaps_B1)
-    totals_BP = at(lengths_BP.cumsum(1), (places(lengths_BP) + 1) * drawn_B1 // spans_B1 - 1)
+    totals_BP = gather(lengths_BP.cumsum(1), (token_indices(lengths_BP) + 1) * drawn_B1 // spans_B1 - 1)
     before_BP = shift_right(totals_BP, 0)
     lengths_BP = totals_BP - before_BP
     used_BT = random_subset(rows, "gaps", gaps_B1, spans_B1, width + 1)
-    gap_BP = compact(used_BT, places(used_BT), width, -1)
+    gap_BP = compact(used_BT, token_indices(used_BT), width, -1)
     starts_BP = np.where(gap_BP < 0, width, np.minimum(width, gap_BP + before_BP))
     ends_BP = np.minimum(width, starts_BP + lengths_BP)
 
@@ -341,4 +343,4 @@ def document_rotation(rows: Rows, opens_BT: np.ndarray) -> np.ndarray:
     """BART's noise: indices that start each run at a random token."""
     starts_BT, sizes_BT = run_starts(opens_BT), run_lengths(opens_BT)
     shifts_BT = (_uniform_by_run(rows, "rotation", opens_BT) * sizes_BT).astype(int)
-    return starts_BT + (places(opens_BT) - starts_BT + shifts_BT) % sizes_BT
+    return starts_BT + (token_indices(opens_BT) - starts_BT + shifts_BT) % sizes_BT

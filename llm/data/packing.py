@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llm.data.corpus import Corpus
-from llm.data.rows import PADDING, PairShape, RowShape
+from llm.data.rows import PADDING, PairShape, SampleShape
 from llm.types import Tokens
 
 Fill = int | tuple[int, ...]
@@ -21,7 +21,7 @@ Fill = int | tuple[int, ...]
 # Documents.
 
 
-def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = None) -> Tokens:
+def pack_documents(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = None) -> Tokens:
     """A decoder's input from packed documents. With document masking, each has its own segment and positions.
 
     An EOS opens the document after it. So it predicts that document's first token, the last token predicts
@@ -30,7 +30,7 @@ def pack(ids_BT: np.ndarray, eos: int, mask_documents: bool, bos: int | None = N
     A model with a `bos` token reads that in place of EOS, and of each sequence's first token, since it
     never runs without one. The targets are the same either way.
     """
-    index_BT = places(ids_BT)
+    index_BT = token_indices(ids_BT)
     real_BT = ids_BT != PADDING
     ids_BT = np.where(real_BT, ids_BT, eos)
     opens_BT = (ids_BT == eos) | (index_BT == 0)
@@ -47,7 +47,7 @@ def document_segments(ids_BT: np.ndarray, eos: int) -> np.ndarray:
     return shift_right(ids_BT == eos, True).cumsum(1, dtype=np.int32) * (ids_BT != PADDING)
 
 
-def validation_rows(ids: np.ndarray, eos: int, shape: RowShape) -> np.ndarray:
+def validation_samples(ids: np.ndarray, eos: int, shape: SampleShape) -> np.ndarray:
     """Cuts text into samples as the dataset does. With an overlap of one, each id is a target just once."""
     if shape.overlap == 1:
         count = -(-len(ids) // shape.stride)
@@ -65,7 +65,7 @@ def validation_rows(ids: np.ndarray, eos: int, shape: RowShape) -> np.ndarray:
 class PairPacking(NamedTuple):
     starts: np.ndarray
     """Where each sample starts in the training text, and where the last one ends."""
-    cut: int
+    truncated: int
     """How many pairs have a side that is truncated."""
 
 
@@ -82,7 +82,7 @@ def pair_packing(corpus: Corpus, shape: PairShape) -> PairPacking:
         truncated = 0
         for lengths_N2 in corpus.train_pairs():
             starts.append(starts[-1][-1] + _sample_ends(lengths_N2, shape))
-            truncated += int((lengths_N2 + shape.added_tokens > shape.room).any(1).sum())
+            truncated += int((lengths_N2 + shape.added_tokens > shape.max_lengths).any(1).sum())
         cache[shape] = PairPacking(np.concatenate(starts), truncated)
     return cache[shape]
 
@@ -98,7 +98,7 @@ def truncate_pairs(ids: np.ndarray, eos: int, shape: PairShape) -> np.ndarray:
     """One sample's pairs, with each side that is too long truncated. It keeps its EOS."""
     ends = np.flatnonzero(ids == eos)
     lengths = np.diff(ends, prepend=-1)
-    excess = lengths - np.resize(np.subtract(shape.room, shape.added_tokens), len(ends))
+    excess = lengths - np.resize(np.subtract(shape.max_lengths, shape.added_tokens), len(ends))
     kept = np.ones(len(ids), bool)
     for side in np.flatnonzero(excess > 0):
         loses_start = shape.truncate_source_start and side % 2 == 0
@@ -109,8 +109,8 @@ def truncate_pairs(ids: np.ndarray, eos: int, shape: PairShape) -> np.ndarray:
 
 def _sample_ends(lengths_N2: np.ndarray, shape: PairShape) -> np.ndarray:
     """The token after each sample's last, given the lengths of the pairs."""
-    sizes = np.minimum(lengths_N2 + shape.added_tokens, shape.room)
-    capacity = np.array(shape.room)
+    sizes = np.minimum(lengths_N2 + shape.added_tokens, shape.max_lengths)
+    capacity = np.array(shape.max_lengths)
     if shape.shared:
         sizes = sizes.sum(1, keepdims=True)
         capacity = capacity.sum(keepdims=True)
@@ -128,12 +128,12 @@ def _sample_ends(lengths_N2: np.ndarray, shape: PairShape) -> np.ndarray:
 # Array routines.
 
 
-def places(x_BT: np.ndarray) -> np.ndarray:
+def token_indices(x_BT: np.ndarray) -> np.ndarray:
     """(B, T): each token's index in its sequence."""
     return np.broadcast_to(np.arange(x_BT.shape[1], dtype=np.int32), x_BT.shape[:2])
 
 
-def at(x_BT: np.ndarray, index_BP: np.ndarray) -> np.ndarray:
+def gather(x_BT: np.ndarray, index_BP: np.ndarray) -> np.ndarray:
     """`np.take_along_axis` on axis 1, but faster, and with the indices clipped to the sequence."""
     B, T = x_BT.shape
     return x_BT.take(np.clip(index_BP, 0, T - 1) + np.arange(B)[:, None] * T)
@@ -145,7 +145,7 @@ def shift_right(x_BT: np.ndarray, first: int) -> np.ndarray:
 
 def opens_run(x_BT: np.ndarray) -> np.ndarray:
     """True at the first token of each run of equal values."""
-    return (x_BT != shift_right(x_BT, 0)) | (places(x_BT) == 0)
+    return (x_BT != shift_right(x_BT, 0)) | (token_indices(x_BT) == 0)
 
 
 def closes_run(opens_BT: np.ndarray) -> np.ndarray:
@@ -155,7 +155,7 @@ def closes_run(opens_BT: np.ndarray) -> np.ndarray:
 
 def run_starts(opens_BT: np.ndarray) -> np.ndarray:
     """For each token, the index of its run's first."""
-    return np.maximum.accumulate(places(opens_BT) * opens_BT, axis=1)
+    return np.maximum.accumulate(token_indices(opens_BT) * opens_BT, axis=1)
 
 
 def run_lengths(opens_BT: np.ndarray) -> np.ndarray:
@@ -166,7 +166,7 @@ def run_lengths(opens_BT: np.ndarray) -> np.ndarray:
 
 def index_in_run(opens_BT: np.ndarray) -> np.ndarray:
     """Positions that restart from 0 with each run."""
-    return places(opens_BT) - run_starts(opens_BT)
+    return token_indices(opens_BT) - run_starts(opens_BT)
 
 
 def filled(shape: tuple[int, int], fill: Fill, dtype: Any = np.int32) -> np.ndarray:

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     def of(cls, ids: np.ndarray, *salt: int | str, paired: bool = False) -> "Rows":
         """Samples that have no position in a run. Each one's `others` are two samples of the other half."""
         count = len(ids)
-        keys = np.array([key(*salt, index) for index in range(count)], np.uint64)
+        keys = np.array([hash_key(*salt, index) for index in range(count)], np.uint64)
         others = np.concatenate([np.roll(ids, count // 2 - n, axis=0) for n in (0, 1)], axis=1)
         return cls(ids, keys, np.full(count, paired), np.zeros((count, 2), np.int32), others)
 
@@ -47,7 +47,7 @@ class Rows(NamedTuple):
 class PairShape(NamedTuple):
     """How a sample holds source-target pairs. Each tuple is for the sources and for the targets."""
 
-    room: tuple[int, int]
+    max_lengths: tuple[int, int]
     """The most tokens, with each side's EOS and its `added_tokens`. A longer side is truncated."""
     added_tokens: tuple[int, int] = (0, 0)
     """How many special tokens the collator will add to a side."""
@@ -56,7 +56,7 @@ class PairShape(NamedTuple):
     truncate_source_start: bool = False
 
 
-class RowShape(NamedTuple):
+class SampleShape(NamedTuple):
     """The samples that an objective asks of the dataset."""
 
     stride: int
@@ -80,16 +80,16 @@ class RowShape(NamedTuple):
     @property
     def width(self) -> int:
         """Columns of `Rows.ids`."""
-        return max(self.text, sum(self.pairs.room) if self.pairs else 0)
+        return max(self.text, sum(self.pairs.max_lengths) if self.pairs else 0)
 
 
-def unmarked(ids: np.ndarray, eos: int) -> np.ndarray:
+def restore_eos(ids: np.ndarray, eos: int) -> np.ndarray:
     """`ids` with EOS back in place of `INNER_END`."""
     inner = ids == INNER_END
     return np.where(inner, eos, ids) if inner.any() else ids
 
 
-def key(*parts: int | str) -> int:
+def hash_key(*parts: int | str) -> int:
     """A 64-bit hash that is the same in every process, as Python's own is not."""
     text = "/".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
@@ -100,11 +100,11 @@ def uniform_at(keys: np.ndarray, name: str, indices: np.ndarray) -> np.ndarray:
 
     It is SplitMix64, since a library's generators are slow to seed, and may change.
     """
-    counters = (keys ^ np.uint64(key(name))) + indices.astype(np.uint64) * 0x9E3779B97F4A7C15
-    return (mix(counters) >> 11).view(np.int64) * 2.0**-53
+    counters = (keys ^ np.uint64(hash_key(name))) + indices.astype(np.uint64) * 0x9E3779B97F4A7C15
+    return (splitmix64(counters) >> 11).view(np.int64) * 2.0**-53
 
 
-def mix(values: np.ndarray) -> np.ndarray:
+def splitmix64(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finalizer: it scrambles, and gives no two values the same result."""
     x = values ^ (values >> 30)
     x *= 0xBF58476D1CE4E5B9

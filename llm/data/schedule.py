@@ -1,6 +1,6 @@
 """The data schedule: which samples each step trains on, through every change of batch size and mixture.
 
-    BatchSchedule    step -> positions. A list of `Phase`s, each with one batch size.
+    BatchSchedule    step -> positions. A list of `BatchPhase`s, each with one batch size.
     MixtureSchedule  position -> corpus. It is in `mixture.py`.
     DataSchedule     those two, for a whole run: its past, and the future that the current recipe gives.
     DataState        the past alone, at a checkpoint.
@@ -23,15 +23,14 @@ from llm.config.recipe import Recipe
 from llm.config.training import TrainConfig
 from llm.data.mixture import MixtureSchedule
 
-EXAMPLES = "train"  # the name of fine-tuning's one corpus, which is its examples
+FINETUNE_CORPUS = "train"  # the name of fine-tuning's one corpus, which is its examples
 
 
-class Phase(NamedTuple):
+class BatchPhase(NamedTuple):
     """Consecutive steps with one global batch size. It lasts until the next phase."""
 
     first_step: int
-    first_row: int
-    """The position of its first sample."""
+    first_position: int
     batch_size: int
 
 
@@ -42,7 +41,7 @@ class BatchSchedule:
         self,
         config: TrainConfig,
         seq_len: int,
-        past_phases: Sequence[Phase] = (),
+        past_phases: Sequence[BatchPhase] = (),
         steps_done: int = 0,
         samples_done: int = 0,
     ) -> None:
@@ -55,15 +54,15 @@ class BatchSchedule:
         self.steps = config.steps or self.first_step_with(config.tokens or 0)
         """The run's last step."""
 
-    def rows(self, step: int) -> range:
+    def positions(self, step: int) -> range:
         """The positions of a step's samples."""
         phase = self.phases[bisect.bisect_right(self.phases, step, key=lambda phase: phase.first_step) - 1]
-        first = phase.first_row + (step - phase.first_step) * phase.batch_size
+        first = phase.first_position + (step - phase.first_step) * phase.batch_size
         return range(first, first + phase.batch_size)
 
     def tokens(self, step: int) -> int:
         """Tokens trained on once `step` is done."""
-        return self.rows(step + 1).start * self.seq_len
+        return self.positions(step + 1).start * self.seq_len
 
     def first_step_with(self, tokens: int) -> int:
         """The inverse of `tokens`, rounded up."""
@@ -85,13 +84,13 @@ def batch_schedule(recipe: Recipe) -> BatchSchedule:
     return BatchSchedule(recipe.train, recipe.data.seq_len)
 
 
-def _phases_from(config: TrainConfig, seq_len: int, step: int, position: int) -> list[Phase]:
+def _phases_from(config: TrainConfig, seq_len: int, step: int, position: int) -> list[BatchPhase]:
     """What is left of `config.stages` or `config.ramp` at `position`, and then the full batch."""
     phases = []
     for size, until_tokens in config.stages or ():
         steps = _ceil_div(until_tokens - position * seq_len, size * seq_len)
         if steps > 0:
-            phases.append(Phase(step, position, size))
+            phases.append(BatchPhase(step, position, size))
             step += steps
             position += steps * size
 
@@ -103,12 +102,12 @@ def _phases_from(config: TrainConfig, seq_len: int, step: int, position: int) ->
         size = max(unit, ideal // unit * unit)
         if max(size, ideal) >= full:
             break
-        phases.append(Phase(step, position, size))
+        phases.append(BatchPhase(step, position, size))
         next_position = _ceil_div((min(size + unit, full) - ramp.start) * ramp.tokens, growth * seq_len)
         steps = _ceil_div(next_position - position, size)
         step += steps
         position += steps * size
-    return [*phases, Phase(step, position, full)]
+    return [*phases, BatchPhase(step, position, full)]
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -130,10 +129,10 @@ class DataSchedule(NamedTuple):
 
         After a rewind from `skipped_through`, the samples of the steps up to that one count as drawn too.
         """
-        position = self.batches.rows(step + 1).start
+        position = self.batches.positions(step + 1).start
         mixture = self.mixture
         if skipped_through:
-            mixture = mixture.with_skip(position, self.batches.rows(skipped_through).stop)
+            mixture = mixture.with_skip(position, self.batches.positions(skipped_through).stop)
         phases = tuple(phase for phase in self.batches.phases if phase.first_step <= step)
         return DataState(phases, step, position, mixture, self.languages, self.sizes)
 
@@ -143,7 +142,7 @@ class DataSchedule(NamedTuple):
         for position in self.mixture.changes():
             step = self.batches.first_step_with((position + 1) * self.batches.seq_len)
             steps.add(step)
-            if self.batches.rows(step).start < position:
+            if self.batches.positions(step).start < position:
                 steps.add(step + 1)
         return steps
 
@@ -151,22 +150,24 @@ class DataSchedule(NamedTuple):
 class DataState(NamedTuple):
     """The data loader's state at a checkpoint: a `DataSchedule`'s past. The default is that of a new run."""
 
-    phases: tuple[Phase, ...] = ()
+    phases: tuple[BatchPhase, ...] = ()
     step: int = 0
     """The last that is done."""
-    row: int = 0
-    """The position of the next sample."""
+    position: int = 0
+    """Of the next sample."""
     mixture: MixtureSchedule = MixtureSchedule()
     languages: tuple[str, ...] = ()
     sizes: Mapping[str, int] = MappingProxyType({})
 
     def schedule_for(self, recipe: Recipe, sizes: Mapping[str, int]) -> DataSchedule:
         """This past, and the future that `recipe` gives. `sizes` has its corpora's training tokens."""
-        data = recipe.data.replace(corpora={EXAMPLES: CorpusConfig()}) if recipe.finetune else recipe.data
+        data = (
+            recipe.data.replace(corpora={FINETUNE_CORPUS: CorpusConfig()}) if recipe.finetune else recipe.data
+        )
         all_sizes = {**self.sizes, **sizes}
         return DataSchedule(
-            BatchSchedule(recipe.train, recipe.data.seq_len, self.phases, self.step, self.row),
-            self.mixture.extended(self.row, data, sizes),
+            BatchSchedule(recipe.train, recipe.data.seq_len, self.phases, self.step, self.position),
+            self.mixture.extended(self.position, data, sizes),
             recipe.data.languages or (),
             self.sizes if all_sizes == self.sizes else all_sizes,  # so that many launches hold one copy
         )

@@ -25,7 +25,7 @@ class Shuffle:
 
     size: int
     """Samples in an epoch."""
-    block_rows: int
+    block_size: int
     """Samples in a block."""
     seed: int
     name: str
@@ -35,19 +35,19 @@ class Shuffle:
     def __getitem__(self, draw: int) -> int:
         """The index of the sample that the corpus gives after it has given `draw` others."""
         epoch, index = divmod(draw, self.size)
-        blocks = self.size // self.block_rows
+        blocks = self.size // self.block_size
 
         # Windows are equal to within a block. The samples after the last whole block join the last window.
         windows = max(1, -(-blocks // self.window_blocks))
-        window = min(windows - 1, ((index // self.block_rows + 1) * windows - 1) // max(1, blocks))
-        start = window * blocks // windows * self.block_rows
-        end = self.size if window == windows - 1 else (window + 1) * blocks // windows * self.block_rows
+        window = min(windows - 1, ((index // self.block_size + 1) * windows - 1) // max(1, blocks))
+        start = window * blocks // windows * self.block_size
+        end = self.size if window == windows - 1 else (window + 1) * blocks // windows * self.block_size
         index = start + permute(index - start, end - start, "rows", self.seed, epoch, window, self.name)
 
-        block, offset = divmod(index, self.block_rows)
+        block, offset = divmod(index, self.block_size)
         if block < blocks:
             block = _permute_block(block, blocks, "blocks", self.seed, epoch, self.name)
-        return block * self.block_rows + offset
+        return block * self.block_size + offset
 
 
 def permute(index: int, size: int, *key: int | str) -> int:

@@ -149,10 +149,10 @@ class Devices:
         )
 
     @property
-    def island(self) -> int:
+    def slice_size(self) -> int:
         """Devices in one slice."""
         return math.prod(self.shape)
 
     @property
     def slices(self) -> int:
-        return max(1, self.devices // self.island)
+        return max(1, self.devices // self.slice_size)

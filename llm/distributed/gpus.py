@@ -17,7 +17,7 @@ sharers = 1
 """The processes of this job that see the same GPUs as this one, itself included."""
 
 
-def set_default_fraction() -> None:
+def set_memory_fraction() -> None:
     """Sets the share of each GPU's memory that JAX takes, which it reads when a device is first used."""
     # JAX refuses to start with both variables.
     if not any(os.environ.get(name) for name in _FRACTION_VARIABLES):

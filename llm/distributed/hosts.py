@@ -65,7 +65,7 @@ def start(interrupted: Callable[[], bool] = lambda: False) -> None:
 
     Exits with 75 if the other hosts do not come in time, or once `interrupted` is true while it waits.
     """
-    gpus.set_default_fraction()
+    gpus.set_memory_fraction()
     if not os.environ.get(COORDINATOR) or store():
         return
     rendezvous.join(interrupted)

@@ -15,10 +15,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm import storage
 from llm.distributed import accelerators, hosts
-from llm.distributed.gpus import set_default_fraction
+from llm.distributed.gpus import set_memory_fraction
 from llm.errors import UserError
 
 log = logging.getLogger(__name__)
+
 
 _COMPILE_TOGETHER = ("gpu",)  # platforms whose hosts share out XLA's autotuning, and wait for each other's
 _cache_is_shared = False
@@ -34,7 +35,7 @@ def configure(on_all_hosts: bool = False) -> None:
 
     Call it before the first use of a device. Only with `on_all_hosts` does it wait for the other hosts.
     """
-    set_default_fraction()
+    set_memory_fraction()
     if hosts.count() == 1:  # one CPU device then computes on the calling thread, which can keep its memory
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -29,7 +29,7 @@ AXES: dict[str, tuple[str, ...]] = {
 }
 
 # A ring rounds its sum at every hop, so the error of a bfloat16 sum grows with the root of the devices.
-MOST_FOR_BFLOAT16_SUMS = 64
+MAX_DEVICES_FOR_BFLOAT16_SUMS = 64
 
 Axes = Sequence[str | None]
 
@@ -54,10 +54,10 @@ def shard_count(axis: str, mesh: Mesh | AbstractMesh | Mapping[str, int] | None 
 def sum_dtype(dtype: Any, mesh: Mesh | AbstractMesh | None = None) -> Any:
     """The type in which devices all-reduce the gradient of a weight that they compute with in `dtype`."""
     devices = shard_count("tokens", (mesh or jax.sharding.get_abstract_mesh()).shape)  # manual axes too
-    return jnp.dtype(jnp.float32 if devices > MOST_FOR_BFLOAT16_SUMS else dtype)
+    return jnp.dtype(jnp.float32 if devices > MAX_DEVICES_FOR_BFLOAT16_SUMS else dtype)
 
 
-def row_numbers(count: int) -> jax.Array:
+def sequence_indices(count: int) -> jax.Array:
     """The indices, within the whole microbatch, of an array's `count` sequences. Not for `per_device`."""
     if "data" in jax.sharding.get_abstract_mesh().manual_axes:
         return jax.lax.axis_index("data") * count + jnp.arange(count)

@@ -14,11 +14,12 @@ from llm.errors import UserError
 from llm.evaluation.formats import read_task_records
 from llm.evaluation.task import FewShotTask, field_names, field_text, render, render_all
 from llm.readers.fields import listed
-from llm.readers.inputs import Entry
+from llm.readers.inputs import ParsedRecord
 from llm.tokenizer import Tokenizer, prompts
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 log = logging.getLogger(__name__)
+
 
 CHOICE_FIELD = re.compile(
     r"(choice|option|ending|sol|solution|answer|alternative|)[_ ]?(\d|[a-h])", re.IGNORECASE
@@ -39,7 +40,7 @@ _FEW_LABELS = 20  # among so many numbers from 0, a 0 is all but certain
 class PromptExample(NamedTuple):
     """Its texts are `prompts.Prompt`s, which know the task's own text from the record's."""
 
-    entry: Entry
+    entry: ParsedRecord
     prompt: str
     answers: list[str]
     """Each of them is right."""
@@ -88,7 +89,7 @@ def _read(
 
 def check_special_tokens(task: FewShotTask, examples: Sequence[PromptExample], tokenizer: Tokenizer) -> None:
     """Counts the records whose fields spell a special token, and refuses a file that is written in them."""
-    counts: dict[str, MarkerCount] = collections.defaultdict(MarkerCount)
+    counts: dict[str, SpecialTokenCount] = collections.defaultdict(SpecialTokenCount)
     for each in examples:
         texts = (each.prompt, *(each.choices or each.answers))
         # Plain files are one document each, and count together.

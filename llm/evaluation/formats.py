@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 from llm import storage
 from llm.errors import UserError
 from llm.evaluation.task import FewShotTask, field_names, field_text, field_value, has_field, render_all
-from llm.readers.base import Options
-from llm.readers.inputs import Entry, open_inputs, read_records
-from llm.readers.text import LineReader, Text
+from llm.readers.base import ReadOptions
+from llm.readers.inputs import ParsedRecord, open_inputs, read_records
+from llm.readers.text import LineReader, TextInput
 
 NewFields = Iterator[dict[str, Any]]
 """What a format adds to a record: one dict for each example that the record holds."""
@@ -24,7 +24,7 @@ NewFields = Iterator[dict[str, Any]]
 
 def read_task_records(
     task: FewShotTask, names: Sequence[str], targets: Sequence[str], training: bool = False
-) -> Iterator[Entry]:
+) -> Iterator[ParsedRecord]:
     """With `training`, a folder or a dataset of several splits gives its training split."""
     entries = _read_files(task, names, targets, training)
     if task.format is None:
@@ -40,7 +40,7 @@ def read_task_records(
 
 def _read_files(
     task: FewShotTask, names: Sequence[str], targets: Sequence[str], training: bool
-) -> Iterator[Entry]:
+) -> Iterator[ParsedRecord]:
     templates = (task.prompt, task.answer, *task.choices)
     expected = [name for template in templates for name in field_names(template)]
     if task.format == "piqa":
@@ -56,20 +56,20 @@ def _read_files(
             yield entry
     else:
         for name in names:
-            inputs = open_inputs([name], Options(encoding=task.encoding), training=training, quiet=True)
-            if not any(isinstance(each, Text) for each in inputs):
+            inputs = open_inputs([name], ReadOptions(encoding=task.encoding), training=training, quiet=True)
+            if not any(isinstance(each, TextInput) for each in inputs):
                 yield from read_records([name], task.encoding, expected=expected, training=training)
                 continue
             for each in inputs:
-                if isinstance(each, Text):
+                if isinstance(each, TextInput):
                     yield from _whole_file(task, each)
                 else:
                     yield from read_records([each.name], task.encoding, expected=expected)
 
 
-def _whole_file(task: FewShotTask, file: Text) -> Iterator[Entry]:
+def _whole_file(task: FewShotTask, file: TextInput) -> Iterator[ParsedRecord]:
     if task.format not in ("copa", "wikitext"):  # the document that `data prepare` would make of it
-        yield from (Entry({"text": record.load().text}, file.name) for record in file.records())
+        yield from (ParsedRecord({"text": record.load().text}, file.name) for record in file.records())
         return
     stream = LineReader(file.source, task.encoding)
     whole = stream.decode(stream.whole(), 1)
@@ -79,7 +79,7 @@ def _whole_file(task: FewShotTask, file: Text) -> Iterator[Entry]:
 
 def _piqa_records(
     task: FewShotTask, names: Sequence[str], targets: Sequence[str], training: bool
-) -> Iterator[Entry]:
+) -> Iterator[ParsedRecord]:
     """PIQA keeps the labels of valid.jsonl in valid-labels.lst."""
     if targets and len(targets) != len(names):
         raise UserError(
@@ -105,7 +105,7 @@ def _piqa_records(
             yield entry._replace(fields=fields, where=f"{entry.where} with {label.where}")
 
 
-def _copa_items(xml: str, name: str) -> Iterator[Entry]:
+def _copa_items(xml: str, name: str) -> Iterator[ParsedRecord]:
     if "<!ENTITY" in xml:
         raise UserError(f"{name} declares XML entities, which COPA does not. Remove them.")
     try:
@@ -120,18 +120,18 @@ def _copa_items(xml: str, name: str) -> Iterator[Entry]:
             "question": item.get("asks-for"),
             "label": {"1": "0", "2": "1"}.get(item.get("most-plausible-alternative", "")),
         }
-        yield Entry(fields, f"{name}, item {number}")
+        yield ParsedRecord(fields, f"{name}, item {number}")
 
 
-def _wikitext_articles(whole: str, name: str) -> Iterator[Entry]:
+def _wikitext_articles(whole: str, name: str) -> Iterator[ParsedRecord]:
     """Each starts at a line like ` = Title = `. A section's heading has more signs."""
     lines = whole.split("\n")
     titles = [n for n, line in enumerate(lines) if re.fullmatch(r"= (?!=).*(?<!=) =", line.strip())]
     for start, end in itertools.pairwise([0, *titles, len(lines)]):
-        yield Entry({"page": "\n".join(lines[start:end])}, f"{name}:{start + 1}")
+        yield ParsedRecord({"page": "\n".join(lines[start:end])}, f"{name}:{start + 1}")
 
 
-def _wikitext(entry: Entry) -> NewFields:
+def _wikitext(entry: ParsedRecord) -> NewFields:
     """The WikiText detokenizer: takes out the spaces that its makers put around punctuation."""
     page = field_text(entry, "page").replace("s '", "s'")
     for mark in "-,.":
@@ -148,14 +148,14 @@ def _wikitext(entry: Entry) -> NewFields:
     yield {"text": page}
 
 
-def _lambada(entry: Entry) -> NewFields:
+def _lambada(entry: ParsedRecord) -> NewFields:
     context, _, word = (
         field_text(entry, "passage" if has_field(entry, "passage") else "text").rstrip().rpartition(" ")
     )
     yield {"context": context, "word": word}
 
 
-def _hellaswag(entry: Entry) -> NewFields:
+def _hellaswag(entry: ParsedRecord) -> NewFields:
     def without_markup(part: str) -> str:  # WikiHow's, such as [header]
         return re.sub(r"\[.*?\]", "", part.strip().replace(" [title]", ". ")).replace("  ", " ")
 
@@ -169,7 +169,7 @@ def _hellaswag(entry: Entry) -> NewFields:
     }
 
 
-def _copa(entry: Entry) -> NewFields:
+def _copa(entry: ParsedRecord) -> NewFields:
     link = {"cause": "because", "effect": "therefore"}[field_text(entry, "question").strip().lower()]
     choices = [field_text(entry, name).strip() for name in ("choice1", "choice2")]
     yield {
@@ -178,7 +178,7 @@ def _copa(entry: Entry) -> NewFields:
     }
 
 
-def _multirc(entry: Entry) -> NewFields:
+def _multirc(entry: ParsedRecord) -> NewFields:
     if not has_field(entry, "passage"):
         yield {}
         return
@@ -188,7 +188,7 @@ def _multirc(entry: Entry) -> NewFields:
             yield asked | {"answer": answer["text"], "label": answer.get("label")}
 
 
-def _record(entry: Entry) -> NewFields:
+def _record(entry: ParsedRecord) -> NewFields:
     if has_field(entry, "qas"):
         passage = field_text(entry, "passage.text")
         entities = [
@@ -211,7 +211,7 @@ def _record(entry: Entry) -> NewFields:
         }
 
 
-def _wic(entry: Entry) -> NewFields:
+def _wic(entry: ParsedRecord) -> NewFields:
     yield {
         "word": field_text(entry, "sentence1")[
             int(field_text(entry, "start1")) : int(field_text(entry, "end1"))
@@ -219,7 +219,7 @@ def _wic(entry: Entry) -> NewFields:
     }
 
 
-def _wsc(entry: Entry) -> NewFields:
+def _wsc(entry: ParsedRecord) -> NewFields:
     inside = "target." if has_field(entry, "target") else ""
     noun, pronoun, index = (
         field_text(entry, inside + key) for key in ("span1_text", "span2_text", "span2_index")
@@ -234,7 +234,7 @@ def _wsc(entry: Entry) -> NewFields:
     yield {"passage": passage, "noun": noun, "pronoun": pronoun}
 
 
-_FORMATS: dict[str, Callable[[Entry], NewFields]] = {
+_FORMATS: dict[str, Callable[[ParsedRecord], NewFields]] = {
     "lambada": _lambada,
     "wikitext": _wikitext,
     "piqa": lambda entry: iter([{}]),

@@ -15,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from llm.errors import UserError
 from llm.evaluation.scoring import EvalModel, Pair, align_choices, resolve_max_tokens, sum_scores
-from llm.inference.sampling import Sampling
+from llm.inference.sampling import SamplingParams
 from llm.tokenizer import prompts
 from llm.tokenizer.template import decoder_frame
 
@@ -63,7 +63,7 @@ class HarnessModel(TemplateLM):
         return self._with_bos(self._model.encode_prompt(prompts.fixed(string)))
 
     def _with_bos(self, ids: list[int]) -> list[int]:
-        return [*self._opening, *prompts.unframed(ids, self._opening)]
+        return [*self._opening, *prompts.strip_frame(ids, self._opening)]
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
         pairs: list[Pair] = [
@@ -90,7 +90,7 @@ class HarnessModel(TemplateLM):
         return [sum_scores(windows).log_probability for windows in scores]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        groups: dict[Sampling, list[int]] = {}
+        groups: dict[SamplingParams, list[int]] = {}
         repeats: collections.Counter[str] = collections.Counter()
         for index, request in enumerate(requests):
             prompt, settings = request.args
@@ -103,7 +103,7 @@ class HarnessModel(TemplateLM):
         self._warn()
         return [texts[n] for n in range(len(requests))]
 
-    def _sampling(self, settings: dict[str, Any], seed: int) -> Sampling:
+    def _sampling(self, settings: dict[str, Any], seed: int) -> SamplingParams:
         engine = self._model.engine
         options = dict(normalize_gen_kwargs(settings, min(_MAX_TOKENS, engine.context // 2)))
         max_tokens = resolve_max_tokens(engine.context, engine.has_source, options.pop("max_gen_toks"))
@@ -112,7 +112,7 @@ class HarnessModel(TemplateLM):
         if unknown := sorted(options.keys() - {*_OPTIONS, "do_sample"}):
             raise UserError(f"The task generates with {', '.join(unknown)}, which we do not have.")
         known = {_OPTIONS[key]: value for key, value in options.items() if key in _OPTIONS}
-        return Sampling(max_tokens, stop=stop, seed=seed if options["temperature"] else 0, **known)
+        return SamplingParams(max_tokens, stop=stop, seed=seed if options["temperature"] else 0, **known)
 
     def _warn(self) -> None:
         for warning in self._model.warnings():

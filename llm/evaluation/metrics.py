@@ -133,7 +133,7 @@ def text_metrics(
     return found
 
 
-def of_answers(true: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, Estimate]:
+def squad_metrics(true: Sequence[Sequence[str]], predicted: Sequence[str]) -> dict[str, Estimate]:
     """SQuAD's exact match and F1. A question without an answer wants the empty text."""
     return text_metrics(("exact_match", "f1"), predicted, [answers or [""] for answers in true])
 

@@ -18,11 +18,12 @@ from llm.evaluation import metrics
 from llm.evaluation.examples import PromptExample
 from llm.evaluation.metrics import Estimate, Result, mean
 from llm.evaluation.task import FewShotTask, field_names, field_text, render
-from llm.inference.sampling import Sampling, Score
+from llm.inference.sampling import SamplingParams, Score
 from llm.tokenizer import prompts
 
 if TYPE_CHECKING:
     from llm.inference.engine import Engine
+
 
 Pair = tuple[list[int], list[int]]
 """The ids of a prompt and of its continuation."""
@@ -91,14 +92,16 @@ class EvalModel:
     def encode_prompt(self, prompt: str) -> list[int]:
         """Without the special tokens that the engine puts around it, in case it spells them."""
         template = self.engine.template
-        return prompts.unframed(self.encode(prompt), template.opening, template.closing)
+        return prompts.strip_frame(self.encode(prompt), template.opening, template.closing)
 
     def encode_pair(self, context: str, continuation: str) -> Pair:
         """As lm-evaluation-harness: encoded as one text, with the space between them in the continuation."""
         stripped, joined = prompts.rstrip(context), prompts.join(context, continuation)
         if self.engine.has_source:
             target = self.encode(prompts.cut(joined, len(stripped)))
-            return self.encode_prompt(stripped), prompts.unframed(target, self.engine.template.target_opening)
+            return self.encode_prompt(stripped), prompts.strip_frame(
+                target, self.engine.template.target_opening
+            )
         whole = self.encode_prompt(joined)
         # A token that spans the two counts as continuation.
         shared = sum(itertools.takewhile(bool, map(operator.eq, self.encode_prompt(stripped), whole)))
@@ -130,7 +133,7 @@ class EvalModel:
         self, texts: Sequence[str], window: int | None = None, stride: int | None = None
     ) -> list[list[Score]]:
         documents = (
-            prompts.unframed(self.encode(text), self.engine.template.document_start) for text in texts
+            prompts.strip_frame(self.encode(text), self.engine.template.document_start) for text in texts
         )
         return self.score_rolling([], documents, window, stride)
 
@@ -165,7 +168,7 @@ class EvalModel:
         scored = iter(self.engine.score(pairs, lambda done: self._progress(done, len(pairs))))
         return [list(itertools.islice(scored, len(group))) for group in groups]
 
-    def generate(self, inputs: Sequence[list[int]], sampling: Sampling) -> list[str]:
+    def generate(self, inputs: Sequence[list[int]], sampling: SamplingParams) -> list[str]:
         assert sampling.max_tokens
         max_len = self.engine.max_prompt_len(sampling.max_tokens)
         self.truncations["prompts"] += sum(len(prompt) > max_len for prompt in inputs)
@@ -362,7 +365,9 @@ def _generation(model: EvalModel, task: FewShotTask, examples: Sequence[PromptEx
     max_tokens = resolve_max_tokens(engine.context, engine.has_source, task.max_tokens)
     max_prompt_len = engine.max_prompt_len(max_tokens)
     penalty = task.length_penalty if task.beams > 1 else 1.0
-    sampling = Sampling(max_tokens, temperature=0, stop=task.stop, beams=task.beams, length_penalty=penalty)
+    sampling = SamplingParams(
+        max_tokens, temperature=0, stop=task.stop, beams=task.beams, length_penalty=penalty
+    )
 
     def new_record(example: PromptExample) -> dict[str, Any]:
         def prompt(shots: int) -> str:  # the space before the answer is the model's to write

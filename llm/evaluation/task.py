@@ -16,9 +16,10 @@ from llm.config import loader
 from llm.config.data import SpecialTokenMode
 from llm.config.finetune import LabelFormat
 from llm.config.schema import Config, Count, CountOrZero, Texts
-from llm.errors import UserError, expand_home, nearest
+from llm.errors import UserError, did_you_mean
 from llm.readers.fields import find_key, lookup
-from llm.readers.inputs import Entry
+from llm.readers.inputs import ParsedRecord
+from llm.storage import expand_home
 from llm.tokenizer import prompts
 
 Format = Literal["lambada", "wikitext", "piqa", "hellaswag", "copa", "multirc", "record", "wic", "wsc"]
@@ -54,7 +55,7 @@ class FewShotTask(Config):
 
     paths = ("data", "target", "demos", "demo_target")
     names = ("choices", "labels", "stop")
-    only = {  # noqa: RUF012
+    keys_by_kind = {  # noqa: RUF012
         "likelihood": ("window", "stride"),
         "choice": ("choices", "labels", "label_format", "normalize", "neutral"),
         "generation": ("metrics", "stop", "max_tokens", "beams", "length_penalty", "extract"),
@@ -155,7 +156,7 @@ def load_task(name: str, overrides: Sequence[str] = (), **given: object) -> FewS
         name = f"tasks/{name}"
     elif not storage.is_file(Path(expand_home(name))):
         raise UserError(
-            f"'{name}' is neither a task file nor a bundled task. Did you mean '{nearest(name, bundled)}'? "
+            f"'{name}' is neither a task file nor a bundled task.{did_you_mean(name, bundled)} "
             f"The bundled ones: {', '.join(bundled)}."
         )
     # As overrides, so that a file is checked together with them: it may name demos and leave shots open.
@@ -184,7 +185,7 @@ def field_names(template: str) -> list[str]:
     return [name for name in _BRACES.findall(template) if name]
 
 
-def render(template: str, entry: Entry, parse: bool = False) -> str:
+def render(template: str, entry: ParsedRecord, parse: bool = False) -> str:
     """Fills in a record. With `parse`, a special token in a field is that token, as in the template."""
     parts: list[str] = []
     end = 0
@@ -196,7 +197,7 @@ def render(template: str, entry: Entry, parse: bool = False) -> str:
     return prompts.fixed(rendered) if parse else rendered
 
 
-def render_all(templates: Sequence[str], entry: Entry, parse: bool = False) -> list[str]:
+def render_all(templates: Sequence[str], entry: ParsedRecord, parse: bool = False) -> list[str]:
     """As `render`, but a placeholder that stands alone gives every item of a list."""
     texts = []
     for template in templates:
@@ -208,17 +209,17 @@ def render_all(templates: Sequence[str], entry: Entry, parse: bool = False) -> l
     return [prompts.fixed(text) for text in texts] if parse else texts
 
 
-def has_field(entry: Entry, name: str) -> bool:
+def has_field(entry: ParsedRecord, name: str) -> bool:
     return find_key(entry.fields, name) is not None
 
 
-def field_value(entry: Entry, name: str) -> Any:
+def field_value(entry: ParsedRecord, name: str) -> Any:
     advice = "prompt='{FIELD}' or answer='{FIELD}', or check that the file is this task's"
     _, value = lookup(entry.fields, name, entry.where, advice)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def field_text(entry: Entry, name: str) -> str:
+def field_text(entry: ParsedRecord, name: str) -> str:
     return _as_text(field_value(entry, name), name, entry.where)
 
 

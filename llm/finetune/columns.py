@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.errors import UserError
 from llm.evaluation.examples import CHOICE_FIELD
 from llm.finetune.labels import parse_number
 from llm.readers.fields import find_key, listed, lookup
-from llm.readers.inputs import Entry
+from llm.readers.inputs import ParsedRecord
 
 # The options that name the fields, for messages.
 TEXT = "--text-field"
@@ -45,7 +45,7 @@ class Columns(NamedTuple):
     label: str | None
 
 
-def infer_columns(sample: Sequence[Entry], config: FinetuneConfig, labelled: bool) -> Columns:
+def infer_columns(sample: Sequence[ParsedRecord], config: TaskConfig, labelled: bool) -> Columns:
     """Those that `config` names, and for the rest those that the first records leave no doubt about."""
     first, task = sample[0], config.task
     if not first.named:
@@ -100,7 +100,7 @@ def infer_columns(sample: Sequence[Entry], config: FinetuneConfig, labelled: boo
     return Columns(texts, choices, label)
 
 
-def with_trained_fields(first: Entry, config: FinetuneConfig, trained: FinetuneConfig) -> FinetuneConfig:
+def with_trained_fields(first: ParsedRecord, config: TaskConfig, trained: TaskConfig) -> TaskConfig:
     """With the training file's field names, where none is given and this file has those."""
     present = {*first.fields, *(name for name, _ in _leaves(first.fields))}
     changes = {}
@@ -112,7 +112,7 @@ def with_trained_fields(first: Entry, config: FinetuneConfig, trained: FinetuneC
     return config.replace(**changes)
 
 
-def _infer_label(first: Entry, free: Values, task: str) -> str:
+def _infer_label(first: ParsedRecord, free: Values, task: str) -> str:
     names = [name for name in first.fields if name in free or isinstance(first.fields[name], dict)]
     usual = _LABEL_NAMES[task].split()
     found = [key for name in usual if (key := find_key(names, name))]
@@ -128,7 +128,7 @@ def _infer_label(first: Entry, free: Values, task: str) -> str:
     return found[0]
 
 
-def _infer_choices(first: Entry, free: Values) -> tuple[str, ...]:
+def _infer_choices(first: ParsedRecord, free: Values) -> tuple[str, ...]:
     groups = collections.defaultdict(list)
     for name in free:
         if name.lower() in _CHOICE_LISTS:
@@ -140,7 +140,7 @@ def _infer_choices(first: Entry, free: Values) -> tuple[str, ...]:
     return tuple(sorted(*groups.values(), key=str.lower))
 
 
-def _infer_texts(first: Entry, free: Values, task: str) -> tuple[str, ...]:
+def _infer_texts(first: ParsedRecord, free: Values, task: str) -> tuple[str, ...]:
     if task == "span":
         question, context = find_key(free, "question"), find_key(free, "context")
         if not (question and context):
@@ -185,13 +185,13 @@ def _leaves(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _split_names(names: Iterable[str], first: Entry) -> tuple[str, ...]:
+def _split_names(names: Iterable[str], first: ParsedRecord) -> tuple[str, ...]:
     """`--text-field a,b` names two, unless one is called so."""
     parts = ([name] if find_key(first.fields, name) else name.split(",") for name in names)
     return tuple(part.strip() for each in parts for part in each)
 
 
-def _unclear(first: Entry, what: str, fix: str) -> UserError:
+def _unclear(first: ParsedRecord, what: str, fix: str) -> UserError:
     names = [name for name, _ in _leaves(first.fields)]
     if names[:1] == ["1"]:
         fix += ". The columns have numbers, as no header was found; see finetune.header"

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm.config import loader, schema
 from llm.config.data import DataConfig
-from llm.config.finetune import OF_THE_FILES, FinetuneConfig
+from llm.config.finetune import FILE_KEYS, TaskConfig
 from llm.config.objective import ObjectiveConfig
 from llm.config.training import MeshConfig
 from llm.convert.opening import open_model
@@ -29,7 +29,7 @@ from llm.finetune.tasks import make_task
 from llm.finetune.tasks.base import Encoded, FinetuneTask, Prediction, warn_about_examples
 from llm.inference.batching import length_buckets
 from llm.inference.loading import inference_model, load_for_inference, make_engine
-from llm.inference.sampling import Sampling
+from llm.inference.sampling import SamplingParams
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Params
 
@@ -84,7 +84,7 @@ class TaskEvaluator:
         params.clear()
         engine = make_engine(self.objective.model, backbone, template.tokenizer, self.mesh, template.special)
         penalty = _LENGTH_PENALTY if beams > 1 else 1.0
-        sampling = Sampling(self.task.max_tokens, temperature=0, beams=beams, length_penalty=penalty)
+        sampling = SamplingParams(self.task.max_tokens, temperature=0, beams=beams, length_penalty=penalty)
         completions = engine.generate(prompts, sampling, lambda done: self.progress(done, len(prompts)))
         return [completion.text for completion in completions]
 
@@ -121,7 +121,7 @@ class _Lengths(schema.Config):
 class _PredictSettings(schema.Config):
     """Under the keys that they have in a recipe."""
 
-    finetune: FinetuneConfig
+    finetune: TaskConfig
     data: _Lengths = _Lengths()
 
 
@@ -214,6 +214,6 @@ def _as_trained(stored: StoredModel, name: str | None) -> _PredictSettings:
     if not trained or trained.task != name:
         return _PredictSettings.model_validate({"finetune": {"task": name, "parse_prefix": True}})
     # This file may be saved in another way. The names of the fields serve as a hint.
-    kept = FinetuneConfig.model_fields.keys() - set(OF_THE_FILES)
+    kept = TaskConfig.model_fields.keys() - set(FILE_KEYS)
     lengths = _Lengths(seq_len=trained.seq_len, target_len=trained.target_len)
-    return _PredictSettings(finetune=FinetuneConfig(**trained.model_dump(include=kept)), data=lengths)
+    return _PredictSettings(finetune=TaskConfig(**trained.model_dump(include=kept)), data=lengths)

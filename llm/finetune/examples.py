@@ -11,15 +11,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llm.config.finetune import FinetuneConfig, LabelFormat
+from llm.config.finetune import LabelFormat, TaskConfig
 from llm.errors import UserError
 from llm.evaluation.examples import LABEL_FORMATS, ChoiceQuestion, infer_label_format
 from llm.finetune import labels
 from llm.finetune.columns import CHOICES, LABEL, TEXT, Columns, infer_columns, with_trained_fields
 from llm.readers.fields import listed, lookup
-from llm.readers.inputs import Entry, read_records
+from llm.readers.inputs import ParsedRecord, read_records
 from llm.tokenizer import Tokenizer
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,9 @@ class Examples:
     def limited(self, count: int | None) -> "Examples":
         return dataclasses.replace(self, items=self.items[:count])
 
-    def check_special_tokens(self, tokenizer: Tokenizer, config: FinetuneConfig) -> None:
+    def check_special_tokens(self, tokenizer: Tokenizer, config: TaskConfig) -> None:
         """Counts the examples that spell a special token, and refuses a file that is written in them."""
-        counts: dict[str, MarkerCount] = collections.defaultdict(MarkerCount)
+        counts: dict[str, SpecialTokenCount] = collections.defaultdict(SpecialTokenCount)
         for each in self:
             targets = each.label if each.label and config.task in _TEXT_TASKS else ()
             counts[each.file].add(tokenizer, *each.texts, *each.choices, *targets)
@@ -124,10 +124,10 @@ def check_overlap(train: Examples, valid: Examples) -> None:
 
 def read_examples(
     names: Sequence[str],
-    config: FinetuneConfig,
+    config: TaskConfig,
     labelled: bool = True,
     targets: Sequence[str] = (),
-    like: FinetuneConfig | None = None,
+    like: TaskConfig | None = None,
     *,
     training: bool = False,
     by_record: bool = False,
@@ -191,16 +191,16 @@ def read_examples(
     return found
 
 
-def _is_blank(entry: Entry) -> bool:
+def _is_blank(entry: ParsedRecord) -> bool:
     return all(x is None or (isinstance(x, str) and not x.strip()) for x in entry.fields.values())
 
 
 def _resolve_choices(
-    examples: Examples, config: FinetuneConfig, known: LabelFormat | None, by_record: bool
+    examples: Examples, config: TaskConfig, known: LabelFormat | None, by_record: bool
 ) -> Examples:
     """Replaces each label by its choice's index."""
     fields = examples.columns.choices if examples.columns else ()
-    spelled = labels.folded if by_record else labels.spelled
+    spelled = labels.label_key if by_record else labels.normalize_label
     questions = [
         ChoiceQuestion([spelled(each.label)], list(map(spelled, each.choices)), each.where, fields)
         for each in examples
@@ -221,7 +221,7 @@ def _resolve_choices(
     return Examples(items, examples.columns, form)
 
 
-def _with_labels(entries: list[Entry], names: Sequence[str], encoding: str) -> list[Entry]:
+def _with_labels(entries: list[ParsedRecord], names: Sequence[str], encoding: str) -> list[ParsedRecord]:
     lines = list(read_records(names, encoding))
     if len(lines) != len(entries) or any(len(line.fields) > 1 for line in lines):
         raise UserError(
@@ -237,7 +237,7 @@ def _with_labels(entries: list[Entry], names: Sequence[str], encoding: str) -> l
 class _ExampleReader:
     """Turns records into examples. A method for each task reads the label, or gives None to leave one out."""
 
-    def __init__(self, config: FinetuneConfig, columns: Columns) -> None:
+    def __init__(self, config: TaskConfig, columns: Columns) -> None:
         self._task = config.task
         self._columns = columns
         self._label_map = labels.LabelMap(config.label_map)
@@ -252,7 +252,7 @@ class _ExampleReader:
         }[config.task]
         self.warnings: dict[str, list[str]] = {}
 
-    def example(self, entry: Entry) -> Example | None:
+    def example(self, entry: ParsedRecord) -> Example | None:
         fields, where, columns = entry.fields, entry.where, self._columns
         if columns.label is None and _is_blank(entry):
             return Example((), (), None, where, fields, entry.file)
@@ -325,7 +325,7 @@ class _ExampleReader:
             bare = text.strip()
             if not bare:
                 continue
-            stated = labels.parse_index(labels.spelled(start))
+            stated = labels.parse_index(labels.normalize_label(start))
             near = (stated or 0) + text.index(bare)
             found = [match.start() for match in re.finditer(f"(?={re.escape(bare)})", context)]
             if not found:

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llm.config.finetune import FinetuneConfig, StoredTaskConfig
-from llm.config.model import UNLIMITED, HeadConfig, ModelConfig
+from llm.config.finetune import StoredTaskConfig, TaskConfig
+from llm.config.model import DEFAULT_CONTEXT, HeadConfig, ModelConfig
 from llm.config.recipe import Recipe
 from llm.convert import exporting
 from llm.convert.architectures.base import HeadLayout
-from llm.convert.stored import Description, StoredModel
+from llm.convert.stored import ModelDescription, StoredModel
 from llm.convert.tokenizers import template_in
 from llm.errors import UserError
 from llm.finetune import labels
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class ModelForTask(NamedTuple):
     task: FinetuneTask
-    description: Description
+    description: ModelDescription
     keeps_head: bool
     """The pretrained model's own head goes on training."""
 
@@ -36,7 +36,7 @@ def prepare_for_task(base: StoredModel, recipe: Recipe, train: Examples) -> Mode
     """
     assert recipe.finetune
     model, data, pretrained = recipe.model, recipe.data, base.description
-    if not model.max_positions and data.longest > UNLIMITED:
+    if not model.max_positions and data.longest > DEFAULT_CONTEXT:
         model = model.replace(max_positions=data.longest)
     template = task_template(base, recipe.finetune, model)
     needs_head = template.layout != "text"
@@ -55,7 +55,7 @@ def prepare_for_task(base: StoredModel, recipe: Recipe, train: Examples) -> Mode
 
     assert model.vocab_size
     stores_tokenizer = not base.has_imported_tokenizer or template.tokenizer is not base.tokenizer
-    description = Description(
+    description = ModelDescription(
         model=model.replace(vocab_size=model.vocab_size + template.added_tokens),
         head=head,
         task=StoredTaskConfig.of(config, data.seq_len, data.target_len),
@@ -70,7 +70,7 @@ def prepare_for_task(base: StoredModel, recipe: Recipe, train: Examples) -> Mode
     return ModelForTask(task, description, keeps_head)
 
 
-def task_template(stored: StoredModel, config: FinetuneConfig, model: ModelConfig) -> TaskTemplate:
+def task_template(stored: StoredModel, config: TaskConfig, model: ModelConfig) -> TaskTemplate:
     stored.check_has_a_stack()
     description = stored.description
     special = template_in(stored, (config.language, config.target_language), model)
@@ -88,7 +88,7 @@ def head_kind(task: str) -> str:
     return "classify" if task == "regress" else task
 
 
-def head_fits(config: FinetuneConfig, train: Examples, head: HeadConfig) -> bool:
+def head_fits(config: TaskConfig, train: Examples, head: HeadConfig) -> bool:
     """Whether a head of the right kind has an output for each label."""
     if config.task not in ("classify", "tag"):
         return config.task != "regress" or len(head.labels) == 1
@@ -127,7 +127,7 @@ def reusable_weights(base: StoredModel, model: ModelForTask, wanted: set[str]) -
     return base.changed({name: x for name, x in weights.items() if name in wanted})
 
 
-def infer_labels(config: FinetuneConfig, train: Examples, head: HeadConfig | None = None) -> FinetuneConfig:
+def infer_labels(config: TaskConfig, train: Examples, head: HeadConfig | None = None) -> TaskConfig:
     """Fills in what the training file decides: its fields and its labels. `head` is one that is kept."""
     changes: dict[str, Any] = {}
     if train.columns:
@@ -160,7 +160,7 @@ def rename_labels(given: tuple[str, ...], own: tuple[str, ...]) -> tuple[str, ..
     return given or own
 
 
-def _labels_in_file(config: FinetuneConfig, train: Examples) -> tuple[str, ...]:
+def _labels_in_file(config: TaskConfig, train: Examples) -> tuple[str, ...]:
     if not train.labelled:
         raise UserError("The model's labels are not known. Name them with finetune.labels.")
     names = labels.class_names(_all_labels(train), config.label_map.values())

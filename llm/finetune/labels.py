@@ -29,7 +29,7 @@ def parse_number(text: str) -> float | None:
     return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
 
-def spelled(value: Any) -> str:
+def normalize_label(value: Any) -> str:
     """Normalises a label, so that 1, 1.0, "1" and " 1.0" are one."""
     text = "" if value is None else str(value).strip()
     number = parse_number(text)
@@ -38,8 +38,8 @@ def spelled(value: Any) -> str:
     return text.lower() if text.lower() in _TRUTH else text
 
 
-def folded(value: Any) -> str:
-    return spelled(value).casefold()
+def label_key(value: Any) -> str:
+    return normalize_label(value).casefold()
 
 
 def parse_index(label: str) -> int | None:
@@ -50,19 +50,19 @@ class LabelMap:
     """Applies `finetune.label_map`."""
 
     def __init__(self, table: Mapping[str, str | None]) -> None:
-        names = {folded(name): spelled(name) for name in table.values() if name is not None}
+        names = {label_key(name): normalize_label(name) for name in table.values() if name is not None}
         self._complete = bool(names)  # a map that only drops labels lets the others pass
         self._keys = list(table)
         self._table: dict[str, str | None] = {
             key: name for key, name in names.items() if parse_number(key) is None
         }
-        self._table |= {folded(key): name and spelled(name) for key, name in table.items()}
+        self._table |= {label_key(key): name and normalize_label(name) for key, name in table.items()}
 
     def __call__(self, value: Any, where: str, minus_one: bool = False) -> str | None:
         """None if the example is to be left out. With `minus_one`, that is a value like any other."""
         if isinstance(value, list | dict):
             raise UserError(f"{where}: the label is a {type(value).__name__}. Give one; see --label-field.")
-        label = spelled(value)
+        label = normalize_label(value)
         key = label.casefold()
         if key in self._table:
             return self._table[key]
@@ -83,7 +83,7 @@ class LabelIndex:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self._indices = {folded(name): n for n, name in enumerate(names)}
+        self._indices = {label_key(name): n for n, name in enumerate(names)}
         if not any(parse_index(name) not in (None, n) for name, n in self._indices.items()):
             numbered = {str(n): n for n in range(len(names))} | (_TRUTH if len(names) == 2 else {})
             self._indices = numbered | self._indices
@@ -124,7 +124,7 @@ def class_names(labels: Iterable[tuple[str, str]], order: Iterable[str | None] =
         raise UserError(
             f"{where_of[odd]}: the label {odd!r:.60} is among numbers. Mend it, or see finetune.label_map."
         )
-    ordered = {name.casefold(): name for name in map(spelled, filter(None, order))}
+    ordered = {name.casefold(): name for name in map(normalize_label, filter(None, order))}
     return tuple((ordered | {key: names[key] for key in sorted(names) if key not in ordered}).values())
 
 

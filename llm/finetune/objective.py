@@ -12,11 +12,11 @@ import optax
 from llm.config.model import HeadConfig
 from llm.distributed.sharding import along_length, constrain
 from llm.model import transformer
-from llm.model.dropout import dropped
+from llm.model.dropout import apply_dropout
 from llm.model.flops import hidden_flops, output_flops
 from llm.model.heads import Classifier
 from llm.model.lora import ADAPTERS, Lora
-from llm.objectives.base import Objective, at_places, mean
+from llm.objectives.base import Objective, gather_positions, mean
 from llm.types import Array, Batch, Losses, Mean, Params, Tokens
 
 # The loss terms of a batch for a head.
@@ -64,7 +64,7 @@ class FinetuneObjective(Objective):
         if self.lm_weight and key is not None:
             assert batch.extras
             ids_BT, weights_BT = _merge_choices((batch.extras["next_ids"], batch.weights[LANGUAGE]))
-            total = self._scores(model.output_layer(hidden_BTD), ids_BT, weights_BT, key).total
+            total = self._cross_entropy(model.output_layer(hidden_BTD), ids_BT, weights_BT, key).total
             reports = {"task_loss": terms[TASK], "lm_loss": Mean(total, weights_BT.sum())}
             terms[LANGUAGE] = Mean(self.lm_weight * total, weights_BT.sum())
         return Losses(terms, reports), logits
@@ -74,11 +74,13 @@ class FinetuneObjective(Objective):
         batch_shape = batch.tokens.ids.shape[:-1]
         states = hidden_BTD
         if batch.places is not None:
-            states = along_length(at_places(hidden_BTD, _merge_choices(batch.places))[:, 0], "batch", None)
+            states = along_length(
+                gather_positions(hidden_BTD, _merge_choices(batch.places))[:, 0], "batch", None
+            )
             if len(batch_shape) > 1 and self.head.task != "choice":  # a pair in both orders
                 states = states.reshape(*batch_shape, -1).sum(1)
         if key is not None and (rate := self._model.dropout.residual):
-            states = dropped(states, jax.random.fold_in(key, 1), rate)
+            states = apply_dropout(states, jax.random.fold_in(key, 1), rate)
         logits = jnp.asarray(self._classifier.apply({"params": params}, states))
         if self.head.task not in ("choice", "span"):
             return logits
@@ -102,24 +104,24 @@ class FinetuneObjective(Objective):
 
     def heads(self, key: Array) -> Params:
         first, second = jax.random.split(key)
-        found = {"head": self._classifier.named_weights(first)} if self.head else {}
+        found = {"head": self._classifier.init_boxed(first)} if self.head else {}
         if self.lora:
-            backbone = self._used(transformer.named_shapes(self._model.config))
-            found[ADAPTERS] = self.lora.named_weights(backbone, second)
+            backbone = self._used(transformer.boxed_shapes(self._model.config))
+            found[ADAPTERS] = self.lora.init_boxed(backbone, second)
         return found
 
     def _used(self, backbone: Params) -> Params:
         predicts = not self.head or self.lm_weight
         return {name: part for name, part in backbone.items() if predicts or name not in _OUTPUT_LAYER}
 
-    def _named(self, key: Array) -> Any:
-        named = super()._named(key)
+    def _init_boxed(self, key: Array) -> Any:
+        named = super()._init_boxed(key)
         return named | {"backbone": self._used(named["backbone"])}
 
     @functools.cached_property
-    def _named_shapes(self) -> Any:
+    def _boxed_shapes(self) -> Any:
         heads = jax.eval_shape(lambda: self.heads(jax.random.key(0)))
-        return heads | {"backbone": self._used(transformer.named_shapes(self._model.config))}
+        return heads | {"backbone": self._used(transformer.boxed_shapes(self._model.config))}
 
     def param_infos(self) -> Params:
         return {

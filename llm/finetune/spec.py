@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from llm.config.finetune import TuningConfig
+from llm.config.finetune import FinetuneConfig
 from llm.config.model import Execution
 from llm.config.recipe import Recipe
 from llm.convert import files
 from llm.convert.opening import exact_name, open_on_all_hosts, run_model_without_weights
-from llm.convert.stored import flat, nested
+from llm.convert.stored import flatten_params, unflatten_params
 from llm.data.noise import Vocabulary
-from llm.data.schedule import EXAMPLES, DataState
+from llm.data.schedule import FINETUNE_CORPUS, DataState
 from llm.data.shuffle import permute
+from llm.distributed.chips import Devices
 from llm.distributed.mesh import describe_mesh
 from llm.distributed.watchdog import heartbeat
 from llm.finetune.evaluator import TaskEvaluator
@@ -36,10 +37,10 @@ from llm.training import build
 from llm.training.checkpoints import BestStep
 from llm.training.device_loader import DeviceLoader
 from llm.training.inputs import RunInputs
-from llm.training.layout.workload import Devices, Workload
+from llm.training.layout.workload import Workload
 from llm.training.run_dir import MODEL, ORIGIN, Run
 from llm.training.spec import TrainSpec
-from llm.training.step import TrainState, trained
+from llm.training.step import TrainState, trainable_params
 from llm.training.trainer import Evaluator, Trainer
 from llm.training.xla_flags import step_options
 from llm.types import Batch
@@ -55,7 +56,7 @@ def _with_length(recipe: Recipe, length: int) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.replace(seq_len=length)})
 
 
-def _with_run_token_settings(config: TuningConfig, stored: TuningConfig | None) -> TuningConfig:
+def _with_run_token_settings(config: FinetuneConfig, stored: FinetuneConfig | None) -> FinetuneConfig:
     """A run goes on reading special tokens as it began to. `stored` is its own config."""
     if not stored:
         return config.replace(parse_prefix=config.parse_prefix is not False)
@@ -108,11 +109,11 @@ class FineTuning(TrainSpec):
         self._tokens = self._batch.source or self._batch.tokens
         self._sample_count = len(self._batch.targets)
         self._example_count = len(train)
-        digests = {EXAMPLES: train.digest} | ({VALID: valid.digest} if valid else {})
+        digests = {FINETUNE_CORPUS: train.digest} | ({VALID: valid.digest} if valid else {})
 
         recipe = self._resolve_recipe(recipe)
         # `data.seq_len` only limits a sequence. Tokens are counted as they are, those of each choice too.
-        sizes = {EXAMPLES: self._tokens.ids.size}
+        sizes = {FINETUNE_CORPUS: self._tokens.ids.size}
         schedule = data_state.schedule_for(_with_length(recipe, self._tokens.ids[0].size), sizes)
         # Nothing is inherited, since the description of the model has it all.
         self.inputs = RunInputs(recipe, task.template.tokenizer, schedule, digests, sizes, inherited=None)
@@ -168,7 +169,7 @@ class FineTuning(TrainSpec):
         task, batches = self._model.task, self.inputs.data_schedule.batches
         length = self._tokens.ids.shape[-1]
         mean = float(unpadded_lengths(self._tokens).mean())
-        epochs = batches.rows(batches.steps).stop / self._sample_count
+        epochs = batches.positions(batches.steps).stop / self._sample_count
         log.info(
             f"Examples: {self._example_count:,}, in sequences of {length} tokens (mean {mean:.0f}), "
             f"for {epochs:.3g} epochs."
@@ -184,9 +185,11 @@ class FineTuning(TrainSpec):
         log.info("Task: %s, with %s%s.", task.config.task, way, labels)
 
         shapes = objective.shapes(None)
+        total = flops.count_parameters(shapes)
+        trainable = flops.count_parameters(trainable_params(objective, shapes))
         log.info(
-            f"Model: {objective.model.config.family}, {flops.parameters(shapes):,} parameters, of which "
-            f"{flops.parameters(trained(objective, shapes)):,} train. Devices: {describe_mesh(mesh)}."
+            f"Model: {objective.model.config.family}, {total:,} parameters, of which "
+            f"{trainable:,} train. Devices: {describe_mesh(mesh)}."
         )
         if not self._valid:
             log.warning("There is neither --valid nor --hold-out, so the last step is the result.")
@@ -195,13 +198,13 @@ class FineTuning(TrainSpec):
         if not self._loads_weights:
             return trainer.init_state()
         recipe, tokenizer = self.inputs.recipe, self.inputs.tokenizer
-        wanted = flat(trainer.abstract_state.params)
+        wanted = flatten_params(trainer.abstract_state.params)
         base = reusable_weights(self._base, self._model, set(wanted))
         expected = {
             name: x for name, x in wanted.items() if name in base.weights or name.startswith("backbone/")
         }
         keeps_all_rows = tokenizer is self._base.tokenizer
-        weights = PretrainedWeights(base, recipe, nested(expected), tokenizer, keeps_all_rows)
+        weights = PretrainedWeights(base, recipe, unflatten_params(expected), tokenizer, keeps_all_rows)
         state = trainer.init_state()
         return state._replace(params=weights.load_into(state.params))
 

@@ -6,15 +6,15 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from llm.config.finetune import FinetuneConfig
-from llm.config.model import UNLIMITED, HeadConfig, ModelConfig
+from llm.config.finetune import TaskConfig
+from llm.config.model import DEFAULT_CONTEXT, HeadConfig, ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.data.noise import Vocabulary
 from llm.errors import UserError
 from llm.inference.batching import Ids, pad_ids, pad_tokens
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.base import Frame
-from llm.tokenizer.template import TokenTemplate, extended, extract_frame, marks
+from llm.tokenizer.template import TokenTemplate, extract_frame, extract_token_ids, with_extract_tokens
 from llm.types import Batch, Tokens
 
 
@@ -49,7 +49,7 @@ class TaskTemplate:
         tokenizer: Tokenizer,
         model: ModelConfig,
         special: TokenTemplate,
-        config: FinetuneConfig,
+        config: TaskConfig,
         objective: ObjectiveConfig | None = None,
         origin: Mapping[str, Any] | None = None,
         head: HeadConfig | None = None,
@@ -81,7 +81,9 @@ class TaskTemplate:
         if frame is None and origin is not None and head:
             return cls(tokenizer, model, special, "own", special.frame, origin.get("pad_token_id"))
         if frame is None:
-            tokenizer = extended(tokenizer, special.opening[0] if len(special.opening) == 1 else None)
+            tokenizer = with_extract_tokens(
+                tokenizer, special.opening[0] if len(special.opening) == 1 else None
+            )
             frame = tokenizer.frame
         assert frame
         return cls(tokenizer, model, special, "extract", frame)
@@ -95,7 +97,7 @@ class TaskTemplate:
     @property
     def marks(self) -> tuple[int, ...]:
         """The ids of start, delimiter and extract."""
-        return marks(self.tokenizer) if self.layout == "extract" else ()
+        return extract_token_ids(self.tokenizer) if self.layout == "extract" else ()
 
     @property
     def pooling(self) -> Literal["first", "last"]:
@@ -104,7 +106,7 @@ class TaskTemplate:
 
     @property
     def context(self) -> int:
-        return self.model.max_positions or UNLIMITED
+        return self.model.max_positions or DEFAULT_CONTEXT
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text).tolist()
@@ -144,7 +146,7 @@ class TaskTemplate:
         """Padded on the right, with positions that count on through the padding."""
         source_type, target_type = self.special.types or (None, None)
         token_type = target_type if is_target else source_type
-        tokens = pad_tokens(sequences, length, token_type, Vocabulary(self.tokenizer).filler)
+        tokens = pad_tokens(sequences, length, token_type, Vocabulary(self.tokenizer).pad_id)
         return tokens._replace(positions=np.tile(np.arange(length, dtype=np.int32), (len(sequences), 1)))
 
     def batch(self, inputs: Sequence[TemplatedInput], length: int) -> Batch:

@@ -11,7 +11,7 @@ import numpy as np
 
 from llm.inference import steps
 from llm.inference.batching import Ids
-from llm.inference.sampling import Completion, Sampling, Token
+from llm.inference.sampling import Completion, SamplingParams, Token
 from llm.inference.steps import DecodeState, SamplerArgs, TokenLogprobs
 
 DecodeStep = Callable[[DecodeState, np.ndarray], DecodeState]
@@ -44,7 +44,7 @@ def scored_token(
 class Hypothesis:
     """A completion while it grows."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     detokenize: Detokenize
     end_ids: Collection[int]
     prompt: Ids
@@ -120,7 +120,7 @@ def sample(
     state: DecodeState,
     hypotheses: Sequence[Hypothesis],
     draws: Sequence[int],
-    sampling: Sampling,
+    sampling: SamplingParams,
     on_token: Callable[[Hypothesis], None] | None,
 ) -> list[Hypothesis]:
     """Samples until every hypothesis has ended. `draws` says which of its prompt's samples each one is.

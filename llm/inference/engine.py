@@ -10,17 +10,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from llm.config.model import UNLIMITED
+from llm.config.model import DEFAULT_CONTEXT
 from llm.distributed import sharding
 from llm.errors import UserError
 from llm.inference import decode, steps
 from llm.inference.batching import Ids, bucket_size, group_by_length, pad_ids, pad_tokens
 from llm.inference.decode import Hypothesis, ScoredToken
-from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, Sampling, Score
+from llm.inference.sampling import DEFAULT_MAX_TOKENS, Completion, SamplingParams, Score
 from llm.inference.tokenizing import Detokenizer, PromptEncoder, sentinels
 from llm.model.transformer import Transformer
 from llm.tokenizer import Tokenizer
-from llm.tokenizer.prompts import unframed
+from llm.tokenizer.prompts import strip_frame
 from llm.tokenizer.template import TokenTemplate
 from llm.types import Params, Tokens
 
@@ -34,7 +34,7 @@ _MAX_DECODED_SEQUENCES = 64
 _MAX_LOGITS = 1 << 24
 
 
-class Row(NamedTuple):
+class ModelInput(NamedTuple):
     """One unpadded input of the model, with its special tokens."""
 
     ids: tuple[int, ...]
@@ -43,10 +43,10 @@ class Row(NamedTuple):
     ranks: tuple[int, ...] | None = None
 
 
-class Question(NamedTuple):
+class LogprobQuery(NamedTuple):
     """Asks for the log-probability of each of `targets`, as predicted at that one of `positions`."""
 
-    inputs: Row
+    inputs: ModelInput
     positions: Sequence[int]
     targets: Ids
 
@@ -62,7 +62,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.config = self.model.config
-        self.context = self.config.max_positions or UNLIMITED
+        self.context = self.config.max_positions or DEFAULT_CONTEXT
         self.has_source = len(self.config.stacks) == 2
         self.prompt_encoder = PromptEncoder(self.tokenizer, self.config)
         self.detokenizer = Detokenizer(self.tokenizer, sentinels(self.tokenizer, self.config))
@@ -72,7 +72,9 @@ class Engine:
 
     def encode_prompt(self, text: str, parse: bool) -> list[int]:
         """Without a BOS or an EOS that the text spells, since the template adds those."""
-        return unframed(self.prompt_encoder.encode(text, parse), self.template.opening, self.template.closing)
+        return strip_frame(
+            self.prompt_encoder.encode(text, parse), self.template.opening, self.template.closing
+        )
 
     def max_prompt_len(self, continuation_len: int) -> int:
         available = self.context - len(self.template.around(()))
@@ -86,17 +88,19 @@ class Engine:
                 "Shorten the prompt."
             )
 
-    def _model_input(self, prompt: Ids, continuation: Ids = ()) -> Row:
+    def _model_input(self, prompt: Ids, continuation: Ids = ()) -> ModelInput:
         template = self.template
         prompt = template.around(prompt)
         if template.start is not None:
             self.check_prompt_fits(prompt)
-            return Row((template.start, *template.document_start, *continuation), source=tuple(prompt))
+            return ModelInput((template.start, *template.document_start, *continuation), source=tuple(prompt))
         prompt = prompt or template.document_start
         ranks = (*[0] * len(prompt), *range(1, len(continuation) + 1)) if template.prefix else None
-        return Row((*prompt, *continuation), ranks=ranks)
+        return ModelInput((*prompt, *continuation), ranks=ranks)
 
-    def _pad(self, inputs: list[Row], batch_size: int, left: bool = False) -> tuple[Tokens, Tokens | None]:
+    def _pad(
+        self, inputs: list[ModelInput], batch_size: int, left: bool = False
+    ) -> tuple[Tokens, Tokens | None]:
         """The last stack's tokens, and the source. Copies of the last input fill the batch."""
         ids, sources, ranks = zip(*inputs, *[inputs[-1]] * (batch_size - len(inputs)), strict=True)
         source_type, target_type = self.template.types or (None, None)
@@ -128,21 +132,21 @@ class Engine:
                     f"{length - max(0, count - 1)} + {count} tokens do not fit the model's context of "
                     f"{self.context}."
                 )
-            queries.append(Question(inputs, range(length - count, length), continuation))
+            queries.append(LogprobQuery(inputs, range(length - count, length), continuation))
         scores = []
-        for _, tokens in sorted(self.ask(queries, 1, progress)):
+        for _, tokens in sorted(self.logprobs(queries, 1, progress)):
             greedy = all(token.id == token.alternatives[0][0] for token in tokens)
             scores.append(Score(math.fsum(token.log_probability for token in tokens), len(tokens), greedy))
         return scores
 
-    def ask(
-        self, queries: Sequence[Question], top: int, progress: Progress = None
+    def logprobs(
+        self, queries: Sequence[LogprobQuery], top: int, progress: Progress = None
     ) -> Iterator[tuple[int, list[ScoredToken]]]:
         """Each query's index and its scored targets, with the `top` likeliest tokens, in any order.
 
         Queries with equal inputs share one forward pass.
         """
-        queries_of: dict[Row, list[int]] = {}
+        queries_of: dict[ModelInput, list[int]] = {}
         for index, query in enumerate(queries):
             queries_of.setdefault(query.inputs, []).append(index)
         distinct = list(queries_of)
@@ -166,7 +170,7 @@ class Engine:
                 progress(done)
 
     def _score_batch(
-        self, inputs: list[Row], batch_size: int, targets: list[tuple[int, int, int]], top: int
+        self, inputs: list[ModelInput], batch_size: int, targets: list[tuple[int, int, int]], top: int
     ) -> list[ScoredToken]:
         """Each of `targets` is a sequence, a position and an id. Their logits are made in chunks."""
         assert self.config.vocab_size
@@ -186,7 +190,7 @@ class Engine:
     def generate(
         self,
         prompts: Sequence[Ids],
-        sampling: Sampling,
+        sampling: SamplingParams,
         progress: Progress = None,
         on_token: Callable[[Hypothesis], None] | None = None,
     ) -> list[Completion]:
@@ -230,7 +234,7 @@ class Engine:
         return completions
 
     def _prefill(
-        self, inputs: list[Row], batch_size: int, beams: int, max_new_tokens: int
+        self, inputs: list[ModelInput], batch_size: int, beams: int, max_new_tokens: int
     ) -> steps.DecodeState:
         """Reads each distinct prompt once, then copies its KV cache for each of its samples and beams."""
         distinct = {each: n for n, each in enumerate(dict.fromkeys(inputs))}
@@ -245,7 +249,7 @@ class Engine:
         indices = np.array([distinct[each] for each in inputs], np.int32)
         return steps.reorder(state, np.resize(indices, batch_size).repeat(beams))
 
-    def _empty_hypothesis(self, inputs: Row, sampling: Sampling) -> Hypothesis:
+    def _empty_hypothesis(self, inputs: ModelInput, sampling: SamplingParams) -> Hypothesis:
         available = self.context - len(inputs.ids)
         if self.has_source:
             # The last token is never read. A decoder-only model counts it anyway, as other libraries do.

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from llm.errors import UserError
 from llm.inference.decode import Hypothesis, ScoredToken
-from llm.inference.engine import Engine, Progress, Question, Row
-from llm.inference.sampling import Completion, Sampling, Score
-from llm.tokenizer.prompts import unframed
+from llm.inference.engine import Engine, LogprobQuery, ModelInput, Progress
+from llm.inference.sampling import Completion, SamplingParams, Score
+from llm.tokenizer.prompts import strip_frame
 
 SpecialTokens = Literal["parse", "text"]
 
@@ -35,7 +35,7 @@ class LanguageModel:
         best_of, logprobs, seed, beams and length_penalty.
         """
         return complete(
-            self._engine, _as_list(prompts), Sampling(**options), _parses(special_tokens), on_text
+            self._engine, _as_list(prompts), SamplingParams(**options), _parses(special_tokens), on_text
         )
 
     def score(
@@ -49,13 +49,13 @@ class LanguageModel:
         prompt = engine.encode_prompt(context, parse)
         opening = engine.template.document_start if engine.has_source or not prompt else ()
         continuations = [engine.prompt_encoder.encode(text, parse) for text in _as_list(texts)]
-        return engine.score([(prompt, unframed(ids, opening)) for ids in continuations])
+        return engine.score([(prompt, strip_frame(ids, opening)) for ids in continuations])
 
 
 def complete(
     engine: Engine,
     texts: Sequence[str],
-    sampling: Sampling,
+    sampling: SamplingParams,
     parse: bool,
     on_text: Callable[[str], None] | None = None,
     progress: Progress = None,
@@ -91,14 +91,16 @@ def _streamer(on_text: Callable[[str], None]) -> Callable[[Hypothesis], None]:
     return on_token
 
 
-def _fill_masks(engine: Engine, texts: Sequence[str], sampling: Sampling, parse: bool) -> list[Completion]:
+def _fill_masks(
+    engine: Engine, texts: Sequence[str], sampling: SamplingParams, parse: bool
+) -> list[Completion]:
     """The `n` likeliest fillings of each text. A mask is one token, predicted independently of the others."""
     sampling.refuse_sampling(
         "has no meaning for an encoder, which fills masks with the likeliest tokens",
         also=("max_tokens", "stop", "beams"),
     )
     queries = [_mask_query(engine, text, parse) for text in texts]
-    masks = dict(engine.ask(queries, max(sampling.n, sampling.logprobs or 0)))
+    masks = dict(engine.logprobs(queries, max(sampling.n, sampling.logprobs or 0)))
     return [
         _filled(engine, text, queries[index], filling, sampling)
         for index, text in enumerate(texts)
@@ -106,7 +108,7 @@ def _fill_masks(engine: Engine, texts: Sequence[str], sampling: Sampling, parse:
     ]
 
 
-def _mask_query(engine: Engine, text: str, parse: bool) -> Question:
+def _mask_query(engine: Engine, text: str, parse: bool) -> LogprobQuery:
     ids = engine.template.around(engine.encode_prompt(text, parse))
     mask = engine.prompt_encoder.mask
     positions = [position for position, i in enumerate(ids) if i == mask]
@@ -118,10 +120,10 @@ def _mask_query(engine: Engine, text: str, parse: bool) -> Question:
         raise UserError(f"The prompt {text[:60]!r} has a mask in another spelling. Write [MASK] or <mask>.")
     engine.check_prompt_fits(ids)
     ranks = tuple(int(i == mask) for i in ids) if engine.config.last.query_stream else None
-    return Question(Row(tuple(ids), ranks=ranks), positions, [0] * len(positions))
+    return LogprobQuery(ModelInput(tuple(ids), ranks=ranks), positions, [0] * len(positions))
 
 
-def _likeliest_fillings(masks: list[ScoredToken], sampling: Sampling) -> list[list[ScoredToken]]:
+def _likeliest_fillings(masks: list[ScoredToken], sampling: SamplingParams) -> list[list[ScoredToken]]:
     best: list[list[ScoredToken]] = [[]]
     for mask in masks:
         shown = mask.alternatives[: sampling.logprobs or 0]
@@ -135,7 +137,7 @@ def _log_probability(filling: list[ScoredToken]) -> float:
 
 
 def _filled(
-    engine: Engine, text: str, query: Question, filling: list[ScoredToken], sampling: Sampling
+    engine: Engine, text: str, query: LogprobQuery, filling: list[ScoredToken], sampling: SamplingParams
 ) -> Completion:
     ids = list(query.inputs.ids)
     tokens = []

@@ -11,7 +11,7 @@ from llm.config import schema
 from llm.config.model import Execution, ModelConfig
 from llm.config.training import MeshConfig
 from llm.convert.opening import open_model
-from llm.convert.stored import StoredModel, flat, nested
+from llm.convert.stored import StoredModel, flatten_params, unflatten_params
 from llm.convert.tokenizers import Languages, template_in
 from llm.distributed import runtime
 from llm.distributed.mesh import make_mesh
@@ -112,11 +112,11 @@ def _kernel_cases(config: ModelConfig) -> list[check.Case]:
 
 def load_for_inference(stored: StoredModel, model: Transformer, shapes: Params) -> Params:
     """Loads the weights, with the backbone's matrices in the dtype that the model computes in."""
-    like = flat(shapes)
+    like = flatten_params(shapes)
     for name in like:
         if name.startswith("backbone/") and name.endswith("/kernel"):
             like[name] = like[name].update(dtype=model.execution.dtype)
-    return stored.load(nested(like))
+    return stored.load(unflatten_params(like))
 
 
 def make_engine(
@@ -132,7 +132,12 @@ def make_engine(
     """
     weights = traverse_util.flatten_dict(backbone)
     backbone.clear()
-    unrolled = model.execution.layers == "unroll"
+    unrolled = {
+        (name, group.name): group.layers
+        for name, stack in model.config.stacks.items()
+        for group in stack.groups
+        if model.execution.layers == "unroll" and not stack.shared_layers
+    }
     unstack = jax.jit(unstack_layers, static_argnums=1)
     prepared = {}
     with jax.set_mesh(mesh):
@@ -140,14 +145,12 @@ def make_engine(
             value = weights.pop(path)
             if path[-1] == "kernel":
                 value = value.astype(model.execution.dtype)
-            stack = model.config.stacks.get(path[0])
-            if unrolled and stack and path[1] == "layers" and not stack.shared_layers:
-                for n, layer in enumerate(jax.block_until_ready(unstack(value, stack.layers))):
+            if path[:2] in unrolled:
+                for n, layer in enumerate(jax.block_until_ready(unstack(value, unrolled[path[:2]]))):
                     prepared[*path[:2], n, *path[2:]] = layer
             else:
                 prepared[path] = value
     params = traverse_util.unflatten_dict(prepared)
-    for name in model.config.stacks:
-        if 0 in params[name]["layers"]:
-            params[name]["layers"] = tuple(params[name]["layers"].values())
+    for name, group_name in unrolled:
+        params[name][group_name] = tuple(params[name][group_name].values())
     return Engine(model, params, tokenizer, mesh, template)

@@ -14,7 +14,7 @@ _MAX_CANDIDATES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int | None = None
     temperature: float = 1.0
     top_k: int | None = None

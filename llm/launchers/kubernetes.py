@@ -16,7 +16,7 @@ import yaml
 from llm.distributed.chips import GPUS, TPUS
 from llm.distributed.hosts import ACCELERATORS
 from llm.distributed.rendezvous import COORDINATOR, PROCESS_ID, PROCESSES
-from llm.errors import UserError, local_path
+from llm.errors import UserError
 from llm.launchers.job import (
     SECRET_ARGUMENT_PREFIX,
     Hardware,
@@ -26,6 +26,7 @@ from llm.launchers.job import (
     render_template,
 )
 from llm.launchers.supervisor import POD_ATTEMPT, POD_JOBSET, POD_RESTARTS, POD_RUN
+from llm.storage import local_path
 
 JobSet = dict[str, Any]
 Patch = dict[str, dict[str, Any]]

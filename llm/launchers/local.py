@@ -11,7 +11,7 @@ from llm.distributed.hosts import ACCELERATORS
 from llm.distributed.rendezvous import COORDINATOR, PROCESS_ID, PROCESSES
 from llm.errors import UserError
 from llm.launchers.job import Hardware, JobSpec, query
-from llm.launchers.supervisor import Failure, Group, saved_step, shell_status, supervise
+from llm.launchers.supervisor import Failure, ProcessGroup, saved_step, shell_status, supervise
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class _LocalAttempt:
         self.failures: list[Failure] = []
         self._run_folder = run_folder
         self._first_step = saved_step(run_folder) or 0
-        self._group = Group()
+        self._group = ProcessGroup()
         self._alive = {}
         for rank, job in enumerate(jobs):
             # Reading a terminal from another process group would suspend the whole group.

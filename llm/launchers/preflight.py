@@ -4,7 +4,6 @@ They run on the submitting machine, which may not see the hosts' files. What it 
 """
 
 import dataclasses
-import difflib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,14 +22,15 @@ from llm.data.dataset import open_corpora
 from llm.distributed import sharding
 from llm.distributed.chips import CHIPS
 from llm.distributed.mesh import mesh_sizes
-from llm.errors import UserError, expand_home
+from llm.errors import UserError, near_matches
 from llm.failures import redacted
 from llm.launchers.job import Hardware
+from llm.storage import expand_home
 from llm.training import build, run_dir
 from llm.training.inputs import make_collator, matching_tokenizer
 from llm.training.layout.auto import quietly
 from llm.training.layout.search import check_step
-from llm.training.layout.workload import Workload, of_chips
+from llm.training.layout.workload import Workload, requested_devices
 from llm.training.run_dir import RECORD, Run, is_run
 
 _SMALLEST_VOCABULARY = 256  # where it is unknown, so that the memory estimate is a lower bound
@@ -134,7 +134,7 @@ def _is_misspelt_name(name: str) -> bool:
     """A run folder is often called after its recipe, as in `gpt-tiny-run`, and that is no misspelling."""
     if name.endswith((".yaml", ".yml")):
         return False
-    near = difflib.get_close_matches(name, loader.bundled_recipes(), cutoff=0.8)
+    near = near_matches(name, loader.bundled_recipes())
     return bool(near) and not any(each in name for each in near)
 
 
@@ -198,7 +198,7 @@ def check_devices(recipe: Recipe, hardware: Hardware, memory: bool) -> None:
         return
     build.check_split(recipe, mesh)
     if memory and hardware.devices_per_host and hardware.chip in CHIPS and recipe.model.attends:
-        devices = of_chips(CHIPS[hardware.chip], mesh.size, hardware.slices)
+        devices = requested_devices(CHIPS[hardware.chip], mesh.size, hardware.slices)
         with quietly():
             workload = Workload(recipe, devices)
         check_step(workload, sizes, devices)

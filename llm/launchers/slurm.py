@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from llm.distributed.hosts import ACCELERATORS
-from llm.errors import UserError, expand_home
+from llm.errors import UserError
 from llm.launchers.job import (
     CARRIER_PREFIX,
     NODE_LOCAL_FOLDERS,
@@ -19,6 +19,7 @@ from llm.launchers.job import (
     render_template,
 )
 from llm.launchers.supervisor import SAVED_LINE
+from llm.storage import expand_home
 
 _RESERVED_OPTIONS = {
     "signal": "The script needs its own signal. Set how early it comes with --grace.",

@@ -22,6 +22,7 @@ from llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
+
 PREEMPTED = os.EX_TEMPFAIL  # 75
 FAULT = os.EX_UNAVAILABLE  # 69
 # How a process ends when it loses a peer: with our own status, or as JAX ends it.
@@ -34,7 +35,7 @@ SAVED_LINE = r"Saved step [0-9]+\.$"
 """What the trainer logs, for the scripts that follow a job's output and cannot read its run folder."""
 
 
-class Group:
+class ProcessGroup:
     """A process group whose members cannot outlive this process. Ctrl-C does not reach them.
 
     Its leader kills it once our end of a pipe closes, which happens even if we die by SIGKILL.
@@ -190,7 +191,7 @@ _OWN_FAILURE = os.EX_SOFTWARE  # stands for the command's own 1, as JAX also exi
 
 
 @dataclasses.dataclass(frozen=True)
-class Ledger:
+class RestartLedger:
     """The restart count of one JobSet, kept in the run folder, since JobSet's own count never resets.
 
     An empty file says how each attempt ended. Any number of pods may write the same one.
@@ -246,11 +247,11 @@ def supervising_pod() -> Iterator[None]:
         child = os.fork()
         if child:
             environment = os.environ
-            ledger = Ledger(
+            ledger = RestartLedger(
                 environment.get(POD_RUN), environment.get(POD_JOBSET, ""), environment.get(POD_ATTEMPT, "")
             )
             status = _wait_for_child(child, received, ledger)
-            sys.exit(verdict(status, bool(received), ledger, int(restarts)))
+            sys.exit(pod_exit_status(status, bool(received), ledger, int(restarts)))
     try:
         yield
     except SystemExit as stop:
@@ -260,7 +261,7 @@ def supervising_pod() -> Iterator[None]:
         sys.exit(_OWN_FAILURE)
 
 
-def _wait_for_child(child: int, received: list[int], ledger: Ledger) -> int:
+def _wait_for_child(child: int, received: list[int], ledger: RestartLedger) -> int:
     forwarded = False
     while True:
         ended, wait_status = os.waitpid(child, os.WNOHANG)
@@ -273,7 +274,7 @@ def _wait_for_child(child: int, received: list[int], ledger: Ledger) -> int:
         time.sleep(0.1)
 
 
-def verdict(status: int, signalled: bool, ledger: Ledger, restarts: int) -> int:
+def pod_exit_status(status: int, signalled: bool, ledger: RestartLedger, restarts: int) -> int:
     """The pod's exit status, given the command's. By the rules in launch/jobset.yaml, it steers JobSet.
 
     After a fault that the ledger has counted it is 75, for which JobSet restarts without counting.

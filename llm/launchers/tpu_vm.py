@@ -27,9 +27,10 @@ from llm.launchers.job import (
     render_template,
     require_program,
 )
-from llm.launchers.supervisor import SAVED_LINE, Failure, Group, supervise
+from llm.launchers.supervisor import SAVED_LINE, Failure, ProcessGroup, supervise
 
 log = logging.getLogger(__name__)
+
 
 RECONNECT_SECONDS = 30
 _KILL_SECONDS = 120
@@ -129,7 +130,7 @@ class _TpuAttempt:
         self._job = job
         self._tpu = tpu
         self._name = _new_attempt_name()
-        self._group = Group()
+        self._group = ProcessGroup()
         self._connected: set[str] = set()
         self._saved = False
         self._stopping = False

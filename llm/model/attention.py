@@ -10,7 +10,7 @@ from llm.config.model import Execution, Heads, LayerSpec, ModelConfig, StackConf
 from llm.distributed.sharding import along_length, constrain, shard_count
 from llm.model import kernels, kv_cache
 from llm.model.context import AttentionContext
-from llm.model.dropout import Rate, seeds
+from llm.model.dropout import DropoutRate, seeds
 from llm.model.kernels.params import AttentionParams
 from llm.model.kernels.reference import reference_attention
 from llm.model.layers import Dense, add_bias, kernel_init
@@ -27,7 +27,7 @@ class Attention(nn.Module):
     spec: LayerSpec
     heads: Heads
     execution: Execution
-    dropout: Rate
+    dropout: DropoutRate
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array, context: AttentionContext) -> jax.Array:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from llm.config.model import Execution, ModelConfig
 from llm.errors import UserError, install_hint
-from llm.model.dropout import Rate
+from llm.model.dropout import DropoutRate
 from llm.model.kernels import check
 from llm.types import Batch
 
 log = logging.getLogger(__name__)
+
 
 FUSED = {"gpu": ("cudnn", "triton"), "tpu": ("splash",), "cpu": ()}
 """Each platform's fused attention kernels, best first."""
@@ -25,10 +26,10 @@ class Needs(NamedTuple):
     """Of all queries and keys."""
     segments: bool = False
     ranks: bool = False
-    dropout: Rate = Rate()
+    dropout: DropoutRate = DropoutRate()
 
     @classmethod
-    def of(cls, batch: Batch, dropout: Rate, lengths: tuple[int, ...] | None = None) -> "Needs":
+    def of(cls, batch: Batch, dropout: DropoutRate, lengths: tuple[int, ...] | None = None) -> "Needs":
         inputs = [tokens for tokens in (batch.tokens, batch.source) if tokens]
         return cls(
             lengths or tuple(tokens.ids.shape[-1] for tokens in inputs),

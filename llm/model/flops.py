@@ -15,13 +15,13 @@ from flax import traverse_util
 
 from llm.config.model import ModelConfig
 from llm.model.stack import block_cost
-from llm.model.transformer import named_shapes
+from llm.model.transformer import boxed_shapes
 from llm.types import Operand, Params, Tokens
 
 _FLOPS_PER_MULTIPLY = 6  # a multiply-add is two, and the backward pass has two for each
 
 
-def parameters(shapes: Params) -> int:
+def count_parameters(shapes: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
 
@@ -70,7 +70,7 @@ class _Multiplies(NamedTuple):
 def _multiplies(config: ModelConfig, name: str) -> _Multiplies:
     groups = {group.name: group for group in config.stacks[name].groups}
     params: collections.Counter[Operand] = collections.Counter()
-    for path, leaf in traverse_util.flatten_dict(named_shapes(config).get(name, {})).items():
+    for path, leaf in traverse_util.flatten_dict(boxed_shapes(config).get(name, {})).items():
         if leaf.info.kind in ("matrix", "convolution"):
             shape = leaf.value.shape
             if leaf.info.stacked:  # shared layers are stored once, and run many times

@@ -59,7 +59,7 @@ class Classifier(nn.Module):
         return dense(((None, self.classes),), self.bias, name="out")(x.astype(jnp.float32))
 
     @nn.nowrap
-    def named_weights(self, key: jax.Array) -> Any:
+    def init_boxed(self, key: jax.Array) -> Any:
         """Fresh parameters, each boxed in a `Param`."""
         boxed = self.init(key, jnp.zeros((1, self.model.width)))["params"]
         return apply_mup(self.model, boxed, readout="out")

@@ -28,7 +28,7 @@ class Lora:
     tokens: Sequence[int] = ()
     """The ids whose rows train."""
 
-    def named_weights(self, backbone: Params, key: Array) -> Params:
+    def init_boxed(self, backbone: Params, key: Array) -> Params:
         """Fresh adapters, from the backbone's boxed shapes. B starts at 0, so the model starts as it was."""
         leaves = traverse_util.flatten_dict(backbone)
         adapters: dict[tuple[str, ...], Param] = {}

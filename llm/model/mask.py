@@ -41,7 +41,7 @@ class Mask(struct.PyTreeNode):
             in_order = self.query_ranks[:, :, None] >= self.key_ranks[:, None, :]
         return _all(same, in_order)
 
-    def blind(self) -> jax.Array | None:
+    def fully_masked(self) -> jax.Array | None:
         """(B, T): the fully masked queries. None where there can be no such query."""
         dense_BTS = self.dense() if self.is_cross else None
         return None if dense_BTS is None else ~dense_BTS.any(-1)

@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from llm.distributed.sharding import sum_dtype
 from llm.model import cpu
-from llm.model.remat import KEPT as KEPT
-from llm.model.remat import saves_matmuls as saves_matmuls
 
 
 @cpu.replaced_by(cpu.matmul)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from llm.config.model import ModelConfig, StackConfig
 from llm.distributed.sharding import constrain
 from llm.model.context import AttentionContext
-from llm.model.dropout import Rate, drop
+from llm.model.dropout import DropoutRate, drop
 from llm.model.layers import Dense, Norm, recomputed
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -37,7 +37,7 @@ class MLPCost(NamedTuple):
 class MLP(nn.Module):
     model: ModelConfig
     config: StackConfig
-    dropout: Rate
+    dropout: DropoutRate
     inner_norm: bool = False
     fp8: bool = False
 

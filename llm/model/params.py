@@ -29,10 +29,6 @@ class Param(struct.PyTreeNode, meta.AxisMetadata[Any]):
     axes: tuple[str | None, ...] = struct.field(pytree_node=False)
     info: ParamInfo = struct.field(pytree_node=False)
 
-    @property
-    def role(self) -> ParamInfo:
-        return self.info
-
     def unbox(self) -> Any:
         return self.value
 

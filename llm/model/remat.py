@@ -9,25 +9,29 @@ from llm.config.model import Execution
 from llm.distributed.sharding import shard_count
 
 # Names for `jax.ad_checkpoint.checkpoint_name`.
-ATTENDED = "attended"  # a fused attention kernel's output and its softmax statistics
-KEPT = "kept"  # an array that costs more to recompute than to save
+ATTENTION_OUTPUT = "attended"  # a fused attention kernel's output and its softmax statistics
+COSTLY = "kept"  # an array that costs more to recompute than to save
 
 _CUDNN_FORWARD = "dot_product_attention_fwd_wrapper"  # JAX gives the results of this primitive no name
 
 
-def keeps_attention(primitive: Any, *_: Any, **settings: Any) -> bool:
+def saves_attention(primitive: Any, *_: Any, **settings: Any) -> bool:
     """A policy under which no fused attention kernel runs its forward pass twice."""
-    return primitive.name == _CUDNN_FORWARD or (primitive.name == "name" and settings["name"] == ATTENDED)
+    return primitive.name == _CUDNN_FORWARD or (
+        primitive.name == "name" and settings["name"] == ATTENTION_OUTPUT
+    )
 
 
 def saves_matmuls(primitive: Any, *_: Any, **settings: Any) -> bool:
     """A policy that saves matmuls, arrays named as costly, and the comparison that draws a dropout mask."""
-    return primitive.name in ("dot_general", "lt") or (primitive.name == "name" and settings["name"] == KEPT)
+    return primitive.name in ("dot_general", "lt") or (
+        primitive.name == "name" and settings["name"] == COSTLY
+    )
 
 
 _POLICIES = {
     "dots": jax.checkpoint_policies.save_from_both_policies(
-        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, keeps_attention
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable, saves_attention
     ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }

@@ -18,7 +18,7 @@ from llm.distributed.sharding import along_length, gather_residual, shard_residu
 from llm.model import auxiliary, cpu, kv_cache
 from llm.model.block import Block, BlockCost, ParallelBlock
 from llm.model.context import AttentionContext, EncoderOutput, cross_context, self_context
-from llm.model.dropout import Dropout, Rate, drop
+from llm.model.dropout import Dropout, DropoutRate, drop
 from llm.model.embedding import Embedding
 from llm.model.kv_cache import KVCache
 from llm.model.layers import Dense, Norm, kernel_init
@@ -107,7 +107,7 @@ class Stack(nn.Module):
         return gather_residual(x_BTD), cache
 
     @nn.nowrap
-    def _embed(self, x_BTD: jax.Array, tokens: Tokens, dropout: Rate) -> jax.Array:
+    def _embed(self, x_BTD: jax.Array, tokens: Tokens, dropout: DropoutRate) -> jax.Array:
         """Adds absolute positions and token types, and projects to the model's width."""
         model, config = self.model, self.config
         width = model.table_width
@@ -134,7 +134,7 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _append_query_stream(
-        self, x_BTD: jax.Array, queries_BP: jax.Array | None, dropout: Rate
+        self, x_BTD: jax.Array, queries_BP: jax.Array | None, dropout: DropoutRate
     ) -> jax.Array:
         """Each query starts as one learned vector, which exists even when there are no queries."""
         D = self.model.width

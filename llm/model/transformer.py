@@ -100,7 +100,7 @@ def logits(hidden: jax.Array, table_VD: jax.Array, bias_V: jax.Array | None) -> 
     return logits if bias_V is None else logits + bias_V
 
 
-def named_weights(config: ModelConfig, key: jax.Array) -> Any:
+def init_boxed(config: ModelConfig, key: jax.Array) -> Any:
     """Fresh parameters, each boxed in a `Param`. They depend on neither the mesh nor `Execution`."""
     zero = jnp.zeros((1, 1), jnp.int32)
     tokens = Tokens(zero, zero, types=zero)
@@ -110,11 +110,11 @@ def named_weights(config: ModelConfig, key: jax.Array) -> Any:
 
 
 @functools.lru_cache
-def named_shapes(config: ModelConfig) -> Any:
+def boxed_shapes(config: ModelConfig) -> Any:
     """The same tree, with shapes in place of arrays."""
-    return jax.eval_shape(lambda: named_weights(config, jax.random.key(0)))
+    return jax.eval_shape(lambda: init_boxed(config, jax.random.key(0)))
 
 
 def shapes(config: ModelConfig, mesh: jax.sharding.Mesh | None = None) -> Params:
     """The parameters' shapes and (given a mesh) shardings, with nothing allocated."""
-    return params.shapes(named_shapes(config), mesh)
+    return params.shapes(boxed_shapes(config), mesh)

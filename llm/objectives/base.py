@@ -16,7 +16,7 @@ from llm.model.flops import hidden_flops, output_flops
 from llm.model.layers import matmul_precision
 from llm.model.params import param_infos, shapes, unboxed
 from llm.objectives.collators.base import Collator
-from llm.objectives.cross_entropy import Options, OutputLayer, TokenLosses, cross_entropy
+from llm.objectives.cross_entropy import LossOptions, OutputLayer, TokenLosses, cross_entropy
 from llm.types import Array, Batch, Losses, Mean, ParamInfo, Params
 
 
@@ -51,14 +51,14 @@ class Objective:
 
     def hidden(self, params: Params, batch: Batch, key: Array | None) -> Array:
         """The model's output for `batch.tokens`: (B, T, D), or (B, P, D) at `batch.places`."""
-        return at_places(self._bound(params, key).hidden(batch.tokens, batch.source), batch.places)
+        return gather_positions(self._bound(params, key).hidden(batch.tokens, batch.source), batch.places)
 
     def token_loss(
         self, params: Params, hidden: Array, targets: Array, weights: Array, key: Array | None
     ) -> Mean:
         """The cross-entropy of the model's output layer, which never holds all the logits."""
         layer = self._bound(params, None).output_layer(hidden)
-        return Mean(self._scores(layer, targets, weights, key).total, weights.sum())
+        return Mean(self._cross_entropy(layer, targets, weights, key).total, weights.sum())
 
     # The rest of `Trainable`.
 
@@ -69,13 +69,13 @@ class Objective:
         return hidden_flops(config, batch.tokens, batch.source) + output_flops(config, int(predictions))
 
     def init(self, key: Array) -> Params:
-        return unboxed(self._named(key))
+        return unboxed(self._init_boxed(key))
 
     def shapes(self, mesh: jax.sharding.Mesh | None) -> Params:
-        return shapes(self._named_shapes, mesh)
+        return shapes(self._boxed_shapes, mesh)
 
     def param_infos(self) -> Params:
-        return param_infos(self._named_shapes)
+        return param_infos(self._boxed_shapes)
 
     def dtypes(self) -> Params:
         def dtype(info: ParamInfo, param: Any) -> Any:
@@ -83,7 +83,7 @@ class Objective:
                 return jnp.dtype(self._model.execution.dtype)
             return param.dtype
 
-        return jax.tree.map(dtype, param_infos(self._named_shapes), self.shapes(None))
+        return jax.tree.map(dtype, param_infos(self._boxed_shapes), self.shapes(None))
 
     def precision(self) -> AbstractContextManager[Any]:
         return matmul_precision(self._model.execution)
@@ -99,32 +99,36 @@ class Objective:
         """An objective from outside the package may compare samples, use its key, or read any weight."""
         return type(self).__module__.startswith("llm.")
 
-    def _named(self, key: Array) -> Any:
+    def _init_boxed(self, key: Array) -> Any:
         """Fresh parameters, boxed."""
         heads = self.heads(jax.random.fold_in(key, 1))
-        return heads | {"backbone": transformer.named_weights(self._model.config, key)}
+        return heads | {"backbone": transformer.init_boxed(self._model.config, key)}
 
     @functools.cached_property
-    def _named_shapes(self) -> Any:
+    def _boxed_shapes(self) -> Any:
         heads = jax.eval_shape(lambda: self.heads(jax.random.key(0)))
-        return heads | {"backbone": transformer.named_shapes(self._model.config)}
+        return heads | {"backbone": transformer.boxed_shapes(self._model.config)}
 
     def _bound(self, params: Params, key: Array | None) -> transformer.Transformer:
         return bind(self._model, params["backbone"], key)
 
-    def _scores(self, layer: OutputLayer, targets: Array, weights: Array, key: Array | None) -> TokenLosses:
+    def _cross_entropy(
+        self, layer: OutputLayer, targets: Array, weights: Array, key: Array | None
+    ) -> TokenLosses:
         """The cross-entropy; in training, with the recipe's z-loss and label smoothing."""
         config = self._collator.config
         chunk = self._model.execution.loss_chunk
         assert chunk
-        options = Options(chunk) if key is None else Options(chunk, config.z_loss, config.label_smoothing)
+        options = (
+            LossOptions(chunk) if key is None else LossOptions(chunk, config.z_loss, config.label_smoothing)
+        )
         return cross_entropy(layer, targets, weights, options)
 
     def _predict(self, layer: OutputLayer, batch: Batch, name: str, key: Array | None) -> Losses:
         """The cross-entropy as the term `name`, and the reports that go with it."""
         z_loss = self._collator.config.z_loss
         weights_BT = batch.weights[name]
-        losses = self._scores(layer, batch.targets, weights_BT, key)
+        losses = self._cross_entropy(layer, batch.targets, weights_BT, key)
         corrupted_BT = (batch.extras or {}).get("corrupted")
         reports = {}
         if corrupted_BT is not None:
@@ -147,7 +151,7 @@ def mean(values: Array, weights: Array) -> Mean:
     return Mean(jnp.sum(values * weights), weights.sum())
 
 
-def at_places(hidden_BTD: jax.Array, indices_BP: jax.Array | None) -> jax.Array:
+def gather_positions(hidden_BTD: jax.Array, indices_BP: jax.Array | None) -> jax.Array:
     """Gathers the hidden states from which targets are predicted. None: all."""
     if indices_BP is None:
         return hidden_BTD

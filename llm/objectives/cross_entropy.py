@@ -23,7 +23,7 @@ _PADDING_LOGIT = -1e30  # finite, as two of them are subtracted
 OutputLayer = tuple[jax.Array, jax.Array, jax.Array | None]  # as `Transformer.output_layer` returns it
 
 
-class Options(NamedTuple):
+class LossOptions(NamedTuple):
     chunk: int
     """Tokens on a device whose logits exist at once."""
     z_loss: float = 0.0
@@ -40,14 +40,14 @@ class TokenLosses(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def cross_entropy(
-    layer: OutputLayer, targets_BT: jax.Array, weights_BT: jax.Array, options: Options
+    layer: OutputLayer, targets_BT: jax.Array, weights_BT: jax.Array, options: LossOptions
 ) -> TokenLosses:
     """Each device makes a chunk of logits at a time, and their gradients while it has them."""
     return _forward(layer, targets_BT, weights_BT, options)[0]  # XLA drops the rest
 
 
 def _forward(
-    layer: OutputLayer, targets_BT: jax.Array, weights_BT: jax.Array, options: Options
+    layer: OutputLayer, targets_BT: jax.Array, weights_BT: jax.Array, options: LossOptions
 ) -> tuple[TokenLosses, OutputLayer]:
     """The losses, and the gradients of their total."""
     hidden_BTD, table_VD, bias_V = layer
@@ -87,7 +87,7 @@ def _forward(
 
 
 def _backward(
-    options: Options, grads: OutputLayer, cotangents: TokenLosses
+    options: LossOptions, grads: OutputLayer, cotangents: TokenLosses
 ) -> tuple[OutputLayer, None, None]:
     return jax.tree.map(lambda x: (x * cotangents.total).astype(x.dtype), grads), None, None
 
@@ -127,7 +127,7 @@ def _on_device(
     vocab: int,
     vocab_axis: str | None,
     online: bool,
-    options: Options,
+    options: LossOptions,
 ) -> tuple[TokenLosses, OutputLayer]:
     """One device's tokens against its shard of the vocabulary, which the mesh's `vocab_axis` shards."""
     hidden_BTD, table_VD, bias_V = layer

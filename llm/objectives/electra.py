@@ -11,7 +11,7 @@ from llm.distributed import sharding
 from llm.model import transformer
 from llm.model.flops import hidden_flops, output_flops, real_tokens
 from llm.model.heads import Classifier, detector
-from llm.objectives.base import Objective, at_places, bind, mean
+from llm.objectives.base import Objective, bind, gather_positions, mean
 from llm.objectives.cross_entropy import OutputLayer
 from llm.types import Batch, Losses, Mean, Params
 
@@ -33,18 +33,18 @@ class ReplacedToken(Objective):
 
     def heads(self, key: jax.Array) -> Params:
         generator_key, detector_key = jax.random.split(key)
-        generator = transformer.named_weights(self._generator.config, generator_key)
+        generator = transformer.init_boxed(self._generator.config, generator_key)
         encoder = {name: part for name, part in generator["encoder"].items() if name not in _SHARED}
         return {
             "generator": {"encoder": encoder, "output": generator["output"]},
-            "detector": self._detector.named_weights(detector_key),
+            "detector": self._detector.init_boxed(detector_key),
         }
 
     def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Losses:
         assert batch.extras and batch.places is not None
         generator_key = None if key is None else jax.random.fold_in(key, 1)
         generator = bind(self._generator, _generator_params(params), generator_key)
-        layer = generator.output_layer(at_places(generator.encode(batch.tokens), batch.places))
+        layer = generator.output_layer(gather_positions(generator.encode(batch.tokens), batch.places))
         terms, reports = self._predict(layer, batch, "masked_token", key)
 
         # The generator's samples replace the masked tokens. An unused index points past the end.

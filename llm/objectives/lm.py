@@ -6,7 +6,7 @@ import optax
 
 from llm.distributed.sharding import along_length
 from llm.model.heads import Classifier, sentence_classifier
-from llm.objectives.base import Objective, at_places, mean
+from llm.objectives.base import Objective, gather_positions, mean
 from llm.types import Batch, Losses, Params
 
 
@@ -20,13 +20,13 @@ class LanguageModeling(Objective):
     def heads(self, key: jax.Array) -> Params:
         if not self._collator.config.sentence_task:
             return {}
-        return {"sentence": self._classifier.named_weights(key)}
+        return {"sentence": self._classifier.init_boxed(key)}
 
     def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Losses:
         model = self._bound(params, key)
         hidden_BTD = model.hidden(batch.tokens, batch.source)
         (name,) = batch.weights.keys() - {"sentence"}
-        layer = model.output_layer(at_places(hidden_BTD, batch.places))
+        layer = model.output_layer(gather_positions(hidden_BTD, batch.places))
         terms, reports = self._predict(layer, batch, name, key)
         if batch.extras and "sentence" in batch.extras:
             labels_B, weights_B = batch.extras["sentence"], batch.weights["sentence"]

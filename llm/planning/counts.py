@@ -21,9 +21,9 @@ class Counts(NamedTuple):
     backbone_parameters: int
     embedding_parameters: int
     """In the tables of tokens, positions and types, and in an output table of its own."""
-    row_flops: float
+    sample_flops: float
     """To train on one sample."""
-    dense_row_flops: float
+    dense_sample_flops: float
     """With the attention scores that the mask hides, as scaling papers and compilers count."""
 
 
@@ -35,8 +35,8 @@ def count(recipe: Recipe) -> Counts:
     batch = objective.batch(collator.example(samples))
     tables = [leaf for path, leaf in jax.tree.leaves_with_path(shapes) if path[-1].key == "embedding"]
     return Counts(
-        flops.parameters(shapes),
-        flops.parameters(shapes["backbone"]),
+        flops.count_parameters(shapes),
+        flops.count_parameters(shapes["backbone"]),
         sum(table.size for table in tables),
         objective.flops(batch) / samples,
         objective.flops(_unmasked(batch)) / samples,
@@ -50,7 +50,7 @@ def _unmasked(batch: Batch) -> Batch:
     return batch._replace(tokens=unmask(batch.tokens), source=unmask(batch.source) if batch.source else None)
 
 
-def plan(recipe: Recipe) -> dict[str, int | float]:
+def training_budget(recipe: Recipe) -> dict[str, int | float]:
     """The figures that `llm plan` gives without a target. `train_flops` is the usual 6ND."""
     recipe = with_known_vocabulary(recipe)
     counts = count(recipe)
@@ -64,6 +64,6 @@ def plan(recipe: Recipe) -> dict[str, int | float]:
         "steps": schedule.steps,
         "tokens": tokens,
         "train_flops": float(6 * counts.parameters * tokens),
-        "exact_train_flops": counts.row_flops * (tokens // recipe.data.seq_len),
-        "dense_train_flops": counts.dense_row_flops * (tokens // recipe.data.seq_len),
+        "exact_train_flops": counts.sample_flops * (tokens // recipe.data.seq_len),
+        "dense_train_flops": counts.dense_sample_flops * (tokens // recipe.data.seq_len),
     }

@@ -17,10 +17,11 @@ from llm.config.recipe import Recipe, with_vocabulary
 from llm.data.schedule import batch_schedule
 from llm.distributed import sharding
 from llm.distributed.chips import Devices
-from llm.errors import UserError, expand_home
+from llm.errors import UserError
 from llm.planning import roofline
-from llm.planning.counts import plan
+from llm.planning.counts import training_budget
 from llm.planning.targets import CUDA_PLUGIN, absent_devices, assuming_cudnn
+from llm.storage import expand_home
 from llm.training.build import build_trainer, mesh_for
 from llm.training.inputs import make_collator
 from llm.training.layout import auto, search
@@ -37,10 +38,10 @@ def plan_for(
 ) -> dict[str, Any]:
     """The figures of `llm plan --target`. `price` is that of one device for an hour."""
     written = load_recipe(source, overrides)
-    work = Workload(with_vocabulary(written, int(plan(written)["vocab_size"])), target)
+    work = Workload(with_vocabulary(written, int(training_budget(written)["vocab_size"])), target)
     layout = search.choose(work, _user_settings(written, source, overrides, target))
     recipe = layout.applied_to(work.recipe)
-    counts = plan(recipe)
+    counts = training_budget(recipe)
     kinds = memory_bytes(work, layout)
 
     peak = sum(kinds.values())

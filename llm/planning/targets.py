@@ -34,9 +34,6 @@ CUDA_PLUGIN = "jax[cuda13-local]==0.10.2"  # that of 0.12 wants a GPU to compile
 _CUDNN = (9, 12)
 
 
-Target = Devices
-
-
 def parse_target(name: str) -> Devices:
     match = re.fullmatch(r"(.+)-([1-9]\d{0,5})(?:x([1-9]\d{0,2}))?", name.lower())
     if not match or match[1] not in CHIPS:
@@ -108,7 +105,7 @@ def tpu_topology(target: Devices) -> dict[str, Any]:
     return {
         "topology_name": f"{tpu.compiler_name}:{'x'.join(map(str, shape))}",
         "chip_config_name": "megacore" if cubic and tpu.devices == 1 else "default",
-        "chips_per_host_bounds": (2, 2, 1) if target.island > 1 else (1, 1, 1),
+        "chips_per_host_bounds": (2, 2, 1) if target.slice_size > 1 else (1, 1, 1),
         "num_slices": target.slices,
         "wrap": wrap,
     }
@@ -138,7 +135,7 @@ def _gpus(target: Devices) -> list[Any]:
             registers_per_block_limit: 65536  registers_per_core_limit: 65536
             block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: 65535  block_dim_limit_z: 65535
         }}"""
-    nodes = f"{target.slices}x1x{target.island}"
+    nodes = f"{target.slices}x1x{target.slice_size}"
     return topologies.get_topology_desc(
         target.name, "cuda", target_config=description, topology=nodes
     ).devices

@@ -16,7 +16,7 @@ PERCENTILES = (1, 10, 50, 90, 99)
 _ENTRIES = 1 << 21  # at once; whole pairs
 
 
-def faults(corpus: Corpus, progress: Callable[[int], None] = lambda shards: None) -> list[str]:
+def find_damage(corpus: Corpus, progress: Callable[[int], None] = lambda shards: None) -> list[str]:
     """Reads every byte, and goes on past damage, so that all the files to replace are named at once."""
     found = []
 
@@ -41,7 +41,7 @@ def faults(corpus: Corpus, progress: Callable[[int], None] = lambda shards: None
     return found
 
 
-def statistics(corpus: Corpus) -> dict[str, Any]:
+def corpus_stats(corpus: Corpus) -> dict[str, Any]:
     """From the indexes alone. Lengths are in tokens, without the end-of-text id."""
     sides = ["lengths", "target_lengths"] if corpus.paired else ["lengths"]
     counts: list[collections.Counter[int]] = [collections.Counter() for _ in sides]

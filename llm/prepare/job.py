@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from llm import failures, storage
 from llm.config.data import SpecialTokenMode
 from llm.data.corpus import Corpus
-from llm.data.corpus_format import FORMAT, HELD_OUT, MANIFEST, RECEIPT, Manifest, id_dtype
+from llm.data.corpus_format import DONE_MARKER, FORMAT, HELD_OUT, MANIFEST, Manifest, id_dtype
 from llm.distributed import hosts
 from llm.errors import UserError
 from llm.prepare import shards, workers
@@ -24,9 +23,10 @@ from llm.prepare.validation import hold_out
 from llm.readers.base import Input, ReadStats
 from llm.readers.parts import Part, Partition
 from llm.tokenizer import Tokenizer
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 log = logging.getLogger(__name__)
+
 
 _SHARE_IT = "Give an --out that all hosts share, and that nothing else changes."
 
@@ -54,7 +54,7 @@ def prepare(
     The files depend neither on the hosts and `cores`, nor on how often the work was interrupted.
     `progress` gets this host's tokens so far, and may raise to stop.
     """
-    inside_out = f"{out if storage.is_remote(out) else os.path.abspath(out)}/"
+    inside_out = f"{storage.absolute(out)}/"
     inputs = [each for each in inputs if not each.name.startswith(inside_out)]
     partition = Partition(inputs, part_bytes)
     keys = _group_keys(partition, tokenizer, special_tokens == "parse")
@@ -126,7 +126,7 @@ class _PrepareJob:
 
     def _write_shard(self, part: Part, staging: Path, on_tokens: Callable[[int], None]) -> None:
         stem = _shard_stem(part.group, part.byte_range, len(self.keys))
-        stats, special_count = ReadStats(self.skip_bad), MarkerCount()
+        stats, special_count = ReadStats(self.skip_bad), SpecialTokenCount()
         written = shards.write_shard(
             staging,
             stem,
@@ -146,7 +146,7 @@ class _PrepareJob:
             tally=stats,
             markers=special_count,
         )
-        (staging / f"{stem}{RECEIPT}").write_text(marker.model_dump_json(), encoding="utf-8")
+        (staging / f"{stem}{DONE_MARKER}").write_text(marker.model_dump_json(), encoding="utf-8")
 
     def finish(self, validation: float) -> ReadStats:
         """On process 0, once all parts are done: chooses the validation split, and writes the manifest."""
@@ -155,10 +155,10 @@ class _PrepareJob:
             lambda: complete_groups(folder.read_markers(self.keys, self.skip_bad)[0], range(len(self.keys))),
             f"{folder.path} lacks shards that were written to it. {_SHARE_IT}",
         )
-        stats, special_count = ReadStats(), MarkerCount()
+        stats, special_count = ReadStats(), SpecialTokenCount()
         for marker in markers:
             stats.merge(marker.tally)
-            special.add(special_count, marker.markers)
+            special_count.merge(marker.markers)
         stored = [marker.written.shard for marker in markers if marker.written]
         candidates = [marker.written.candidates for marker in markers if marker.written]
         if not stored and stats.skipped:
@@ -217,7 +217,7 @@ def _resume(folder: OutputFolder, keys: list[str], skip_bad: bool) -> list[tuple
     """Clears all but the parts that still hold, and returns those, and the groups that they complete."""
     markers, stale = folder.read_markers(keys, skip_bad)
     keep = {name for marker in markers.values() for name in marker.file_sizes}
-    keep |= {_shard_stem(group, byte_range, len(keys)) + RECEIPT for group, byte_range in markers}
+    keep |= {_shard_stem(group, byte_range, len(keys)) + DONE_MARKER for group, byte_range in markers}
     folder.clear(keep)
     if markers:
         log.info(f"Resuming: {len(markers):,} shard(s) are done.")

@@ -21,9 +21,9 @@ import pydantic
 from llm import failures, lock, outputs, storage
 from llm.data.corpus_format import (
     CANDIDATES,
+    CHECKSUMS_SUFFIX,
+    DONE_MARKER,
     MANIFEST,
-    RECEIPT,
-    SUFFIX,
     TOKENIZER_FILES,
     UNFINISHED,
     CandidateFile,
@@ -35,14 +35,15 @@ from llm.distributed import hosts
 from llm.errors import UserError
 from llm.readers.base import ReadStats
 from llm.readers.parts import markers_in_order
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 log = logging.getLogger(__name__)
 
+
 REQUESTS_AT_ONCE = 16
 _STAGING = ".staging-"
-_FOR_RESUMING = (f"*{RECEIPT}", f"*{CANDIDATES}")
-_OUR_FILES = (MANIFEST, *_FOR_RESUMING, "*.tokens", "*.index", f"*{SUFFIX}", *TOKENIZER_FILES)
+_FOR_RESUMING = (f"*{DONE_MARKER}", f"*{CANDIDATES}")
+_OUR_FILES = (MANIFEST, *_FOR_RESUMING, "*.tokens", "*.index", f"*{CHECKSUMS_SUFFIX}", *TOKENIZER_FILES)
 
 
 class WrittenShard(NamedTuple):
@@ -62,7 +63,7 @@ class DoneMarker(pydantic.BaseModel):
     written: WrittenShard | None
     """None if the part has no document."""
     tally: ReadStats
-    markers: MarkerCount
+    markers: SpecialTokenCount
     """The records that spell a special token."""
 
     @property
@@ -120,7 +121,9 @@ class OutputFolder:
             try:
                 yield folder
                 self.check_ours()
-                for name in sorted(storage.sizes(folder), key=lambda name: (name.endswith(RECEIPT), name)):
+                for name in sorted(
+                    storage.sizes(folder), key=lambda name: (name.endswith(DONE_MARKER), name)
+                ):
                     store(folder / name, self.path / name)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -138,7 +141,7 @@ class OutputFolder:
             return marker if same_command and marker.file_sizes.items() <= sizes.items() else None
 
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            markers = list(pool.map(read_if_valid, fnmatch.filter(sizes, f"*{RECEIPT}")))
+            markers = list(pool.map(read_if_valid, fnmatch.filter(sizes, f"*{DONE_MARKER}")))
         return {(each.group, each.stretch): each for each in markers if each}, markers.count(None)
 
     def clear(self, keep: Collection[str] = (), patterns: Collection[str] = _OUR_FILES) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from llm.data.corpus_format import (
     CANDIDATES,
     INDEX_DTYPE,
-    PAGE,
+    PAGE_BYTES,
     Shard,
     StoredFile,
     checksums_name,
@@ -83,7 +83,7 @@ def write_shard(
             inner_ends += batch.inner_ends
             on_tokens(len(batch.ids))
     with ids_path.open("rb") as file:
-        sha256, sums = compute_checksums(iter(functools.partial(file.read, PAGE << 9), b""))
+        sha256, sums = compute_checksums(iter(functools.partial(file.read, PAGE_BYTES << 9), b""))
     stored = StoredFile(name=ids_path.name, size=ids_path.stat().st_size, sha256=sha256)
     (folder / checksums_name(stored)).write_bytes(sums)
     shard = Shard(

@@ -8,9 +8,9 @@ import numpy as np
 from llm.config.data import SpecialTokenMode
 from llm.readers.base import Document, FileInput, Input, ReadStats, is_pipe
 from llm.readers.parts import Part
-from llm.readers.text import Text
+from llm.readers.text import TextInput
 from llm.tokenizer import Tokenizer
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 _SAMPLED_FILES = 64
 _SAMPLED_CHARS = 1 << 21  # over those files
@@ -23,7 +23,7 @@ class _InputCount:
     """The special tokens in the records of one input."""
 
     def __init__(self, source: Input, tokenizer: Tokenizer) -> None:
-        self.records = MarkerCount()
+        self.records = SpecialTokenCount()
         self._source, self._tokenizer = source, tokenizer
         self._separators = 0
 
@@ -38,26 +38,20 @@ class _InputCount:
             return False
         before = self.records.marked
         self.records.add(self._tokenizer, *texts)
-        if isinstance(self._source, Text):
+        if isinstance(self._source, TextInput):
             within = document.text if self._source.is_one_document else document.text.split("\n")
             self._separators += within.count(_end_of_text(self._tokenizer))
         return self.records.marked > before
 
-    def evidence(self) -> MarkerCount:
+    def evidence(self) -> SpecialTokenCount:
         """In plain text that is divided by end-of-text tokens, the records are what lies between them."""
         if self._separators < _MIN_SEPARATORS:
             return self.records
-        return MarkerCount(self._separators, self._separators, _end_of_text(self._tokenizer))
+        return SpecialTokenCount(self._separators, self._separators, _end_of_text(self._tokenizer))
 
 
 def _end_of_text(tokenizer: Tokenizer) -> str:
     return next(token for token, id_ in tokenizer.special_tokens.items() if id_ == tokenizer.eos)
-
-
-def add(total: MarkerCount, more: MarkerCount) -> None:
-    total.records += more.records
-    total.marked += more.marked
-    total.example = total.example or more.example
 
 
 def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: SpecialTokenMode) -> None:
@@ -68,7 +62,7 @@ def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: SpecialTok
     if mode is not None:
         return
     files = [each for each in inputs if isinstance(each, FileInput) and not each.pipe]
-    pooled = MarkerCount()
+    pooled = SpecialTokenCount()
     names = []
     for is_one_document in (False, True):  # apart, so that many of one kind cannot crowd out the other
         alike = [each for each in files if each.is_one_document == is_one_document]
@@ -76,7 +70,7 @@ def check_inputs(inputs: Sequence[Input], tokenizer: Tokenizer, mode: SpecialTok
         for file in sample:
             count, complete = _count_head(file, tokenizer, _SAMPLED_CHARS // len(sample))
             if count.records.records == 1:
-                add(pooled, count.evidence())
+                pooled.merge(count.evidence())
                 if count.records.marked:
                     names.append(file.name)
             else:
@@ -99,17 +93,17 @@ def _count_head(file: FileInput, tokenizer: Tokenizer, chars: int) -> tuple[_Inp
 
 
 def counted_documents(
-    part: Part, stats: ReadStats, total: MarkerCount, tokenizer: Tokenizer, mode: SpecialTokenMode
+    part: Part, stats: ReadStats, total: SpecialTokenCount, tokenizer: Tokenizer, mode: SpecialTokenMode
 ) -> Iterator[Document]:
     """A part's documents, which it counts in `total`. It refuses a file that `check_inputs` has missed."""
     for source, records in itertools.groupby(part, lambda _: part.input):
         count = _InputCount(source, tokenizer)
         for document in filter(None, map(stats.load, records)):
-            if count.add(document) and mode == "parse" and isinstance(source, Text):
+            if count.add(document) and mode == "parse" and isinstance(source, TextInput):
                 yield from _split_at_end_of_text(document, tokenizer)
             else:
                 yield document
-        add(total, count.records)
+        total.merge(count.records)
         complete = part.byte_range == 0 and part.following is None
         pooled = count.records.records == 1 and not is_pipe(source)
         if not pooled and (complete or count.evidence().records >= _MIN_RECORDS):
@@ -129,14 +123,14 @@ def tokenizer_training_texts(
     texts: Iterable[str], tokenizer: Tokenizer, mode: SpecialTokenMode
 ) -> Iterator[str]:
     """The text to train a word vocabulary on, which will have `tokenizer`'s special tokens."""
-    count = MarkerCount()
+    count = SpecialTokenCount()
     for text in texts:
         count.add(tokenizer, text)
         yield from tokenizer.special_pattern.split(text)[::2] if mode == "parse" else [text]
     count.check("The input", mode)
 
 
-def spell(ids: list[int], tokenizer: Tokenizer, names: Mapping[int, str]) -> str:
+def decode_with_special_tokens(ids: list[int], tokenizer: Tokenizer, names: Mapping[int, str]) -> str:
     """The text of parsed ids, with the `names` of their special tokens, which decoding leaves out."""
     texts = []
     for is_special, group in itertools.groupby(ids, lambda id_: id_ in names):

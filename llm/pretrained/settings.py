@@ -13,13 +13,14 @@ from llm import hub, storage
 from llm.config import loader, schema
 from llm.config.data import DataConfig
 from llm.config.finetune import EPOCHS, SPAN_WINDOW
-from llm.config.model import UNLIMITED
+from llm.config.model import DEFAULT_CONTEXT
 from llm.config.objective import KINDS
 from llm.config.recipe import Recipe
 from llm.data.corpus import concurrently, open_all
 from llm.data.corpus_format import MANIFEST
-from llm.data.mixture import Stages
-from llm.errors import UserError, local_path
+from llm.data.mixture import MixtureStages
+from llm.errors import UserError
+from llm.storage import local_path
 from llm.training.inputs import MAX_EPOCHS
 from llm.training.run_dir import find_run
 
@@ -180,7 +181,7 @@ def for_finetuning(written: loader.RawConfig, location: str) -> dict[str, Any]:
     """For fine-tuning: the whole architecture, and the longest sequences that it takes."""
     pretrained = open_pretrained(location)
     model = pretrained.stored.config.without_mup()  # so that its learning rates are the usual
-    longest = written.get("model.max_positions") or model.max_positions or UNLIMITED
+    longest = written.get("model.max_positions") or model.max_positions or DEFAULT_CONTEXT
     if written.get("finetune.task") == "span" and isinstance(longest, int):
         longest = min(longest, SPAN_WINDOW)
     defaults = {"model": model.model_dump(), "data": {"seq_len": longest}} | finetuning_defaults(written)
@@ -312,7 +313,7 @@ def _epoch_tokens(data: DataConfig) -> int | None:
             return None
     if not sizes:
         return None
-    shares = Stages(data, sizes).largest_shares()
+    shares = MixtureStages(data, sizes).largest_shares()
     most = min(MAX_EPOCHS * padded[name] / share for name, share in shares.items())
     return max(1, int(min(sum(padded[name] for name in shares), most)))
 

@@ -112,9 +112,9 @@ def _check_may_drop(template: TokenTemplate, recipe: Recipe, tokenizer: Tokenize
 
 def _same_architecture(stored: "StoredModel", recipe: Recipe) -> bool:
     from llm.convert.opening import RunCheckpoint
-    from llm.convert.rewrites import differences
+    from llm.convert.rewrites import setting_differences
 
     # A run always counts as having an output layer, so that its checkpoint and its record give one answer.
     output_layer = isinstance(stored, RunCheckpoint) or stored.has_output_layer
-    changed = differences(model_config(recipe), stored.config, output_layer)
+    changed = setting_differences(model_config(recipe), stored.config, output_layer)
     return changed.keys() <= {"vocab_size", "max_positions"}

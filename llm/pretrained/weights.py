@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from llm.config.model import ModelConfig
 from llm.config.recipe import Recipe, model_config
-from llm.convert.rewrites import as_in_recipe, differences, move_positions
-from llm.convert.stored import STACKED, StoredModel, flat, nested
+from llm.convert.rewrites import as_in_recipe, move_positions, setting_differences
+from llm.convert.stored import STACKED, StoredModel, flatten_params, unflatten_params
 from llm.errors import UserError
 from llm.tokenizer import Tokenizer
 from llm.types import Params
@@ -79,12 +79,12 @@ class PretrainedWeights:
                 f"init_from={stored.name} does not fit: its {stored.config.family} model has no stack in "
                 "common with this one."
             )
-        for key, (offset, _) in differences(model, stored.config).items():
+        for key, (offset, _) in setting_differences(model, stored.config).items():
             if key.endswith("position_offset"):
                 stored = move_positions(stored, key, offset)
         self._stored = stored
         self._token_rows = stored.config.vocab_size if keeps_all_rows else self._shared_ids(tokenizer)
-        theirs, ours = stored.weights, flat(wanted)
+        theirs, ours = stored.weights, flatten_params(wanted)
         self._loaded = {
             name: jax.ShapeDtypeStruct(theirs[name].shape, like.dtype, sharding=like.sharding)
             for name, like in ours.items()
@@ -161,7 +161,7 @@ class PretrainedWeights:
                 log.warning("init_from: in %s, the %s from %d on start %s.", name, what, rows, start)
             if rows < like.shape[0]:
                 log.info("init_from: in %s, the rows from %d on are not used.", name, rows)
-        for key, (here, there) in differences(model, stored.config, stored.has_output_layer).items():
+        for key, (here, there) in setting_differences(model, stored.config, stored.has_output_layer).items():
             if key not in _SIZES:
                 log.warning(
                     f"init_from: model.{key} is {as_in_recipe(here)} here, but the weights were trained with "
@@ -176,8 +176,8 @@ class PretrainedWeights:
 
     def load_into(self, initial: Params) -> Params:
         """Replaces randomly initialised weights by the checkpoint's."""
-        params = flat(initial)
-        for name, value in flat(self._stored.load(nested(self._loaded))).items():
+        params = flatten_params(initial)
+        for name, value in flatten_params(self._stored.load(unflatten_params(self._loaded))).items():
             table = params[name]
             rows = self._kept_rows(name, table.shape)
             if name.endswith(_TOKEN_TABLES):
@@ -186,4 +186,4 @@ class PretrainedWeights:
             if rows is not None:
                 value = table.at[:rows].set(value[:rows])
             params[name] = jax.device_put(value, params[name].sharding)
-        return nested(params)
+        return unflatten_params(params)

@@ -16,7 +16,7 @@ MAX_DOCUMENT = 1 << 28  # characters in a document, or in a line
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to read documents. None stands for an option that the user did not give."""
 
     text_field: str | None = None
@@ -40,7 +40,7 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class RecordOptions(Options):
+class RecordOptions(ReadOptions):
     """Asks for whole records: each document has its `fields` and `where`, and no text is picked out."""
 
     all_fields: bool = True
@@ -70,7 +70,7 @@ class Document(NamedTuple):
         return not (self.text if self.ids is None else len(self.ids))
 
 
-class Record(NamedTuple):
+class LazyRecord(NamedTuple):
     """A record that has been found but not parsed, so that a worker can skip it cheaply."""
 
     offset: int
@@ -97,7 +97,7 @@ class Input(Protocol):
     def seeks(self) -> bool:
         """Whether `records` can begin in the middle without reading what comes before."""
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         """Those at or after the offset `start`, which is 0 unless the input `seeks`."""
 
 
@@ -106,7 +106,7 @@ class FileInput:
     """The base class of the formats that need only a file and the options."""
 
     source: Source
-    options: Options
+    options: ReadOptions
 
     @property
     def name(self) -> str:
@@ -132,7 +132,7 @@ class FileInput:
     def pipe(self) -> bool:
         return self.source.pipe
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         raise NotImplementedError
 
 
@@ -165,7 +165,7 @@ class ReadStats:
     skipped: int = 0
     first_skipped: str | None = None
 
-    def load(self, record: Record) -> Document | None:
+    def load(self, record: LazyRecord) -> Document | None:
         try:
             document = record.load()
         except BadRecord as error:

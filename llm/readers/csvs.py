@@ -12,10 +12,19 @@ from typing import NamedTuple
 
 from llm.errors import UserError
 from llm.readers import fields
-from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, FileInput, Options, Record, RecordOptions
+from llm.readers.base import (
+    MAX_DOCUMENT,
+    BadRecord,
+    Document,
+    FileInput,
+    LazyRecord,
+    ReadOptions,
+    RecordOptions,
+)
 from llm.readers.text import BoundedBuffer, Line, LineReader, is_blank, with_lf
 
 log = logging.getLogger(__name__)
+
 
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_ROWS = 60
@@ -73,7 +82,7 @@ class _Guess(NamedTuple):
 
 
 class CsvInput(FileInput):
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT))
         reader = LineReader(self.source, self.options.encoding)
         keep_empty = isinstance(self.options, RecordOptions) and self.options.keep_empty
@@ -111,7 +120,7 @@ class CsvInput(FileInput):
         for row in rows:
             repeats_header = len(names) > 1 and row.cells == header  # as in files joined by `cat`
             if not repeats_header and (keep_empty or not is_blank(row.data)):
-                yield Record(row.offset, functools.partial(_load, reader, row, names, min_cells, options))
+                yield LazyRecord(row.offset, functools.partial(_load, reader, row, names, min_cells, options))
 
     def _rows(
         self, lines: Iterator[Line], table: _Guess, has_header: bool, reader: LineReader
@@ -126,7 +135,9 @@ class CsvInput(FileInput):
         return _quoted_rows(lines, table.dialect, reader)
 
 
-def _load(reader: LineReader, row: _CsvRow, names: list[str], min_cells: int, options: Options) -> Document:
+def _load(
+    reader: LineReader, row: _CsvRow, names: list[str], min_cells: int, options: ReadOptions
+) -> Document:
     where, cells = reader.where(row.number), row.cells
     if row.stray_quote:
         raise BadRecord(
@@ -293,7 +304,7 @@ def _most_regular(guesses: list[_Guess]) -> _Guess:
     return best or min(guesses, key=lambda guess: len(guess.first.cells)).as_one_column()
 
 
-def _find_header(guesses: list[_Guess], options: Options, reader: LineReader) -> tuple[_Guess, bool]:
+def _find_header(guesses: list[_Guess], options: ReadOptions, reader: LineReader) -> tuple[_Guess, bool]:
     """The table, and whether its first row is a header.
 
     The header is the row that names a column that is asked for. Failing that, the first full row is one if
@@ -336,7 +347,7 @@ def _find_header(guesses: list[_Guess], options: Options, reader: LineReader) ->
     )
 
 
-def _header_with_name(guesses: list[_Guess], names: list[str], options: Options) -> _Guess | None:
+def _header_with_name(guesses: list[_Guess], names: list[str], options: ReadOptions) -> _Guess | None:
     """Of the first rows that hold one of the names and may be a header, the one that most rows fit."""
     ranked = []
     for name, guess in itertools.product(names, guesses):
@@ -353,7 +364,7 @@ def _header_with_name(guesses: list[_Guess], names: list[str], options: Options)
     return max(ranked, key=lambda each: each[0])[1] if ranked else None
 
 
-def _may_be_header(table: _Guess, name: str, guesses: list[_Guess], options: Options) -> bool:
+def _may_be_header(table: _Guess, name: str, guesses: list[_Guess], options: ReadOptions) -> bool:
     """Whether the first row holds the name, and not as data: a label or a list of words may spell it too."""
     cells = table.first.cells
     spelled = [cell.strip().lower() for cell in cells]
@@ -404,7 +415,7 @@ def _count_filled(cells: Sequence[str]) -> int:
     return 1 + sum(bool(cell.strip()) for cell in cells[1:])
 
 
-def _column_names(table: _Guess, options: Options, reader: LineReader) -> list[str]:
+def _column_names(table: _Guess, options: ReadOptions, reader: LineReader) -> list[str]:
     """Those in the header, each made distinct."""
     header, where = table.first, reader.where(table.first.number)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llm.errors import UserError
-from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, Options, RecordOptions, not_text, too_long
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, ReadOptions, RecordOptions, not_text, too_long
 
 _MAX_LISTED = 30
 
@@ -58,7 +58,7 @@ def listed(names: Iterable[str]) -> str:
     return f"{short[:_MAX_LISTED]} and {len(short) - _MAX_LISTED:,} more"
 
 
-def resolve_options(first: Mapping[str, Any], options: Options, where: str) -> Options:
+def resolve_options(first: Mapping[str, Any], options: ReadOptions, where: str) -> ReadOptions:
     """The options with the text's field filled in, given a file's first record.
 
     If they do not fit that record, the option is the likely cause, so the error is no `BadRecord`.
@@ -81,7 +81,7 @@ def resolve_options(first: Mapping[str, Any], options: Options, where: str) -> O
     return options
 
 
-def to_document(record: Mapping[str, Any], options: Options, where: str) -> Document:
+def to_document(record: Mapping[str, Any], options: ReadOptions, where: str) -> Document:
     """`options` come from `resolve_options`. A wrong field is a `BadRecord`."""
     if isinstance(options, RecordOptions):
         return Document("", fields=record, where=where)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from llm.errors import UserError
 from llm.readers import selection, tfds
-from llm.readers.base import FileInput, Input, Options, ReadStats, RecordOptions
+from llm.readers.base import FileInput, Input, ReadOptions, ReadStats, RecordOptions
 from llm.readers.csvs import CsvInput
 from llm.readers.formats import RECORDS, TOKENS
 from llm.readers.jsons import JsonInput
@@ -21,7 +21,7 @@ from llm.readers.text import (
     BLOCK,
     LineReader,
     ParallelText,
-    Text,
+    TextInput,
     conll_sentences,
     is_blank,
     looks_like_conll,
@@ -29,6 +29,7 @@ from llm.readers.text import (
 from llm.readers.wet import WetInput
 
 log = logging.getLogger(__name__)
+
 
 T = TypeVar("T", bound=Source | tfds.TfdsShard)
 TokenOpener = Callable[[Sequence[Source]], list[Input]]
@@ -44,13 +45,13 @@ _READERS: dict[str, type[FileInput]] = {
     ".feather": ArrowInput,
     ".wet": WetInput,
 }
-_DEFAULTS = Options()
+_DEFAULTS = ReadOptions()
 _TABLE_HEADER = re.compile(rb'(^|\t)"?(tokens|words|text|sentence)"?\s*(\t|$)', re.IGNORECASE)
 
 
 def open_inputs(
     names: Sequence[str],
-    options: Options = _DEFAULTS,
+    options: ReadOptions = _DEFAULTS,
     *,
     targets: Sequence[str] = (),
     tokens: TokenOpener | None = None,
@@ -99,7 +100,7 @@ def open_inputs(
         elif each.suffix in TOKENS:
             inputs += token_inputs.pop(_stem(each.name), [])
         else:
-            inputs.append(_READERS.get(each.suffix, Text)(each, options))
+            inputs.append(_READERS.get(each.suffix, TextInput)(each, options))
     assert not token_inputs
     return inputs
 
@@ -150,7 +151,10 @@ def _stem(name: str) -> str:
 
 
 def _open_parallel(
-    names: Sequence[str], target_names: Sequence[str], options: Options, files: Callable[[str], list[Source]]
+    names: Sequence[str],
+    target_names: Sequence[str],
+    options: ReadOptions,
+    files: Callable[[str], list[Source]],
 ) -> list[Input]:
     if options.target_field is not None:
         raise UserError("Give --target for aligned text files or --target-field for fields, not both.")
@@ -195,7 +199,7 @@ class Texts:
                     yield document.target
 
 
-class Entry(NamedTuple):
+class ParsedRecord(NamedTuple):
     """A whole record, parsed: for evaluation, fine-tuning and scaling fits."""
 
     fields: Mapping[str, Any]
@@ -216,7 +220,7 @@ def read_records(
     conll: bool | None = False,
     training: bool = False,
     keep_empty: bool = False,
-) -> Iterator[Entry]:
+) -> Iterator[ParsedRecord]:
     """Whole records, in order. Blank rows, and blank lines of plain text, are left out unless `keep_empty`.
 
     A table without a `header` has the fields 1, 2 and so on; `expected` names help to guess if it has one.
@@ -228,7 +232,7 @@ def read_records(
         split="line", encoding=encoding, header=header, expected=tuple(expected), keep_empty=keep_empty
     )
     for each in open_inputs(names, options, targets=targets, training=training):
-        if isinstance(each, Text) or (
+        if isinstance(each, TextInput) or (
             isinstance(each, CsvInput) and conll is not False and _may_be_conll(each)
         ):
             records = _line_records(LineReader(each.source, encoding), conll, keep_empty)
@@ -246,25 +250,25 @@ def _may_be_conll(table: CsvInput) -> bool:
     return not _TABLE_HEADER.search(first)
 
 
-def _line_records(reader: LineReader, conll: bool | None, keep_empty: bool) -> Iterator[Entry]:
+def _line_records(reader: LineReader, conll: bool | None, keep_empty: bool) -> Iterator[ParsedRecord]:
     if conll or (conll is None and looks_like_conll(reader)):
-        yield from (Entry(fields, where, named=False) for fields, where in conll_sentences(reader))
+        yield from (ParsedRecord(fields, where, named=False) for fields, where in conll_sentences(reader))
         return
     for _, number, line in reader.lines():
         text = "" if is_blank(line) else reader.decode(line, number).rstrip("\r\n")
         if text or keep_empty:
-            yield Entry({"text": text}, reader.where(number), named=False)
+            yield ParsedRecord({"text": text}, reader.where(number), named=False)
 
 
-def _field_records(file: Input, named: bool, keep_empty: bool) -> Iterator[Entry]:
+def _field_records(file: Input, named: bool, keep_empty: bool) -> Iterator[ParsedRecord]:
     for record in file.records():
         document = record.load()
         fields = {name: _decode_bytes(value) for name, value in document.fields.items()}
         if fields.keys() <= {"data", "version"} and _are_objects(fields.get("data")):  # as SQuAD has them
             for number, inner in enumerate(fields["data"], 1):
-                yield from _flatten_squad(Entry(inner, f"{file.name}, entry {number}"))
+                yield from _flatten_squad(ParsedRecord(inner, f"{file.name}, entry {number}"))
         elif keep_empty or any(not isinstance(value, str) or value.strip() for value in fields.values()):
-            yield from _flatten_squad(Entry(fields, document.where, named))
+            yield from _flatten_squad(ParsedRecord(fields, document.where, named))
 
 
 def _decode_bytes(value: Any, depth: int = 4) -> Any:
@@ -279,7 +283,7 @@ def _decode_bytes(value: Any, depth: int = 4) -> Any:
     return value
 
 
-def _flatten_squad(article: Entry) -> Iterator[Entry]:
+def _flatten_squad(article: ParsedRecord) -> Iterator[ParsedRecord]:
     """A SQuAD article's questions, in the flat form that Hugging Face has. Any other record as it is."""
     paragraphs = article.fields.get("paragraphs")
     if not (paragraphs and _are_objects(paragraphs) and "qas" in paragraphs[0]):
@@ -303,7 +307,7 @@ def _flatten_squad(article: Entry) -> Iterator[Entry]:
                 raise UserError(
                     f"{where}, question {number}: as in SQuAD, 'answers' must be a list of objects."
                 )
-            yield Entry(fields, f"{where}, question {number}")
+            yield ParsedRecord(fields, f"{where}, question {number}")
 
 
 def _are_objects(value: Any) -> bool:

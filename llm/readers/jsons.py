@@ -15,8 +15,8 @@ from llm.readers.base import (
     BadRecord,
     Document,
     FileInput,
-    Options,
-    Record,
+    LazyRecord,
+    ReadOptions,
     RecordOptions,
     too_long,
 )
@@ -32,7 +32,7 @@ _LOOKAHEAD = 16  # no number's ending, literal or escape is longer
 class _Schema(NamedTuple):
     """What a file's first record says of the rest."""
 
-    options: Options
+    options: ReadOptions
     bare_strings: bool
     guessed_field: bool
     """The text's field was taken because there was no other."""
@@ -43,7 +43,7 @@ class JsonInput(FileInput):
     def seeks(self) -> bool:
         return self.source.seeks and is_utf8(self.options.encoding) and _is_json_lines(self._open_head())
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         reader = LineReader(self.source, self.options.encoding, start)
         schema = self._schema_at_start if start else None
         load = _loader(reader, schema)
@@ -52,7 +52,7 @@ class JsonInput(FileInput):
                 if not (schema or start):
                     schema = self._schema(reader, data, number)
                     load = _loader(reader, schema)
-                yield Record(offset, functools.partial(load, data, number))
+                yield LazyRecord(offset, functools.partial(load, data, number))
 
     def _open_head(self) -> LineReader:
         return LineReader(self.source, self.options.encoding, ahead=_HEAD)

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from llm.errors import UserError
 from llm.readers import fields
-from llm.readers.base import BadRecord, Document, FileInput, Options, Record
+from llm.readers.base import BadRecord, Document, FileInput, LazyRecord, ReadOptions
 from llm.readers.sources import READ_AHEAD, Source, damaged
 
 _BATCH_BYTES = 1 << 22
@@ -28,7 +28,7 @@ class ParquetInput(FileInput):
     def seeks(self) -> bool:
         return self.source.seeks
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         import pyarrow.parquet as pq
 
         # Each column has a buffer. With small ones, columns that lie far apart would take turns at requests.
@@ -49,7 +49,9 @@ class ParquetInput(FileInput):
                         offset = begin + row * (end - begin) // rows
                         if offset >= start:
                             where = f"{self.name}, row {rows_before + row + 1}"
-                            yield Record(offset, functools.partial(_load, columns, in_batch, options, where))
+                            yield LazyRecord(
+                                offset, functools.partial(_load, columns, in_batch, options, where)
+                            )
                 rows_before += rows
 
     def _group_rows(self, file: Any, index: int, names: list[str]) -> Iterator[tuple[dict[str, Any], int]]:
@@ -67,7 +69,7 @@ class ParquetInput(FileInput):
 class ArrowInput(FileInput):
     """Arrow's IPC format, as a file (Feather) or as a stream (Hugging Face's `datasets`)."""
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         import pyarrow as pa
 
         with _open_seekable(self.source) as file:
@@ -84,7 +86,7 @@ class ArrowInput(FileInput):
                 for row in range(rows):
                     where = f"{self.name}, row {rows_before + row + 1}"
                     load = functools.partial(_load, columns, row, options, where)
-                    yield Record(offset + row * size // rows, load)
+                    yield LazyRecord(offset + row * size // rows, load)
                 offset += size
                 rows_before += rows
 
@@ -108,7 +110,7 @@ def _open_seekable(source: Source) -> Iterator[IO[bytes]]:
             raise damaged(source.name, error) from None
 
 
-def _select_columns(schema: Any, options: Options, where: str) -> tuple[Options, list[str]]:
+def _select_columns(schema: Any, options: ReadOptions, where: str) -> tuple[ReadOptions, list[str]]:
     """The options that fit the columns' types, and the columns to read."""
     options = fields.resolve_options({each.name: _example(each.type) for each in schema}, options, where)
     names = schema.names
@@ -135,7 +137,7 @@ def _example(arrow_type: Any) -> Any:
     return "" if is_text else 0
 
 
-def _load(columns: Mapping[str, Any], row: int, options: Options, where: str) -> Document:
+def _load(columns: Mapping[str, Any], row: int, options: ReadOptions, where: str) -> Document:
     try:
         record = {name: column[row].as_py() for name, column in columns.items()}
     except UnicodeDecodeError:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from llm.readers.base import FileInput, Input, Record, is_pipe
+from llm.readers.base import FileInput, Input, LazyRecord, is_pipe
 
 _USUAL_PARTS = 256
 _MIN_PART_BYTES = 1 << 23
@@ -44,7 +44,7 @@ class Part:
         """Of the record that was yielded last."""
         return self._cursor.input
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[LazyRecord]:
         yield from self._cursor.take(self.byte_range)
         self.following = self._cursor.byte_range
 
@@ -57,7 +57,7 @@ class _Cursor:
         self._part_bytes = part_bytes
         self._next = next(self._records, None)
 
-    def _open(self, each: Input, start: int) -> Iterator[Record]:
+    def _open(self, each: Input, start: int) -> Iterator[LazyRecord]:
         self.input = each
         return each.records(start)
 
@@ -65,7 +65,7 @@ class _Cursor:
     def byte_range(self) -> int | None:
         return self._next.offset // self._part_bytes if self._next else None
 
-    def take(self, byte_range: int) -> Iterator[Record]:
+    def take(self, byte_range: int) -> Iterator[LazyRecord]:
         end = (byte_range + 1) * self._part_bytes
         for record in itertools.chain([self._next] if self._next else [], self._records):
             if record.offset >= end:

@@ -9,12 +9,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from llm import failures
-from llm.errors import UserError, expand_home
+from llm.errors import UserError
 from llm.readers import formats
 from llm.readers.formats import BINARY, CODE, MARKDOWN, RECORDS, TOKENS
 from llm.readers.sources import NoSuchFile, Source, expand
+from llm.storage import expand_home
 
 log = logging.getLogger(__name__)
+
 
 TRAIN = "train"
 ALL = "all"

@@ -16,7 +16,7 @@ from llm.readers.base import (
     BadRecord,
     Document,
     FileInput,
-    Record,
+    LazyRecord,
     RecordOptions,
     not_text,
     too_long,
@@ -200,7 +200,7 @@ def count_characters(data: bytes) -> int:
     return len(data) if data.isascii() else len(data.translate(None, _CONTINUATIONS))
 
 
-class Text(FileInput):
+class TextInput(FileInput):
     """Plain text: a document for each file, paragraph or line."""
 
     @property
@@ -211,7 +211,7 @@ class Text(FileInput):
     def seeks(self) -> bool:
         return not self.is_one_document and self.source.seeks and is_utf8(self.options.encoding)
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         reader = LineReader(self.source, self.options.encoding, start)
 
         def load(data: bytes, number: int) -> Document:
@@ -219,14 +219,14 @@ class Text(FileInput):
 
         if self.is_one_document:
             data = reader.whole("Use --split paragraph or --split line.").rstrip(b"\n")
-            yield Record(0, partial(load, data, 1))
+            yield LazyRecord(0, partial(load, data, 1))
         elif self.options.split == "line":
             for offset, number, line in reader.lines():
                 if not is_blank(line):
-                    yield Record(offset, partial(load, line.rstrip(b"\r\n"), number))
+                    yield LazyRecord(offset, partial(load, line.rstrip(b"\r\n"), number))
         else:
             for offset, number, data in _paragraphs(reader, start):
-                yield Record(offset, partial(load, with_lf(data).removesuffix(b"\n"), number))
+                yield LazyRecord(offset, partial(load, with_lf(data).removesuffix(b"\n"), number))
 
 
 def _paragraphs(reader: LineReader, start: int) -> Iterator[Line]:
@@ -274,7 +274,7 @@ class ParallelText(FileInput):
     def pipe(self) -> bool:
         return self.source.pipe or self.target.pipe
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         sources = LineReader(self.source, self.options.encoding)
         targets = LineReader(self.target, self.options.encoding)
 
@@ -294,8 +294,8 @@ class ParallelText(FileInput):
             if left is not None and right is not None:
                 # Blank lines are pairs only once text follows them.
                 for _ in range(number - last_with_text - 1):
-                    yield Record(offset, partial(Document, "", ""))
-                yield Record(offset, partial(load, left, right, number))
+                    yield LazyRecord(offset, partial(Document, "", ""))
+                yield LazyRecord(offset, partial(load, left, right, number))
                 offset += len(left) + len(right) + 2
             last_with_text = number
         if last_with_text > min(source_lines, target_lines):

@@ -21,12 +21,14 @@ from typing import Any
 import fsspec
 
 from llm import failures, lock
-from llm.errors import Fault, UserError, expand_home, nearest
+from llm.errors import Fault, UserError, did_you_mean
 from llm.readers import fields
-from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, FileInput, Options, Record, too_long
+from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, FileInput, LazyRecord, ReadOptions, too_long
 from llm.readers.sources import READ_AHEAD, Source, damaged, expand, is_web, path_type
+from llm.storage import expand_home
 
 log = logging.getLogger(__name__)
+
 
 _PREFIX = "tfds:"
 _INFO = "dataset_info.json"
@@ -45,7 +47,7 @@ def is_dataset(name: str) -> bool:
     return name.startswith(_PREFIX) or bool(_folders_and_split(name)[0])
 
 
-def open_dataset(name: str, options: Options, training: bool = True) -> list["TfdsShard"]:
+def open_dataset(name: str, options: ReadOptions, training: bool = True) -> list["TfdsShard"]:
     """Unless it is for `training`, the name must pick one of several splits."""
     if name.startswith(_PREFIX):
         dataset, at, after = name.removeprefix(_PREFIX).partition("@")
@@ -68,7 +70,7 @@ class TfdsShard:
     count: int
     features: dict[str, bool]
     """Whether each feature holds lists, by its path."""
-    options: Options
+    options: ReadOptions
     seeks = False
 
     @property
@@ -83,14 +85,14 @@ class TfdsShard:
     def stamp(self) -> str:
         return f"{FileInput(self.source, self.options).stamp} {self.skip} {self.take}"
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         offset, end = 0, self.skip + self.take
         read = _FILE_FORMATS[self.file_format]
         with contextlib.closing(read(self.source, self.skip, self.count)) as examples:
             # Reading on to the end of a TFRecord file checks its count.
             wanted = examples if end == self.count else itertools.islice(examples, self.take)
             for number, example in enumerate(wanted, self.skip):
-                yield Record(offset, functools.partial(self._load, example, number))
+                yield LazyRecord(offset, functools.partial(self._load, example, number))
                 offset += len(example or b"")
 
     def _load(self, example: bytes | None, number: int) -> Document:
@@ -321,7 +323,7 @@ def _default_config(root: str) -> str | None:
     return None
 
 
-def _open_shards(folder: str, split: str | None, options: Options) -> list[TfdsShard]:
+def _open_shards(folder: str, split: str | None, options: ReadOptions) -> list[TfdsShard]:
     root = fsspec.url_to_fs(folder)[1].rstrip("/")
     files = {source.path.removeprefix(f"{root}/"): source for source in expand(folder)[1]}
     try:
@@ -420,7 +422,7 @@ def _build(name: str, settings: dict[str, Any], data_dir: str) -> str:
     missing = f"tfds:{full} is not prepared in {data_dir} (TFDS_DATA_DIR)"
     known = tfds.list_builders(with_community_datasets=False)
     if name not in known:
-        raise UserError(f"{missing}, nor in TFDS's catalogue. The nearest there is {nearest(name, known)}.")
+        raise UserError(f"{missing}, nor in TFDS's catalogue.{did_you_mean(name, known)}")
     how = (
         "To build it with TFDS's own tool, install tensorflow, apache-beam and tensorflow-datasets in any "
         "environment, and run: "

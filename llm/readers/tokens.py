@@ -14,11 +14,12 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from llm.errors import UserError
-from llm.readers.base import Document, Input, Record
+from llm.readers.base import Document, Input, LazyRecord
 from llm.readers.sources import READ_AHEAD, Source
 from llm.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
 
 MAX_TOKENS = 1 << 27  # in a document
 _HEAD = 1 << 16  # tokens looked at on opening
@@ -186,14 +187,14 @@ class TokenFile:
         """The first ids, checked."""
         return self._checked(self.source.read(self.header, self.header + _HEAD * self.dtype.itemsize), 0)
 
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         width = self.dtype.itemsize
         token = -(-start // width)
         spans = self.index.spans(token) if self.index else [(0, self.size // width)]
         with self.source.open(READ_AHEAD) as file:
             for first, end in spans:
                 for at, ids in self._documents(file, first, end, token):
-                    yield Record(at * width, functools.partial(self._load, ids))
+                    yield LazyRecord(at * width, functools.partial(self._load, ids))
 
     def _documents(
         self, file: IO[bytes], first: int, end: int, token: int
@@ -269,7 +270,7 @@ class TokenFile:
         return near + 8 * _CONTEXT
 
 
-def open_files(
+def open_token_files(
     sources: Sequence[Source], tokenizer: Tokenizer, token_type: str | None = None, trust: bool = False
 ) -> list[Input]:
     """Opens .bin and .idx files, a pair only once. `token_type` is for files that do not state theirs.

@@ -6,7 +6,16 @@ from typing import IO
 
 from llm.errors import Damaged, UserError
 from llm.readers import fields
-from llm.readers.base import MAX_DOCUMENT, BadRecord, Document, FileInput, Options, Record, not_text, too_long
+from llm.readers.base import (
+    MAX_DOCUMENT,
+    BadRecord,
+    Document,
+    FileInput,
+    LazyRecord,
+    ReadOptions,
+    not_text,
+    too_long,
+)
 from llm.readers.sources import READ_AHEAD, damaged
 from llm.readers.text import BLOCK, BOM, with_lf, with_line_number
 
@@ -19,7 +28,7 @@ _FIELDS = {
 
 
 class WetInput(FileInput):
-    def records(self, start: int = 0) -> Iterator[Record]:
+    def records(self, start: int = 0) -> Iterator[LazyRecord]:
         options = fields.resolve_options(dict.fromkeys(["text", *_FIELDS], ""), self.options, self.name)
         offset, number = 0, 1
         try:
@@ -31,7 +40,7 @@ class WetInput(FileInput):
                     headers, header_lines, body = self._read_record(file, line.removeprefix(BOM), number)
                     number += header_lines
                     if headers.get("warc-type") == "conversion":
-                        yield Record(offset, partial(self._load, headers, body, number, options))
+                        yield LazyRecord(offset, partial(self._load, headers, body, number, options))
                     elif headers.get("warc-type") not in ("warcinfo", "metadata"):
                         raise UserError(
                             f"{self.name}:{number}: this record holds no extracted text, so the file is "
@@ -64,7 +73,7 @@ class WetInput(FileInput):
             raise damaged(self.name, f"the record is not the {int(length):,} bytes long that it says.")
         return headers, len(pairs) + 2, body
 
-    def _load(self, headers: dict[str, str], body: bytes, number: int, options: Options) -> Document:
+    def _load(self, headers: dict[str, str], body: bytes, number: int, options: ReadOptions) -> Document:
         body = with_lf(body).removeprefix(BOM)
         try:
             text = body.decode(options.encoding)

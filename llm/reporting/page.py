@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from llm.config.schema import config_diff
 from llm.reporting.runs import GroupedMetric, RunSummary, eval_metrics, training_loss
 from llm.scaling.config import differing_keys
-from llm.scaling.plots import Ticks, count_label, flops_label
+from llm.scaling.plots import LogTicks, count_label, flops_label
 
 GENERATOR_TAG = '<meta name="generator" content="llm report">'
 _CSS = """
@@ -292,7 +292,7 @@ def _format_axes(axes: Axes, x: str, y: str, logarithmic: bool, losses: Sequence
     later = later[:, np.isfinite(later).all(0)]
     if logarithmic:
         axes.set_xscale("log")
-        axes.xaxis.set(major_locator=Ticks(), minor_formatter=ticker.NullFormatter())
+        axes.xaxis.set(major_locator=LogTicks(), minor_formatter=ticker.NullFormatter())
     if later.size and (spread := np.ptp(later[1])):
         axes.set_ylim(later[1].min() - 0.05 * spread, later[1].max() + 0.05 * spread)
         if logarithmic:
@@ -300,7 +300,7 @@ def _format_axes(axes: Axes, x: str, y: str, logarithmic: bool, losses: Sequence
     axes.xaxis.set_major_formatter(flops_label if x == "flops" else count_label)
     if y == "grad_norm":
         axes.set_yscale("log")
-        axes.yaxis.set(major_locator=Ticks(), minor_formatter=ticker.NullFormatter())
+        axes.yaxis.set(major_locator=LogTicks(), minor_formatter=ticker.NullFormatter())
     elif y in ("learning_rate", "tokens_per_second", "mfu"):
         axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(count_label if y == "tokens_per_second" else "{x:g}")

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from llm import storage
 from llm.config import schema
 from llm.config.recipe import Recipe
 from llm.data.corpus import Corpus
-from llm.data.dataset import FULL_SHARES
+from llm.data.dataset import EVAL_BUDGET_FACTOR
 from llm.errors import UserError
 from llm.scaling.config import differing_keys, loss_settings
 from llm.scaling.design import counts, token_flops
-from llm.scaling.folder import Folder, is_sweep
+from llm.scaling.folder import SweepFolder, is_sweep
 from llm.training.metrics import Record, read_log
 from llm.training.run_dir import Run, is_run
 
@@ -86,11 +85,11 @@ def load_summaries(locations: Sequence[str]) -> list[RunSummary]:
         path = storage.resolve(location)
         found = [path]
         if not storage.is_remote(path) and is_sweep(path):
-            sweep = Folder(path)
+            sweep = SweepFolder(path)
             found = [sweep.run(entry) for entry in sweep.entries().values() if is_run(sweep.run(entry))]
             if not found:
                 raise UserError(f"No run of the sweep {location} has started.")
-        folders |= {str(each) if storage.is_remote(each) else os.path.abspath(each): each for each in found}
+        folders |= {storage.absolute(each): each for each in found}
     if len(folders) > _MAX_RUNS:
         raise UserError(f"That is {len(folders):,} runs, and a page takes {_MAX_RUNS}. Name fewer.")
     # Each run is named by as much of the end of its path as tells them all apart.
@@ -179,7 +178,7 @@ def _training_conditions(run: RunSummary) -> dict[str, Any]:
 
 def _corpus_conditions(run: RunSummary, name: str, metric: str) -> dict[str, Any]:
     conditions = loss_settings(run.recipe)
-    if len(run.input_names) > FULL_SHARES:  # then each may be evaluated on fewer tokens
+    if len(run.input_names) > EVAL_BUDGET_FACTOR:  # then each may be evaluated on fewer tokens
         conditions["corpora that share eval.tokens"] = len(run.input_names)
     if metric != "bits_per_byte":
         return conditions | run.identity(name)

@@ -10,7 +10,7 @@ from llm.api import derived_settings
 from llm.config import loader, schema
 from llm.config.recipe import Recipe
 from llm.config.schema import Config, Count, Key, Positive, Texts
-from llm.errors import UserError, nearest
+from llm.errors import UserError, did_you_mean
 from llm.training.inputs import check_pretrains
 
 MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default
@@ -81,7 +81,10 @@ class SweepConfig(Config):
             raise ValueError("with budgets, give one tokens_per_parameter")
         for key in self.keep:
             if key not in _KEEPABLE:
-                raise ValueError(f"keep: no rule changes '{key}'. Did you mean '{nearest(key, _KEEPABLE)}'?")
+                raise ValueError(
+                    f"keep: no rule changes '{key}'.{did_you_mean(key, _KEEPABLE)} "
+                    f"The keys that rules change: {', '.join(_KEEPABLE)}."
+                )
         return self
 
     @property
@@ -126,7 +129,7 @@ def load_sweep(source: str, overrides: Sequence[str] = ()) -> Sweep:
         key = tuple(".".join(written).split("."))
         origin = origins["sweep", "grid", *written]
         if isinstance(values, list):
-            values = [schema.typed(Recipe, key, value) for value in values]
+            values = [schema.parse_by_key(Recipe, key, value) for value in values]
         if problem := _axis_problem(sweep, key, values):
             raise UserError(f"{origin}: sweep.grid: {'.'.join(key)}: {problem}.")
         sweep.grid[key] = values

@@ -30,6 +30,7 @@ from llm.training.schedule import rate_factor
 if TYPE_CHECKING:
     from llm.planning.counts import Counts
 
+
 MAX_WIDTH = 1 << 16
 _WIDTHS_PER_DOUBLING = 3  # which makes each model about twice as large as the last
 _SIZES_PER_BUDGET = 5
@@ -126,7 +127,7 @@ def total_tokens(recipe: Recipe) -> int:
 
 
 def token_flops(recipe: Recipe) -> float:
-    return counts(recipe).dense_row_flops / recipe.data.seq_len
+    return counts(recipe).dense_sample_flops / recipe.data.seq_len
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,7 +193,7 @@ class ScalingRules:
             "eval.every": -(-steps // _EVALUATIONS_PER_RUN),
         }
         optimizer = recipe.optimizer
-        if step_tokens <= _SMALL_BATCH_TOKENS and "beta2" not in optimizer.unread(optimizer.kind):
+        if step_tokens <= _SMALL_BATCH_TOKENS and "beta2" not in optimizer.unused_keys(optimizer.kind):
             changes["optimizer.beta2"] = max(optimizer.beta2, _SMALL_BATCH_BETA2)
         if not any(f"schedule.warmup_{unit}" in self.fixed for unit in ("tokens", "steps", "fraction")):
             changes["schedule.warmup_tokens"] = min(parameters, round(_MAX_WARMUP_FRACTION * tokens))
@@ -320,7 +321,7 @@ def _trials_of_grid_point(sweep: Sweep, values: Mapping[Key, Any], begun: Sequen
 
 
 def _typed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: schema.typed(Recipe, tuple(key.split(".")), value) for key, value in settings.items()}
+    return {key: schema.parse_by_key(Recipe, tuple(key.split(".")), value) for key, value in settings.items()}
 
 
 def _with_earlier_batches(base: Recipe, earlier: Recipe) -> Recipe:

@@ -13,7 +13,7 @@ from llm.config.recipe import Recipe
 from llm.errors import UserError
 from llm.scaling.config import SweepConfig
 from llm.scaling.design import MAX_WIDTH, ScalingRules, counts, nearest_root, token_flops, total_tokens
-from llm.scaling.folder import RESULTS, CorpusCache, Folder
+from llm.scaling.folder import RESULTS, CorpusCache, SweepFolder
 from llm.scaling.laws import (
     KAPLAN_AXES,
     EnvelopeFit,
@@ -33,6 +33,7 @@ from llm.scaling.points import Points
 from llm.training.inputs import with_known_vocabulary
 
 log = logging.getLogger(__name__)
+
 
 ChinchillaFit = ParametricFit | IsoFlopFit | EnvelopeFit
 T = TypeVar("T", bound=ChinchillaFit | KaplanFit)
@@ -121,7 +122,7 @@ def _summarize_profile(profile: IsoFlopProfile) -> dict[str, Any]:
 
 
 def optimal_recipe(
-    base: Recipe | Folder, fits: Fits, parameters: float, budget: float, devices: int = 1
+    base: Recipe | SweepFolder, fits: Fits, parameters: float, budget: float, devices: int = 1
 ) -> tuple[Recipe, dict[str, Any]]:
     """`base` at the nearest size that keeps its head dimension, for the tokens that the budget buys.
 
@@ -147,7 +148,7 @@ def optimal_recipe(
     return recipe, summary
 
 
-def _rules_of_best_run(sweep: Folder, fits: Fits) -> tuple[ScalingRules, Recipe | None]:
+def _rules_of_best_run(sweep: SweepFolder, fits: Fits) -> tuple[ScalingRules, Recipe | None]:
     """With its grid settings. If those tuned the optimizer or the batch size, its recipe is the anchor."""
     name = str(fits.points.run[np.argmin(fits.points.loss)])
     best = sweep.entries().get(name)

@@ -19,14 +19,16 @@ from llm.config.schema import config_diff
 from llm.data.corpus import Corpus, open_all
 from llm.data.dataset import open_corpora
 from llm.data.schedule import DataState
-from llm.errors import UserError, local_path
+from llm.errors import UserError
 from llm.scaling.config import Sweep, SweepConfig, differing_keys, loss_settings
 from llm.scaling.design import Trial
+from llm.storage import local_path
 from llm.training.inputs import Share, make_collator, matching_tokenizer, shares_of
 from llm.training.metrics import Record
 from llm.training.run_dir import CHECKPOINTS
 
 log = logging.getLogger(__name__)
+
 
 SWEEP_RECORD = "sweep.json"
 RESULTS = "results.csv"
@@ -46,7 +48,7 @@ _MAY_CHANGE: Any = {
 _FEW_STEPS = 100
 
 
-class Entry(Trial):
+class SweepRun(Trial):
     """A run as `sweep.json` stores it."""
 
     corpora: dict[str, str]
@@ -63,7 +65,7 @@ class Entry(Trial):
 
 class _SweepRecord(pydantic.BaseModel):
     format: int = FORMATS["sweep"]
-    runs: list[Entry]
+    runs: list[SweepRun]
 
 
 class RunOutcome(pydantic.BaseModel):
@@ -77,7 +79,7 @@ def is_sweep(path: Path) -> bool:
     return (path / SWEEP_RECORD).is_file()
 
 
-class Folder:
+class SweepFolder:
     """A sweep's folder, which need not exist yet. Several processes may write to it at once."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
@@ -97,7 +99,7 @@ class Folder:
         (self.path / _LOCKS).mkdir(parents=True, exist_ok=True)
         return self.path / _LOCKS / name
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, SweepRun]:
         if not is_sweep(self.path):
             return {}
         path = self.path / SWEEP_RECORD
@@ -119,7 +121,7 @@ class Folder:
         outcome = self.outcome(trial)
         return bool(outcome and outcome.status != "failed")
 
-    def begun(self) -> dict[str, Entry]:
+    def begun(self) -> dict[str, SweepRun]:
         """The runs that are done or have a checkpoint."""
         return {
             name: entry
@@ -127,7 +129,7 @@ class Folder:
             if self.is_done(entry) or storage.sizes(self.run(entry) / CHECKPOINTS)
         }
 
-    def merged(self, wanted: Sequence[Entry]) -> list[Entry]:
+    def merged(self, wanted: Sequence[SweepRun]) -> list[SweepRun]:
         """With the earlier runs that have begun. Refuses a change that would make them incomparable."""
         begun = self.begun()
         for new in wanted:
@@ -140,7 +142,7 @@ class Folder:
         names = {new.name for new in wanted}
         return sorted([*(old for old in begun.values() if old.name not in names), *wanted], key=Trial.order)
 
-    def store(self, wanted: Sequence[Entry]) -> None:
+    def store(self, wanted: Sequence[SweepRun]) -> None:
         with lock.waiting(self.lock("tables")):
             record = _SweepRecord(runs=self.merged(wanted))
             storage.write(self.path / SWEEP_RECORD, record.model_dump_json().encode())
@@ -160,7 +162,7 @@ class Folder:
     def _outcome_path(self, trial: Trial) -> Path:
         return self.path / _OUTCOMES / f"{trial.name}.json"
 
-    def _check_unchanged(self, old: Entry, new: Entry, which: Literal["recipe", "base"]) -> None:
+    def _check_unchanged(self, old: SweepRun, new: SweepRun, which: Literal["recipe", "base"]) -> None:
         """The keys that either's grid has set may differ."""
         varied = [] if old.settings == new.settings else [*old.settings, *new.settings]
         if any(name == "data" or schema.is_within(name, ["data.corpora"]) for name in varied):
@@ -168,7 +170,7 @@ class Folder:
             unscored = [name for name in old.corpora | new.corpora if name not in new.weights]
             varied += [f"the contents of.{name}" for name in unscored]
 
-        def fixed_settings(entry: Entry) -> dict[str, Any]:
+        def fixed_settings(entry: SweepRun) -> dict[str, Any]:
             corpora = {"the contents of": entry.corpora, "the weight of": entry.weights}
             found = schema.flatten(getattr(entry, which).model_dump(exclude=_MAY_CHANGE) | corpora)
             return {name: value for name, value in found.items() if not schema.is_within(name, varied)}
@@ -197,14 +199,14 @@ class Folder:
                 tables[FAILURES].append(row)
         for name, rows in tables.items():
             if rows:
-                storage.write(self.path / name, outputs.encoded(rows, ".csv"))
+                storage.write(self.path / name, outputs.encode_records(rows, ".csv"))
             elif name == RESULTS:
                 storage.write(self.path / name, b"run,parameters,tokens,flops,loss\r\n")
             else:
                 (self.path / name).unlink(missing_ok=True)
 
 
-def _curve_row(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
+def _curve_row(entry: SweepRun, record: Mapping[str, Any]) -> dict[str, Any]:
     tokens = round(record["tokens"])
     return {
         "run": entry.name,
@@ -215,7 +217,7 @@ def _curve_row(entry: Entry, record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _result_row(entry: Entry, last: Mapping[str, Any]) -> dict[str, Any]:
+def _result_row(entry: SweepRun, last: Mapping[str, Any]) -> dict[str, Any]:
     recipe = entry.recipe
     return {
         **_curve_row(entry, last),
@@ -258,7 +260,7 @@ class CorpusCache:
         return {name: share.epochs for name, share in self.shares(recipe).items()}
 
 
-def make_entries(sweep: Sweep, trials: Sequence[Trial], cache: CorpusCache) -> list[Entry]:
+def make_entries(sweep: Sweep, trials: Sequence[Trial], cache: CorpusCache) -> list[SweepRun]:
     """Every run is evaluated on the mixture of the file's own recipe, whatever it trains on."""
     reference = sweep.base if sweep.base.data.corpora else trials[0].recipe
     for recipe in (reference, *(trial.recipe for trial in trials)):
@@ -286,7 +288,7 @@ def make_entries(sweep: Sweep, trials: Sequence[Trial], cache: CorpusCache) -> l
                     f"Runs are compared on the held-out text of '{name}', which {trial.name} lacks. "
                     "List every corpus in the recipe, and let the grid set their weights, to 0 if need be."
                 )
-        entries.append(Entry(**dict(trial), corpora=digests, weights=weights, config=sweep.config))
+        entries.append(SweepRun(**dict(trial), corpora=digests, weights=weights, config=sweep.config))
     return entries
 
 

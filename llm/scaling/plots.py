@@ -63,13 +63,13 @@ def _panels(*axes: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_locator(ticker.NullLocator())
             else:
-                axis.set_major_locator(Ticks())
+                axis.set_major_locator(LogTicks())
                 axis.set_major_formatter(flops_label if name == "flops" else count_label)
         panel.grid(alpha=0.25)
     return figure, list(panels)
 
 
-class Ticks(ticker.LogLocator):
+class LogTicks(ticker.LogLocator):
     """Log ticks, also at 2 and 5 where needed: small sweeps span less than two powers of ten."""
 
     def tick_values(self, vmin: float, vmax: float) -> Sequence[float]:
@@ -187,7 +187,9 @@ def _plot_envelope(fits: Fits, budget: float | None) -> Figure | None:
                 curves.plot(own.flops, own.loss, color=colour, lw=0.6, alpha=0.5)
     curves.plot(fit.flops, fit.lowest["loss"], ".", color="0.2", ms=1.5)
     curves.set(xlim=(points.flops.min() / 3, None), ylim=(points.loss.min() * 0.98, points.loss.max() * 1.1))
-    figure.colorbar(shades, ax=curves, label="Parameters", ticks=Ticks(), format=count_label).minorticks_off()
+    figure.colorbar(
+        shades, ax=curves, label="Parameters", ticks=LogTicks(), format=count_label
+    ).minorticks_off()
     _plot_frontier(panels, fit.frontier, fit.flops, fit.lowest, budget)
     return figure
 

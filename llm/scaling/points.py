@@ -12,13 +12,14 @@ import numpy as np
 
 from llm.config import schema
 from llm.config.recipe import Recipe
-from llm.errors import UserError, nearest
-from llm.finetune.labels import spelled
+from llm.errors import UserError, did_you_mean
+from llm.finetune.labels import normalize_label
 from llm.readers.fields import listed, lookup
-from llm.readers.inputs import Entry, read_records
+from llm.readers.inputs import ParsedRecord, read_records
 from llm.scaling.config import changes_validation_loss, differing_keys
 
 log = logging.getLogger(__name__)
+
 
 MAX_POINTS = 5000
 MAX_VALUE = 1e60
@@ -120,11 +121,11 @@ def read_points(source: str | Path, selection: Selection, limit: int | None = MA
     return best
 
 
-def _loss_settings(entry: Entry, keys: Sequence[str], selection: Selection) -> dict[str, str]:
+def _loss_settings(entry: ParsedRecord, keys: Sequence[str], selection: Selection) -> dict[str, str]:
     """The settings that change what its loss measures."""
     per_token = "bits_per_byte" not in selection.columns.get("loss", "")
     deciding = [key for key in keys if changes_validation_loss(key) or (key == "tokenizer" and per_token)]
-    return {key: spelled(entry.fields[key]) for key in deciding}
+    return {key: normalize_label(entry.fields[key]) for key in deciding}
 
 
 def _best_settings(points: Points, settings: np.ndarray) -> Points:
@@ -137,11 +138,11 @@ def _best_settings(points: Points, settings: np.ndarray) -> Points:
     return points.take([seeds[0] for seeds in best])._replace(loss=means)
 
 
-def _read_rows(source: str, selection: Selection) -> Iterator[tuple[Entry, dict[str, Any]]]:
+def _read_rows(source: str, selection: Selection) -> Iterator[tuple[ParsedRecord, dict[str, Any]]]:
     for ours in selection.columns:
         if ours not in _COLUMN_ALIASES:
-            meant = nearest(ours, _COLUMN_ALIASES)
-            raise UserError(f"--column {ours}=...: no such column. Did you mean {meant}?")
+            advice = did_you_mean(ours, _COLUMN_ALIASES) or f" The columns are {', '.join(_COLUMN_ALIASES)}."
+            raise UserError(f"--column {ours}=...: no such column.{advice}")
     expected = (*selection.columns.values(), *_MAIN_COLUMNS, "Model Size")
     unfinished = []
     for entry in read_records([source], selection.encoding, header=True, expected=expected):
@@ -171,10 +172,10 @@ def _read_rows(source: str, selection: Selection) -> Iterator[tuple[Entry, dict[
 
 
 def _normalized(value: Any) -> str:
-    return spelled(value).casefold()
+    return normalize_label(value).casefold()
 
 
-def _cell(entry: Entry, ours: str, theirs: str | None) -> str:
+def _cell(entry: ParsedRecord, ours: str, theirs: str | None) -> str:
     """The text in one of our columns. Unless `theirs` names it, the column is found by its usual names."""
 
     def bare(name: str) -> str:

@@ -23,14 +23,15 @@ from llm.distributed.hosts import ACCELERATORS
 from llm.errors import Diverged, Fault, Preempted, UserError
 from llm.launchers import local, slurm
 from llm.launchers.job import JobSpec, SchedulerOptions, llm_program
-from llm.launchers.supervisor import PREEMPTED, Failure, Group, shell_status, stop_signals
+from llm.launchers.supervisor import PREEMPTED, Failure, ProcessGroup, shell_status, stop_signals
 from llm.scaling.design import Trial, shared_steps
-from llm.scaling.folder import LOGS, Entry, Folder, RunOutcome
+from llm.scaling.folder import LOGS, RunOutcome, SweepFolder, SweepRun
 from llm.training import tracking
 from llm.training.metrics import read_log
 from llm.training.run_dir import CHECKPOINTS
 
 log = logging.getLogger(__name__)
+
 
 Families = Sequence[Sequence[Trial]]
 TrainFn = Callable[[Recipe, str, int | None], None]
@@ -41,7 +42,7 @@ _SLURM_RESTARTS = 3
 
 
 def slurm_script(
-    folder: Folder, families: Families, jobs: int | None, processes: int, options: SchedulerOptions
+    folder: SweepFolder, families: Families, jobs: int | None, processes: int, options: SchedulerOptions
 ) -> str:
     """A job array with a task for each family."""
     from llm.launchers.preflight import check_devices
@@ -74,7 +75,7 @@ class _Slot:
     queue: collections.deque[Trial] = dataclasses.field(default_factory=collections.deque)
     process: subprocess.Popen[bytes] | None = None
 
-    def start_next(self, folder: Folder, group: Group) -> None:
+    def start_next(self, folder: SweepFolder, group: ProcessGroup) -> None:
         trial, trunk = self.queue[0], self.queue[-1]
         command = [*llm_program(), "scaling", "work", str(folder.path), trial.name, "--trunk", trunk.name]
         with folder.log(trial).open("ab") as output:
@@ -97,12 +98,12 @@ def _slots(jobs: int) -> list[_Slot]:
     return slots
 
 
-def run_locally(folder: Folder, families: Families, jobs: int, on_end: Callable[[Trial], None]) -> None:
+def run_locally(folder: SweepFolder, families: Families, jobs: int, on_end: Callable[[Trial], None]) -> None:
     """Trains `jobs` runs at a time. After a signal all save, and it raises `Preempted`."""
     waiting = collections.deque(families)
     slots = _slots(jobs)
     forwarded = False
-    with stop_signals() as received, contextlib.closing(Group()) as group:
+    with stop_signals() as received, contextlib.closing(ProcessGroup()) as group:
         while received.count(signal.SIGINT) < 2:
             for slot in slots:
                 if slot.process and (status := slot.process.poll()) is not None:
@@ -127,7 +128,7 @@ def run_locally(folder: Folder, families: Families, jobs: int, on_end: Callable[
         raise Preempted("The sweep has stopped. Run the same command to go on.")
 
 
-def _record_if_crashed(folder: Folder, trial: Trial, returncode: int) -> None:
+def _record_if_crashed(folder: SweepFolder, trial: Trial, returncode: int) -> None:
     """A process that is killed, as for lack of memory, records nothing itself."""
     if not folder.outcome(trial):
         failure = Failure(0, "Its process", shell_status(returncode))
@@ -137,7 +138,7 @@ def _record_if_crashed(folder: Folder, trial: Trial, returncode: int) -> None:
 # In a worker process
 
 
-def train_family(folder: Folder, names: Sequence[str], trunk_name: str, train: TrainFn) -> None:
+def train_family(folder: SweepFolder, names: Sequence[str], trunk_name: str, train: TrainFn) -> None:
     """Trains runs of one family, shortest first, and records how each ends."""
     entries = folder.entries()
     if unknown := {*names, trunk_name} - entries.keys():
@@ -151,7 +152,7 @@ def train_family(folder: Folder, names: Sequence[str], trunk_name: str, train: T
                 _train_run(folder, entries[name], entries[trunk_name], train)
 
 
-def _train_run(folder: Folder, entry: Entry, trunk: Entry, train: TrainFn) -> None:
+def _train_run(folder: SweepFolder, entry: SweepRun, trunk: SweepRun, train: TrainFn) -> None:
     def record(outcome: RunOutcome | None) -> None:
         if hosts.is_process_0():
             folder.record(entry, outcome)
@@ -176,7 +177,7 @@ def _train_run(folder: Folder, entry: Entry, trunk: Entry, train: TrainFn) -> No
         record(_outcome_from_log(folder, entry))
 
 
-def _branch_off(folder: Folder, branch: Entry, trunk: Entry, train: TrainFn) -> None:
+def _branch_off(folder: SweepFolder, branch: SweepRun, trunk: SweepRun, train: TrainFn) -> None:
     """Trains the trunk to where they part, and copies it. If it is past that, the branch starts afresh."""
     from llm.training.checkpoints import list_checkpoints  # it imports Orbax, which only a worker needs
 
@@ -196,7 +197,7 @@ def _branch_off(folder: Folder, branch: Entry, trunk: Entry, train: TrainFn) -> 
     hosts.gather()
 
 
-def _outcome_from_log(folder: Folder, entry: Entry) -> RunOutcome:
+def _outcome_from_log(folder: SweepFolder, entry: SweepRun) -> RunOutcome:
     evaluations = [record for record in read_log(folder.run(entry)) if entry.loss(record) is not None]
     if not evaluations or evaluations[-1]["step"] != entry.steps:
         return RunOutcome(status="diverged", reason="Its last validation loss is not finite.")

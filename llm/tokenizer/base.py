@@ -34,7 +34,7 @@ _PROBES = (
 )
 
 # A long text is encoded in chunks.
-_PIECE = 1 << 16  # characters encoded at once; libraries need tens of bytes for each
+_CHUNK_CHARS = 1 << 16  # characters encoded at once; libraries need tens of bytes for each
 _MAX_CHUNKS_UNCUT = 16  # chunks' worth of text, after which it is cut even without a space
 _CONTEXT = 256  # characters on each side of a cut that must encode the same with and without it
 _CUT = re.compile(r"(?<=\S)\s")
@@ -153,7 +153,7 @@ class Tokenizer(abc.ABC):
 
     def pieces(self, text: str, parse: bool = False) -> Iterable[str]:
         """A long text in chunks, cut where that is seen not to change the ids of `encode`, or `parse`."""
-        return self._chunks(text, parse) if len(text) > _PIECE else (text,)
+        return self._chunks(text, parse) if len(text) > _CHUNK_CHARS else (text,)
 
     def encode_piece(self, piece: str) -> np.ndarray:
         """The ids of one of `pieces`, in any integer type. A list of them costs more than some encodings."""
@@ -183,14 +183,14 @@ class Tokenizer(abc.ABC):
 
     def _cut(self, text: str, start: int, parse: bool) -> tuple[int, int] | None:
         """Where the chunk from `start` ends, and where the next begins."""
-        limit = start + _MAX_CHUNKS_UNCUT * _PIECE
+        limit = start + _MAX_CHUNKS_UNCUT * _CHUNK_CHARS
         for pattern in (_CUT, self.special_pattern) if parse else (_CUT,):
-            search = start + _PIECE
+            search = start + _CHUNK_CHARS
             while match := pattern.search(text, search, limit):
                 resume = self._resume(text, match.start(), parse)
                 if resume is not None:
                     return match.start(), resume
-                search = match.start() + _PIECE // 16
+                search = match.start() + _CHUNK_CHARS // 16
         if len(text) <= limit:
             return None
         # No space will do. At worst a token or two here differ from those of the uncut text.
@@ -278,11 +278,11 @@ def untyped_frame(single: Sequence[int | str], pair: Sequence[int | str]) -> Fra
     return Frame(*(tuple((part, 0) for part in layout) for layout in (single, pair)))
 
 
-def read_frames(processor: dict[str, Any] | None) -> Frame | None:
+def from_post_processor(processor: dict[str, Any] | None) -> Frame | None:
     """From a `tokenizer.json`'s post-processor. None if that adds no tokens."""
     match processor:
         case {"type": "Sequence", "processors": inner}:
-            return next(filter(None, map(read_frames, inner)), None)
+            return next(filter(None, map(from_post_processor, inner)), None)
         case {"type": "BertProcessing", "cls": [_, cls], "sep": [_, sep]}:
             return named_frame("masked", {"cls": cls, "sep": sep})
         case {"type": "RobertaProcessing", "cls": [_, cls], "sep": [_, sep]}:
@@ -301,7 +301,7 @@ def read_frames(processor: dict[str, Any] | None) -> Frame | None:
     return None
 
 
-def write_frames(frame: Frame, pieces: Sequence[str]) -> dict[str, Any]:
+def to_post_processor(frame: Frame, pieces: Sequence[str]) -> dict[str, Any]:
     """As a `tokenizer.json`'s post-processor. `pieces` is the vocabulary."""
 
     def item(part: int | str, kind: int) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from typing import Any
 from llm import hub
 from llm.errors import UserError
 from llm.tokenizer import classes
-from llm.tokenizer.base import ROLES, Frame, named_frame, write_frames
+from llm.tokenizer.base import ROLES, Frame, named_frame, to_post_processor
 from llm.tokenizer.classes import Settings, Spec, guess_class, has_vocabulary_files, read_vocabulary_files
 from llm.tokenizer.huggingface import HuggingFace, named_tokens, read_source, token_text
 
 log = logging.getLogger(__name__)
+
 
 _ADDED_TOKENS_FILE = "added_tokens.json"
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
@@ -106,7 +107,7 @@ def _load(folder: Path, config: Settings) -> HuggingFace | None:
     roles = {role: ids[text] for role, text in named.items()}
     if frame := _frame(folder, name, settings, roles, stored):
         pieces = {i: text for text, i in ids.items()}
-        spec["post_processor"] = write_frames(frame, [pieces.get(i, "") for i in range(max(pieces) + 1)])
+        spec["post_processor"] = to_post_processor(frame, [pieces.get(i, "") for i in range(max(pieces) + 1)])
     elif name == "GPTNeoX":  # this class drops the file's
         spec["post_processor"] = None
     tokenizer = HuggingFace(

@@ -14,7 +14,7 @@ import tokenizers
 
 from llm import hub
 from llm.errors import UserError
-from llm.tokenizer.base import PLACEHOLDERS, ROLES, Frame, Tokenizer, read_frames
+from llm.tokenizer.base import PLACEHOLDERS, ROLES, Frame, Tokenizer, from_post_processor
 from llm.tokenizer.sentencepiece import SPACE, SentencePiece, parse_proto
 
 # Where no config names the end-of-text token, the first of these that is a special token.
@@ -119,7 +119,7 @@ class HuggingFace(Tokenizer):
 
     @property
     def frame(self) -> Frame | None:
-        return read_frames(self._post_processor)
+        return from_post_processor(self._post_processor)
 
     def _spell(self, piece: str) -> bytes:
         piece = piece.removeprefix(self._subword_prefix).removesuffix(self._word_suffix)

@@ -1,7 +1,7 @@
 """Special tokens in text: whether `<|im_start|>` is that token, or ordinary characters.
 
 In a prompt, one in the template's fixed text is the token, and one in a field stays text, so that no record
-can inject one. In a user's files, `--special-tokens` decides, and `MarkerCount` says when it is needed.
+can inject one. In a user's files, `--special-tokens` decides, and `SpecialTokenCount` says when to ask.
 """
 
 import dataclasses
@@ -93,7 +93,7 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids
 
 
-def unframed(ids: list[int], opening: Sequence[int], closing: Sequence[int] = ()) -> list[int]:
+def strip_frame(ids: list[int], opening: Sequence[int], closing: Sequence[int] = ()) -> list[int]:
     """`ids` without a BOS or an EOS that the text spells, and that the template will add anyway."""
     start = len(opening) if ids[: len(opening)] == list(opening) else 0
     spelled = closing and ids[start:][-len(closing) :] == list(closing)
@@ -130,7 +130,7 @@ def _encode_between(tokenizer: Tokenizer, left: str, text: str, right: str) -> l
 
 
 @dataclasses.dataclass
-class MarkerCount:
+class SpecialTokenCount:
     """How many of a file's records spell a special token."""
 
     records: int = 0
@@ -145,6 +145,11 @@ class MarkerCount:
                 self.marked += 1
                 self.example = self.example or token
                 return
+
+    def merge(self, other: "SpecialTokenCount") -> None:
+        self.records += other.records
+        self.marked += other.marked
+        self.example = self.example or other.example
 
     def refuse(self, where: str, mode: SpecialTokenMode) -> None:
         """Raises for a file that is written in special tokens, unless the user has said how to read them."""

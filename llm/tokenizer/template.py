@@ -13,7 +13,7 @@ import pydantic
 from llm import hub, storage
 from llm.config.schema import Config
 from llm.errors import UserError
-from llm.tokenizer.base import BOS, Frame, Tokenizer, named_frame, untyped_frame, write_frames
+from llm.tokenizer.base import BOS, Frame, Tokenizer, named_frame, to_post_processor, untyped_frame
 from llm.tokenizer.huggingface import HuggingFace, added_tokens, specification
 
 GENERATION_CONFIG = "generation_config.json"
@@ -221,13 +221,13 @@ def extract_frame(tokenizer: Tokenizer) -> Frame | None:
     return None
 
 
-def marks(tokenizer: Tokenizer) -> tuple[int, ...]:
+def extract_token_ids(tokenizer: Tokenizer) -> tuple[int, ...]:
     """The ids of the start, delimiter and extract tokens, if the tokenizer has them."""
     frame = extract_frame(tokenizer)
     return tuple(i for i, _ in frame.pair if isinstance(i, int)) if frame else ()
 
 
-def extended(tokenizer: Tokenizer, start: int | None = None) -> Tokenizer:
+def with_extract_tokens(tokenizer: Tokenizer, start: int | None = None) -> Tokenizer:
     """With those tokens after its last id, and a post-processor that adds them. Text encodes as before.
 
     `start` is a token with which the model's texts open already.
@@ -238,7 +238,7 @@ def extended(tokenizer: Tokenizer, start: int | None = None) -> Tokenizer:
     pieces = [*tokenizer.vocabulary(), *ids]
     spec = specification(tokenizer)
     spec["added_tokens"] = [*spec.get("added_tokens", ()), *added_tokens(ids, ids, spaced=False)]
-    spec["post_processor"] = write_frames(named_frame("extract", {"start": start or 0} | roles), pieces)
+    spec["post_processor"] = to_post_processor(named_frame("extract", {"start": start or 0} | roles), pieces)
     return HuggingFace(json.dumps(spec, ensure_ascii=False), pieces[tokenizer.eos], "The extended tokenizer")
 
 

@@ -33,7 +33,7 @@ class VocabularyTooLarge(UserError):
         self.most = most
 
 
-def train(
+def train_sentencepiece(
     documents: Iterable[str], vocab_size: int, algorithm: str = "bpe", sample_chars: int = 100_000_000
 ) -> bytes:
     """Trains a BPE or unigram SentencePiece model, and returns the file's contents."""

@@ -50,7 +50,7 @@ def build_trainer(
     check_split(recipe, mesh)
     options = execution_for(recipe, collator, mesh.devices.flat[0], custom)
     objective = build_objective(recipe, collator, options, custom)
-    parameters = f"{flops.parameters(objective.shapes(None)):,}"
+    parameters = f"{flops.count_parameters(objective.shapes(None)):,}"
     log.info("Model: %s, %s parameters. Devices: %s.", recipe.model.family, parameters, describe_mesh(mesh))
     loader = DeviceLoader(objective, recipe, mesh, batches or batch_schedule(recipe), rows)
     return Trainer(objective, recipe, mesh, loader, step_options(mesh, options, recipe.train))

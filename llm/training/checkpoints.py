@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from llm import storage
 from llm.checkpoint import files, restoring
-from llm.checkpoint.files import saved_steps
-from llm.checkpoint.orbax_io import Unreadable
+from llm.checkpoint.files import Unreadable, saved_steps
 from llm.checkpoint.restoring import read_notes
 from llm.checkpoint.saving import Saver
 from llm.config.recipe import Recipe

@@ -58,7 +58,7 @@ class DeviceLoader:
 
     def load(self, step: int) -> DeviceBatch:
         train = self.recipe.train
-        samples, positions = self.batch_schedule.rows(step), self._positions(step)
+        samples, positions = self.batch_schedule.positions(step), self._positions(step)
         # A host with no samples still needs a batch's shapes and an estimate of its FLOPs.
         loaded = positions or [samples.start]
         batch = self.workers.load(loaded) if self.workers else self.objective.batch(self.read(loaded))
@@ -120,7 +120,7 @@ class DeviceLoader:
 
     def _positions(self, step: int) -> list[int]:
         """This host's samples. A step that ends inside a microbatch may leave it none."""
-        samples, microbatch = self.batch_schedule.rows(step), self.recipe.train.microbatch
+        samples, microbatch = self.batch_schedule.positions(step), self.recipe.train.microbatch
         local = local_indices(self.mesh, microbatch).tolist()
         positions = (first + index for first in samples[::microbatch] for index in local)
         return [position for position in positions if position < samples.stop]

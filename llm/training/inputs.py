@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 from llm import storage
 from llm.config.data import DataConfig
-from llm.config.limits import check_sizes
 from llm.config.model import NO_STACK
 from llm.config.objective import KINDS
 from llm.config.recipe import Recipe, with_vocabulary
 from llm.data.corpus import Corpus, open_all
 from llm.data.corpus_format import MANIFEST
-from llm.data.dataset import Dataset, corpus_sizes, open_corpora, row_counts
+from llm.data.dataset import Dataset, corpus_sizes, open_corpora, samples_per_epoch
 from llm.data.noise import Vocabulary
 from llm.data.packing import pair_packing
-from llm.data.rows import RowShape
+from llm.data.rows import SampleShape
 from llm.data.schedule import DataSchedule, DataState
 from llm.errors import UserError, first_few
 from llm.objectives.collators import COLLATORS
 from llm.objectives.collators.base import Collator
 from llm.tokenizer import Tokenizer, load_tokenizer
 from llm.tokenizer.template import TokenTemplate
+from llm.training.layout.limits import check_sizes
 from llm.training.record import Inherited
 
 log = logging.getLogger(__name__)
@@ -222,15 +222,15 @@ def describe_mixture(recipe: Recipe, data_state: DataState | None = None) -> dic
 
 
 def mixture_table(
-    recipe: Recipe, corpora: Mapping[str, Corpus], shape: RowShape, data_state: DataState
+    recipe: Recipe, corpora: Mapping[str, Corpus], shape: SampleShape, data_state: DataState
 ) -> dict[str, Share]:
     """`shares_of`, with warnings of many epochs and of truncated pairs."""
     table = shares_of(recipe, corpora, shape, data_state)
     cuts, repeats = [], []
     for name in table:
         paired = name in corpora and corpora[name].paired
-        if paired and shape.pairs and (cut := pair_packing(corpora[name], shape.pairs).cut):
-            source, target = shape.pairs.room
+        if paired and shape.pairs and (cut := pair_packing(corpora[name], shape.pairs).truncated):
+            source, target = shape.pairs.max_lengths
             cuts.append(
                 f"{cut:,} pair(s) of '{name}' have a side longer than its room in a sequence "
                 f"({source} and {target}), and are cut."
@@ -247,7 +247,7 @@ def mixture_table(
 
 
 def shares_of(
-    recipe: Recipe, corpora: Mapping[str, Corpus], shape: RowShape, data_state: DataState
+    recipe: Recipe, corpora: Mapping[str, Corpus], shape: SampleShape, data_state: DataState
 ) -> dict[str, Share]:
     """A corpus that is not in `corpora` counts at its published size."""
     tokens = {}
@@ -257,8 +257,8 @@ def shares_of(
             raise UserError(f"The corpus '{name}' has no path. Set data.corpora.{name}.path=FOLDER.")
         tokens[name] = size
     batches, mixture, _, known = data_state.schedule_for(recipe, tokens)
-    rows = batches.rows(batches.steps).stop
-    table, shares, epoch_samples = {}, mixture.shares(rows), row_counts(corpora, shape)
+    rows = batches.positions(batches.steps).stop
+    table, shares, epoch_samples = {}, mixture.shares(rows), samples_per_epoch(corpora, shape)
     for name in dict.fromkeys([*tokens, *(name for name in known if name in shares)]):
         share = shares.get(name, 0)
         tokens_per_sample: float = shape.stride or shape.width

@@ -142,8 +142,8 @@ class History:
         data_state = data_schedule.until(step)
         return {
             "seed": launch.recipe.train.seed,
-            "samples": data_state.row,
-            "drawn": data_state.mixture.drawn(data_state.row),
+            "samples": data_state.position,
+            "drawn": data_state.mixture.drawn(data_state.position),
         }
 
     def data_state(self, step: int, skipped_through: int | None = None) -> DataState:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from llm import storage
-from llm.config.finetune import OF_THE_FILES, TuningConfig
+from llm.config.finetune import FILE_KEYS, FinetuneConfig
 from llm.config.recipe import Recipe, model_config, without_secrets
 from llm.config.schema import config_diff
-from llm.data.mixture import Stages
+from llm.data.mixture import MixtureStages
 from llm.data.schedule import batch_schedule
 from llm.distributed import hosts
 from llm.errors import UserError, first_few
@@ -128,7 +128,7 @@ def _refuse_any(run: Run, changes: list[str], what: str) -> None:
 def _other_corpora(history: History, step: int, inputs: RunInputs) -> list[str]:
     """How the corpora differ from those that the run had drawn from by `step`."""
     data_state, data, changes = history.data_state(step), inputs.recipe.data, []
-    drawn = data_state.mixture.drawn(data_state.row)
+    drawn = data_state.mixture.drawn(data_state.position)
     known: dict[str, tuple[str, tuple[int, int]]] = {}  # each drawn corpus's digest and languages
     unseen = set(drawn)
     for launch, _, _ in reversed(history.segments):
@@ -157,8 +157,8 @@ def _other_corpora(history: History, step: int, inputs: RunInputs) -> list[str]:
 def other_rows(launch: record.Launch, inputs: RunInputs) -> list[str]:
     """The differences that would give some step other samples than it had from `launch` on."""
     old, new = (
-        Stages(launch.recipe.data, launch.sizes),
-        Stages(inputs.recipe.data, inputs.data_schedule.sizes),
+        MixtureStages(launch.recipe.data, launch.sizes),
+        MixtureStages(inputs.recipe.data, inputs.data_schedule.sizes),
     )
     row = old.first_difference(new) or 0
     before = _sampling(launch.recipe, launch.corpora, old, row)
@@ -168,7 +168,7 @@ def other_rows(launch: record.Launch, inputs: RunInputs) -> list[str]:
 def check_hosts_agree(inputs: RunInputs, until: int | None) -> None:
     """Corpora and tokenizers count by their contents, since hosts may keep them in different places."""
     paths: Any = {"tokenizer": True, "init_from": True, "data": {"corpora": {"__all__": {"path"}}}}
-    paths["finetune"] = set(TuningConfig.paths)
+    paths["finetune"] = set(FinetuneConfig.paths)
     own = inputs.recipe.model_dump(mode="json", exclude=paths) | {
         "init_from is set": bool(inputs.recipe.init_from),
         "the contents of the corpus": inputs.digests,
@@ -205,7 +205,7 @@ def _identity(recipe: Recipe) -> dict[str, Any]:
 
 def _task(recipe: Recipe, digests: dict[str, str]) -> dict[str, Any]:
     assert recipe.finetune
-    free = {*recipe.finetune.paths, *OF_THE_FILES}
+    free = {*recipe.finetune.paths, *FILE_KEYS}
     settings = recipe.finetune.model_dump(mode="json", exclude=free)
     return {"init_from": recipe.init_from, "finetune": settings, "the examples of": digests}
 
@@ -218,7 +218,7 @@ def _sample_shape(recipe: Recipe) -> dict[str, Any]:
     return {"data": recipe.data.model_dump(include={"seq_len", "target_len"}), "objective": objective}
 
 
-def _sampling(recipe: Recipe, digests: dict[str, str], stages: Stages, row: int) -> dict[str, Any]:
+def _sampling(recipe: Recipe, digests: dict[str, str], stages: MixtureStages, row: int) -> dict[str, Any]:
     """What decides the samples, with the mixture's weights at the position `row`."""
     ratios, languages = stages.ratios(stages.at(row)), recipe.data.language_ids()
     total = sum(ratios.values())

@@ -10,15 +10,16 @@ from jax.sharding import Mesh
 from llm.config.model import NO_STACK
 from llm.config.objective import KINDS
 from llm.config.recipe import Recipe
-from llm.data.dataset import FULL_SHARES, ValidationSet
-from llm.data.loader import MOST_WORKERS, DataLoader
+from llm.data.dataset import EVAL_BUDGET_FACTOR, ValidationSet
+from llm.data.loader import MAX_WORKERS, DataLoader
 from llm.data.schedule import DataState
 from llm.distributed import hosts
+from llm.distributed.chips import Devices
 from llm.objectives.base import Objective
 from llm.training.build import build_objective, build_trainer
 from llm.training.checkpoints import BestStep
 from llm.training.inputs import Inputs, RunInputs, mixture_table
-from llm.training.layout.workload import Devices, Workload
+from llm.training.layout.workload import Workload
 from llm.training.run_dir import Run
 from llm.training.step import TrainState
 from llm.training.trainer import Evaluator, Trainer
@@ -97,7 +98,7 @@ class Pretraining(TrainSpec):
             return []
         measures_text = recipe.objective.kind == "causal"  # bits per byte need a loss on every token
         held_out = ValidationSet(self.inputs.dataset, recipe.eval.tokens, measures_text)
-        usual_samples = held_out.samples / len(held_out) if len(held_out) > FULL_SHARES else None
+        usual_samples = held_out.samples / len(held_out) if len(held_out) > EVAL_BUDGET_FACTOR else None
         return [ValidationLoss(trainer, held_out, usual_samples)]
 
     def untrained_loss(self) -> float:
@@ -114,7 +115,7 @@ def data_loader(inputs: Inputs, at_once: bool = False) -> DataLoader:
     """All hosts call it. Unless `data.workers` or `at_once` says otherwise, workers start only on demand."""
     cores, limit = hosts.cores(), inputs.recipe.data.workers
     if limit is None:
-        limit = min(cores, MOST_WORKERS) if cores > 1 else 0
+        limit = min(cores, MAX_WORKERS) if cores > 1 else 0
     else:
         at_once = True
     return DataLoader(inputs.dataset, inputs.collator.batch, limit if at_once else 0, limit)

@@ -61,14 +61,19 @@ def train_step(
         terms={name: _nonzero(weights.sum()) for name, weights in inputs.batch.weights.items()},
         samples=_nonzero(jax.vmap(_is_real)(inputs.batch.weights).sum()),
     )
-    old = state._replace(params=trained(objective, state.params))
+    old = state._replace(params=trainable_params(objective, state.params))
     params = state.params | zero.gather(objective, old.params)
     per_replica = sharding.shard_count("replicas") > 1 and objective.separable
     accumulate = _accumulate_per_replica if per_replica else _accumulate
     with objective.precision():
         (loss, reports), grads = accumulate(objective, params, inputs, denominators)
         new_params, new_optimizer, grad_norm = optimizer.update(
-            config, objective.param_infos(), *old, grads, inputs.learning_rate, zero.described(objective)
+            config,
+            objective.param_infos(),
+            *old,
+            grads,
+            inputs.learning_rate,
+            zero.trainable_shapes(objective),
         )
     finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
     new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), TrainState(new_params, new_optimizer), old)
@@ -79,7 +84,7 @@ def train_step(
 
 def eval_step(objective: Trainable, params: Params, batch: Batch) -> Losses:
     """`batch` is one microbatch, shaped (1, B, ...). Auxiliary losses are reports here, not terms."""
-    gathered = zero.gather(objective, trained(objective, params))
+    gathered = zero.gather(objective, trainable_params(objective, params))
     params = params | optax.tree.cast(gathered, jnp.float32)
     with objective.precision():
         return _forward(objective, params, jax.tree.map(lambda x: x[0], batch), None)[0]
@@ -103,7 +108,9 @@ def _accumulate(
 
     @jax.jit
     def gradient(params: Params, index: Array) -> _Sums:
-        trainable = jax.tree.map(_cast_for_gradient, objective.param_infos(), trained(objective, params))
+        trainable = jax.tree.map(
+            _cast_for_gradient, objective.param_infos(), trainable_params(objective, params)
+        )
         losses, grads = jax.value_and_grad(loss, has_aux=True)(trainable, params, index)
         return losses, zero.shard_as_stored(objective, optax.tree.cast(grads, jnp.float32))
 
@@ -129,7 +136,7 @@ def _accumulate_per_replica(
     """Data parallelism: each replica accumulates its own samples, and they sync after the last microbatch."""
 
     def replica(params: Params, inputs: StepInput, denominators: _Denominators) -> _Sums:
-        params = params | zero.shard_as_replica(objective, trained(objective, params))
+        params = params | zero.shard_as_replica(objective, trainable_params(objective, params))
         return _accumulate(objective, params, inputs, denominators)
 
     whole = PartitionSpec()
@@ -195,15 +202,15 @@ def _nonzero(weight: jax.Array) -> jax.Array:
     return jnp.where(weight > 0, weight, 1)
 
 
-def trained(objective: Trainable, params: Params) -> Params:
+def trainable_params(objective: Trainable, params: Params) -> Params:
     """The parameters that are not frozen."""
     return {name: params[name] for name in objective.param_infos()}
 
 
 def abstract_state(objective: Trainable, config: OptimizerConfig, mesh: Mesh) -> TrainState:
     """The state's shapes and shardings. An optimizer's array of a parameter's shape is sharded as that is."""
-    params = zero.stored(objective, mesh)
-    trainable = trained(objective, params)
+    params = zero.stored_shapes(objective, mesh)
+    trainable = trainable_params(objective, params)
 
     def replicated(tree: Any) -> Any:
         whole = NamedSharding(mesh, PartitionSpec())
@@ -225,12 +232,16 @@ def shardings(abstract: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
-def fresh_state(objective: Trainable, config: OptimizerConfig, abstract: TrainState, seed: int) -> TrainState:
+def init_train_state(
+    objective: Trainable, config: OptimizerConfig, abstract: TrainState, seed: int
+) -> TrainState:
     """Initialises the parameters and the optimizer's state, each device its own shards."""
 
     def init(seed: jax.Array) -> TrainState:
         params = objective.init(jax.random.fold_in(jax.random.key(seed), _INIT))
-        return TrainState(params, optimizer.init(config, objective.param_infos(), trained(objective, params)))
+        return TrainState(
+            params, optimizer.init(config, objective.param_infos(), trainable_params(objective, params))
+        )
 
     # It runs once, and fully optimising its random number generators takes a CPU several seconds.
     level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1

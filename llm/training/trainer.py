@@ -6,26 +6,29 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from llm.config.recipe import Recipe
-from llm.distributed import malloc
+from llm.distributed.host_memory import keeping_freed, release_freed
 from llm.distributed.sharding import on_one_cpu
 from llm.distributed.watchdog import heartbeat
 from llm.errors import Preempted
-from llm.training.checkpoints import Checkpointer
 from llm.training.device_loader import DeviceBatch, DeviceLoader
 from llm.training.divergence import DivergenceMonitor
 from llm.training.metrics import MetricsLogger, Record
 from llm.training.profiler import Trace
-from llm.training.step import StepInput, TrainState, abstract_state, fresh_state, shardings, train_step
-from llm.training.xla_flags import Options
+from llm.training.step import StepInput, TrainState, abstract_state, init_train_state, shardings, train_step
+from llm.training.xla_flags import XlaOptions
 from llm.types import Params, Trainable
 
+if TYPE_CHECKING:  # it imports Orbax, which planning a run does not need
+    from llm.training.checkpoints import Checkpointer
+
 log = logging.getLogger(__name__)
+
 
 Evaluator = Callable[[Params], dict[str, float]]
 """From the weights to metrics, by the names under which they are logged."""
@@ -40,7 +43,7 @@ class Trainer:
     """With nothing left `auto` in its `train` section."""
     mesh: Mesh
     loader: DeviceLoader
-    compiler_options: Options = dataclasses.field(default_factory=dict)
+    compiler_options: XlaOptions = dataclasses.field(default_factory=dict)
     compiled: jax.stages.Compiled | None = None
     """The step, if it has been compiled already."""
 
@@ -49,7 +52,9 @@ class Trainer:
         return abstract_state(self.objective, self.recipe.optimizer, self.mesh)
 
     def init_state(self) -> TrainState:
-        return fresh_state(self.objective, self.recipe.optimizer, self.abstract_state, self.recipe.train.seed)
+        return init_train_state(
+            self.objective, self.recipe.optimizer, self.abstract_state, self.recipe.train.seed
+        )
 
     def lower(self, inputs: StepInput) -> jax.stages.Lowered:
         """The step, ready to compile. It donates the state, and returns it with the same shardings."""
@@ -69,7 +74,7 @@ class Trainer:
         inputs = self.loader.first(step).inputs
         heartbeat("compiling the step")
         compiled = self.lower(inputs).compile()
-        malloc.release_freed()
+        release_freed()
         return compiled
 
     def train(
@@ -80,7 +85,7 @@ class Trainer:
         evaluators: Sequence[Evaluator],
         logger: MetricsLogger,
         monitor: DivergenceMonitor,
-        checkpointer: Checkpointer,
+        checkpointer: "Checkpointer",
         trace: Trace,
         interrupted: Callable[[], bool],
     ) -> None:
@@ -103,7 +108,7 @@ class Trainer:
         with (
             contextlib.closing(self.loader.prefetch(steps, devices_busy)) as batches,
             contextlib.closing(trace),
-            malloc.keeping_freed(synchronous) as trim_heap,
+            keeping_freed(synchronous) as trim_heap,
         ):
             for step in steps:
                 heartbeat(f"reading the samples of step {step}")
@@ -160,7 +165,7 @@ class Trainer:
         """Waits for a step. Returns its line for the log, and whether it was bad. May raise `Diverged`."""
         values = {name: float(value) for name, value in jax.device_get(results).items()}
         schedule = self.loader.batch_schedule
-        batch_size = len(schedule.rows(batch.step))
+        batch_size = len(schedule.positions(batch.step))
         logger.throughput.count(batch_size * schedule.seq_len, batch.flops)
         is_good = monitor.update(batch.step, values["loss"], values["grad_norm"], batch_size)
         record = {

@@ -5,14 +5,15 @@ import math
 from collections.abc import Mapping
 
 import jax
+import numpy as np
 
 from llm.data.rows import Rows
 from llm.distributed import sharding
 from llm.distributed.watchdog import heartbeat
 from llm.training.device_loader import local_indices, to_devices
-from llm.training.step import eval_step
+from llm.training.step import as_scalars, eval_step
 from llm.training.trainer import Trainer
-from llm.types import Batch, Params
+from llm.types import Array, Batch, Params
 
 HeldOut = Mapping[str, tuple[Rows, float | None]]
 """By corpus: its samples, and their bytes of text if bits per byte are wanted."""
@@ -40,9 +41,10 @@ class ValidationLoss:
             heartbeat(f"evaluating on '{name}'")
             firsts = range(0, len(rows.ids), self.microbatch)
             parts = jax.device_get([self._step(params, self._batch(rows, first)) for first in firsts])
-            terms, reports = jax.tree.map(lambda *values: math.fsum(values), *parts)
+            terms, reports = jax.tree.map(_exact_sum, *parts)
 
-            metrics = {key: mean.total / mean.weight for key, mean in reports.items() if mean.weight}
+            means = {key: mean.total / mean.weight for key, mean in reports.items() if mean.weight}
+            metrics = {key: float(value) for key, value in as_scalars(means).items()}
             total = sum(term.total / term.weight for term in terms.values() if term.weight)
             if "token_loss" in metrics:
                 metrics |= {"loss": metrics.pop("token_loss"), "objective": total}
@@ -65,3 +67,8 @@ class ValidationLoss:
 def _compile(trainer: Trainer, batch: Batch) -> jax.stages.Compiled:
     step = jax.jit(functools.partial(eval_step, trainer.objective), compiler_options=trainer.compiler_options)
     return step.lower(trainer.abstract_state.params, batch).compile()
+
+
+def _exact_sum(*values: Array) -> Array:
+    """Of numbers, or of vectors."""
+    return np.apply_along_axis(math.fsum, 0, values) if np.ndim(values[0]) else math.fsum(values)

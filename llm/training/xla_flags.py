@@ -18,14 +18,15 @@ from llm.config.model import Execution
 from llm.config.training import TrainConfig
 from llm.distributed.chips import tpu_of
 from llm.distributed.mesh import slice_count
-from llm.errors import UserError, nearest
+from llm.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-Value = bool | int | str
-Options = dict[str, Value]
 
-PLATFORMS: dict[str, Options] = {
+XlaValue = bool | int | str
+XlaOptions = dict[str, XlaValue]
+
+PLATFORMS: dict[str, XlaOptions] = {
     "cpu": {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_cpu_copy_insertion_use_region_analysis": True,  # or the optimizer's state is copied in each step
@@ -35,7 +36,7 @@ PLATFORMS: dict[str, Options] = {
     "gpu": {"xla_gpu_enable_triton_gemm": False},
 }
 # NVIDIA's advice for JAX: overlap collectives with matmuls, and start a scanned layer's an iteration early.
-SEVERAL_GPUS: Options = {
+SEVERAL_GPUS: XlaOptions = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_enable_pipelined_all_gather": True,
     "xla_gpu_enable_pipelined_reduce_scatter": True,
@@ -47,35 +48,38 @@ SEVERAL_GPUS: Options = {
     "xla_gpu_enable_command_buffer": "",  # no CUDA graphs, as in NVIDIA's and MaxText's runs on several GPUs
 }
 # Two layers in an iteration of the scan, so that weights which were gathered early need not be copied.
-SCANNED_ON_GPUS: Options = {"xla_gpu_enable_while_loop_double_buffering": True}
+SCANNED_ON_GPUS: XlaOptions = {"xla_gpu_enable_while_loop_double_buffering": True}
 # XLA would merge the matmuls that make queries, keys and values, and then not see that they have 8 bits.
-FP8: Options = {"xla_gpu_dot_merger_threshold_mb": 0}
-_ASYNC_GATHERS: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
-_FUSED_GATHERS: Options = _ASYNC_GATHERS | {
+FP8: XlaOptions = {"xla_gpu_dot_merger_threshold_mb": 0}
+_ASYNC_GATHERS: XlaOptions = {
+    "xla_enable_async_all_gather": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+}
+_FUSED_GATHERS: XlaOptions = _ASYNC_GATHERS | {
     "xla_tpu_enable_async_collective_fusion": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
     "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
 }
 # Collectives overlap with matmuls, in the way that a chip's `overlap` names.
-_SEVERAL_TPUS: dict[str, Options] = {
+_SEVERAL_TPUS: dict[str, XlaOptions] = {
     "async_permute": {"xla_enable_async_all_gather": True, "xla_enable_async_collective_permute": True},
     "async_gather": _ASYNC_GATHERS,
     "fused_gather": _FUSED_GATHERS,
 }
 # The next layer's weights are gathered an iteration early.
-_SCANNED_ON_TPUS: Options = {
+_SCANNED_ON_TPUS: XlaOptions = {
     "xla_tpu_enable_ici_ag_pipelining": True,
     "xla_should_allow_loop_variant_parameter_in_chain": "ENABLED",
     "xla_should_add_loop_invariant_op_in_chain": "ENABLED",
 }
 # Gradients cross the data centre's network while the backward pass goes on.
-_SEVERAL_SLICES: Options = {
+_SEVERAL_SLICES: XlaOptions = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": True,
     "xla_tpu_data_parallel_opt_different_sized_ops": True,
 }
 
 
-def step_options(mesh: Mesh, execution: Execution, train: TrainConfig | None = None) -> Options:
+def step_options(mesh: Mesh, execution: Execution, train: TrainConfig | None = None) -> XlaOptions:
     """The options for the training step, as far as the mesh's compiler takes them. Nothing may be `auto`."""
     options = wanted(mesh, execution)
     if train and train.batch_size > train.microbatch and not train.batch_grows:
@@ -85,7 +89,7 @@ def step_options(mesh: Mesh, execution: Execution, train: TrainConfig | None = N
     return accepted(mesh, {name: x for name, x in options.items() if not set_by_user(name)})
 
 
-def wanted(mesh: Mesh, execution: Execution) -> Options:
+def wanted(mesh: Mesh, execution: Execution) -> XlaOptions:
     """The defaults, and the recipe's over them."""
     devices = list(mesh.devices.flat)
     slices = slice_count(devices)
@@ -93,7 +97,7 @@ def wanted(mesh: Mesh, execution: Execution) -> Options:
     return options | parse_options(execution.xla_options, devices[0].platform)
 
 
-def defaults(platform: str, device_kind: str, devices: int, slices: int, execution: Execution) -> Options:
+def defaults(platform: str, device_kind: str, devices: int, slices: int, execution: Execution) -> XlaOptions:
     options = dict(PLATFORMS.get(platform, {}))
     scanned = execution.layers == "scan"
     if platform == "gpu":
@@ -164,16 +168,16 @@ ALLOWED = {
 }
 
 
-def parse_options(texts: Sequence[str], platform: str) -> Options:
+def parse_options(texts: Sequence[str], platform: str) -> XlaOptions:
     """Parses `execution.xla_options`. It checks them all, and returns those that are for the platform."""
     patterns = {name: pattern for options in ALLOWED.values() for name, pattern in options.items()}
-    options: Options = {}
+    options: XlaOptions = {}
     for text in texts:
         name, equals, value = text.removeprefix("--").partition("=")
         if name not in patterns:
             raise UserError(
                 f"execution.xla_options: {name!r} is not among the performance options that a recipe may "
-                f"set. The nearest is {nearest(name, patterns)}. Give any other in XLA_FLAGS, or on a TPU "
+                f"set.{did_you_mean(name, patterns)} Give any other in XLA_FLAGS, or on a TPU "
                 "in LIBTPU_INIT_ARGS."
             )
         if not equals or not re.fullmatch(patterns[name], value):
@@ -186,16 +190,16 @@ def parse_options(texts: Sequence[str], platform: str) -> Options:
     return options
 
 
-def format_options(options: Options) -> list[str]:
+def format_options(options: XlaOptions) -> list[str]:
     """The inverse of `parse_options`."""
     return [f"{name}={_text(value)}" for name, value in options.items()]
 
 
-def _text(value: Value) -> str:
+def _text(value: XlaValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _typed(text: str) -> Value:
+def _typed(text: str) -> XlaValue:
     if text in ("true", "false"):
         return text == "true"
     return int(text) if text.isdecimal() else text
@@ -217,13 +221,13 @@ def set_by_user(name: str) -> bool:
     return not given.isdisjoint({name, f"no{name}", _RENAMED.get(name, name)})
 
 
-def accepted(mesh: Mesh, options: Options) -> Options:
+def accepted(mesh: Mesh, options: XlaOptions) -> XlaOptions:
     """Those that the compiler knows. XLA retires options without notice, and refuses to compile with one."""
     spellings = {name: _spellings(name, value) for name, value in options.items()}
     usual = tuple(each[0] for each in spellings.values())
     if _compiles(mesh, usual):
         return dict(usual)
-    chosen: tuple[tuple[str, Value], ...] = ()
+    chosen: tuple[tuple[str, XlaValue], ...] = ()
     for name, value in options.items():
         found = next((each for each in spellings[name] if _compiles(mesh, (*chosen, each))), None)
         if found:
@@ -238,7 +242,7 @@ def accepted(mesh: Mesh, options: Options) -> Options:
     return dict(chosen)
 
 
-def _spellings(name: str, value: Value) -> list[tuple[str, Value]]:
+def _spellings(name: str, value: XlaValue) -> list[tuple[str, XlaValue]]:
     if name in _RENAMED:
         return [(name, value), (_RENAMED[name], f"COLLECTIVE_PIPELINING_MODE_{'ON' if value else 'OFF'}")]
     if name in ALLOWED["tpu"]:  # libtpu parses text, and some of its switches have three states
@@ -247,7 +251,7 @@ def _spellings(name: str, value: Value) -> list[tuple[str, Value]]:
 
 
 @functools.cache
-def _compiles(mesh: Mesh, options: tuple[tuple[str, Value], ...]) -> bool:
+def _compiles(mesh: Mesh, options: tuple[tuple[str, XlaValue], ...]) -> bool:
     """Asks the mesh's own compiler, which under `llm plan --compile` is not this machine's."""
     x = jax.ShapeDtypeStruct((), "float32", sharding=NamedSharding(mesh, PartitionSpec()))
     try:

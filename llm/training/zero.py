@@ -14,13 +14,13 @@ from llm.distributed import sharding
 from llm.types import ParamInfo, Params, Trainable
 
 
-def stored(objective: Trainable, mesh: Mesh | AbstractMesh) -> Params:
+def stored_shapes(objective: Trainable, mesh: Mesh | AbstractMesh) -> Params:
     """The shapes and shardings of all parameters between steps."""
     shapes, infos = objective.shapes(mesh), objective.param_infos()
     return shapes | jax.tree.map(_with_stored_sharding, infos, {name: shapes[name] for name in infos})
 
 
-def described(objective: Trainable) -> Params | None:
+def trainable_shapes(objective: Trainable) -> Params | None:
     """The trainable parameters' stored shardings on the current mesh, with the types that the model reads."""
     if jax.sharding.get_abstract_mesh().empty:
         return None

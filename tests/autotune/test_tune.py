@@ -69,9 +69,9 @@ def test_a_worker_s_death_is_only_a_failure(monkeypatch, program, status, reason
 
 
 def test_a_worker_that_hangs_is_ended(monkeypatch):
-    started, start = [], supervisor.Group.start
+    started, start = [], supervisor.ProcessGroup.start
     monkeypatch.setattr(
-        supervisor.Group, "start", lambda *a, **k: started.append(start(*a, **k)) or started[0]
+        supervisor.ProcessGroup, "start", lambda *a, **k: started.append(start(*a, **k)) or started[0]
     )
     monkeypatch.setattr(tune, "PROGRAM", "import time; time.sleep(3600)")
     with pytest.raises(TrialFailed, match="not finished"):
@@ -106,7 +106,9 @@ def test_the_written_recipe_takes_the_same_samples(cli, recipe, tmp_path, monkey
     before, after = open_inputs(given), open_inputs(load_recipe(out))
     assert len(before.data_schedule.batches.phases) > 2
     for step in range(1, given.train.steps + 1):
-        ours, theirs = (each.dataset.rows(each.data_schedule.batches.rows(step)) for each in (after, before))
+        ours, theirs = (
+            each.dataset.rows(each.data_schedule.batches.positions(step)) for each in (after, before)
+        )
         np.testing.assert_equal(tuple(ours), tuple(theirs))
 
 

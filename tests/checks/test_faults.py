@@ -54,12 +54,12 @@ def test_what_does_not_apply_is_skipped_with_its_reason(cli, workspace):
     )
     assert [line.split()[:2] for line in result.out.splitlines()] == [["skipped", n] for n in only.split()]
     assert "2 of the encoder's 5 layers" in result.err and "0 passed, 0 failed, 5 skipped" in result.err
-    assert "did you mean 'mesh'" in cli("check", "bert-tiny", corpus, "--only=mseh", status=2).err
+    assert "Did you mean 'mesh'" in cli("check", "bert-tiny", corpus, "--only=mseh", status=2).err
 
 
 def plant_kernel(monkeypatch, changed=lambda mask: mask, offset=0):
-    def faulty(q, k, v, mask, scoring):
-        return reference.reference_attention(q, k, v, changed(mask), scoring, offset)
+    def faulty(q, k, v, mask, params):
+        return reference.reference_attention(q, k, v, changed(mask), params, offset)
 
     monkeypatch.setitem(kernels.KERNELS, "blocked", faulty)
 

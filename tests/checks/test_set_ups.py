@@ -38,12 +38,12 @@ def statuses(workspace, name, only, *overrides):
 def test_leaks_are_told_from_rounding_and_dropout(workspace, monkeypatch, name, only, overrides):
     assert statuses(workspace, name, only, *overrides) == {"passed"}
 
-    def faulty(q, k, v, mask, scoring):
+    def faulty(q, k, v, mask, params):
         """Only in cross-attention and the query stream: no segments, and a key of the query's own rank."""
         if mask.is_cross:
             ranks = None if mask.query_ranks is None else mask.query_ranks + 1
             mask = mask.replace(query_segments=None, query_ranks=ranks)
-        return reference.reference_attention(q, k, v, mask, scoring)
+        return reference.reference_attention(q, k, v, mask, params)
 
     monkeypatch.setitem(kernels.KERNELS, "blocked", faulty)
     assert statuses(workspace, name, only, *overrides) == {"failed"}

@@ -8,7 +8,7 @@ import pytest
 
 from llm import load_recipe, outputs
 from llm.autotune.tune import TunedRecipe
-from llm.curation.job import Job
+from llm.curation.job import CurationJob
 from llm.errors import Fault
 from llm.scaling import parametric
 from tests.curation.test_curate import UNFILTERED
@@ -99,7 +99,7 @@ def test_curation_says_what_it_could_not_write_and_goes_on_later(cli, out):
 
 
 def test_curation_s_arrays_fail_with_the_cause_too(out):
-    job = Job.__new__(Job)
+    job = CurationJob.__new__(CurationJob)
     object.__setattr__(job, "work", out)
     with full_after(3000), pytest.raises(OSError, match=r"too large.*hashes\.npy"):
         job.save("hashes.npy", np.arange(100_000))

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from llm import UserError
-from llm.quickstart import MARKER, TOKENIZER, claim
+from llm.quickstart import MARKER, TOKENIZER, claim_output
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def again(tmp_path):
         (tmp_path / f"texts/{name}.txt").write_text(name)
 
     def run(text_field=None, encoding="utf-8"):
-        claim(tmp_path / "out", [str(tmp_path / "texts")], text_field, encoding)
+        claim_output(tmp_path / "out", [str(tmp_path / "texts")], text_field, encoding)
 
     run()
     (tmp_path / "out" / TOKENIZER).touch()
@@ -71,4 +71,4 @@ def test_only_the_files_that_are_read_count_and_a_pipe_is_refused(again, tmp_pat
 
 def test_a_folder_with_other_contents_is_refused(again, tmp_path):
     with pytest.raises(UserError, match="is not a quick start"):
-        claim(tmp_path / "texts", None, None, "utf-8")
+        claim_output(tmp_path / "texts", None, None, "utf-8")

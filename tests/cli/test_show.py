@@ -21,7 +21,7 @@ def test_it_prints_what_the_model_is_fed(cli, recipe, tmp_path, monkeypatch):
     assert [row["step"] for row in rows] == [2] * 8 + [3] * 8
     assert sorted(row["corpus"] for row in rows) == ["big"] * 12 + ["small"] * 4
     assert cli("data", "show", recipe, "--step", 2, "--count", 2, "--json").json["rows"] == rows
-    assert "would not be the rows" in cli("data", "show", tmp_path, "train.seed=1", status=2).err
+    assert "would not be the samples" in cli("data", "show", tmp_path, "train.seed=1", status=2).err
 
 
 def test_any_step_can_be_shown(cli, recipe):

@@ -16,7 +16,7 @@ RAMP = [32, 32, 64, 64, 96, 96, 128]  # of the stored run, as its log has them
 
 
 def batches(recipe):
-    return [len(batch_schedule(recipe).rows(step)) for step in range(1, 8)]
+    return [len(batch_schedule(recipe).positions(step)) for step in range(1, 8)]
 
 
 def test_each_start_is_migrated_by_its_own_settings():

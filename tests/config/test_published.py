@@ -7,7 +7,7 @@ import pytest
 from llm import load_recipe
 from llm.config import loader
 from llm.data.schedule import batch_schedule
-from llm.planning.counts import plan
+from llm.planning.counts import training_budget
 from llm.training.schedule import rate_factor
 from tests.helpers import thorough
 
@@ -91,7 +91,7 @@ SMALLEST = {family(name): name for name in reversed(PARAMETERS)}.values()
 
 @pytest.mark.parametrize("name", [name if name in SMALLEST else thorough(name) for name in PARAMETERS])
 def test_parameters_match_the_paper_or_the_checkpoint(name):
-    assert plan(load_recipe(name))["parameters"] == PARAMETERS[name]
+    assert training_budget(load_recipe(name))["parameters"] == PARAMETERS[name]
 
 
 def test_every_size_of_these_models_is_counted():
@@ -130,7 +130,7 @@ def test_warm_ups_and_decays(name, rates):
 def test_palm_doubles_its_batch_at_the_published_steps():
     steps = batch_schedule(load_recipe("palm-540b"))
     sizes = {1: 512, 50_000: 512, 50_001: 1024, 115_000: 1024, 115_001: 2048, 255_000: 2048}
-    assert {step: len(steps.rows(step)) for step in sizes} == sizes
+    assert {step: len(steps.positions(step)) for step in sizes} == sizes
     assert steps.tokens(steps.steps) == pytest.approx(780e9, rel=0.01)
 
 

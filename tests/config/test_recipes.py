@@ -1,7 +1,7 @@
 import pytest
 
 from llm import load_recipe
-from llm.planning.counts import plan
+from llm.planning.counts import training_budget
 from tests.helpers import metrics, thorough
 
 # Brown et al. 2020, Tables 2.1 and D.1: exact parameters, FLOPs, batch tokens, peak learning rate.
@@ -31,7 +31,7 @@ def test_gpt_3_matches_its_paper(cli, size):
 
 @pytest.mark.parametrize("size", [size if size == "124m" else thorough(size) for size in GPT2])
 def test_gpt_2_matches_its_checkpoints(size):
-    assert plan(load_recipe(f"gpt2-{size}"))["parameters"] == GPT2[size]
+    assert training_budget(load_recipe(f"gpt2-{size}"))["parameters"] == GPT2[size]
 
 
 def test_gpt_3_s_mixture_table(cli):

@@ -15,9 +15,9 @@ from llm import UserError, load_recipe, storage
 from llm.cli import app
 from llm.config import schema
 from llm.curation import config
-from llm.errors import local_path
 from llm.evaluation.task import load_task
-from llm.inference.sampling import Sampling
+from llm.inference.sampling import SamplingParams
+from llm.storage import local_path
 from tests.data.brevity import examples
 
 COMMANDS = typer.main.get_command(app).commands
@@ -102,9 +102,11 @@ def test_python_s_truth_values_are_no_numbers():
         with pytest.raises(ValueError, match="expected a"):
             section.replace(**{key: True})
     with pytest.raises(UserError, match="top_k: expected a whole number"):
-        Sampling(top_k=True)
-    assert Sampling(max_tokens=1e2, top_k=np.int64(5), temperature=np.float32(0.5)) == Sampling(100, 0.5, 5)
-    assert type(Sampling(max_tokens=1e2).max_tokens) is int
+        SamplingParams(top_k=True)
+    assert SamplingParams(max_tokens=1e2, top_k=np.int64(5), temperature=np.float32(0.5)) == SamplingParams(
+        100, 0.5, 5
+    )
+    assert type(SamplingParams(max_tokens=1e2).max_tokens) is int
 
 
 def test_an_option_keeps_its_range_and_asks_about_sizes(cli):

@@ -8,8 +8,15 @@ import safetensors.numpy
 
 from llm import load_recipe
 from llm.config.recipe import model_config
-from llm.convert.job import Options, convert
-from llm.convert.stored import STACKED, Description, StoredModel, Weight, flat, nested
+from llm.convert.job import ConvertOptions, convert
+from llm.convert.stored import (
+    STACKED,
+    LazyWeight,
+    ModelDescription,
+    StoredModel,
+    flatten_params,
+    unflatten_params,
+)
 from llm.model.transformer import Transformer
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator
@@ -18,8 +25,8 @@ from llm.types import Tokens
 
 def weight(name, array):
     if STACKED.match(name):
-        return Weight(array.shape[1:], array.dtype, lambda: iter(array), len(array))
-    return Weight(array.shape, array.dtype, lambda: iter([array]))
+        return LazyWeight(array.shape[1:], array.dtype, lambda: iter(array), len(array))
+    return LazyWeight(array.shape, array.dtype, lambda: iter([array]))
 
 
 def stored(folder, name, *overrides):
@@ -28,14 +35,16 @@ def stored(folder, name, *overrides):
     generator = np.random.default_rng(0)
     weights = {
         key: weight(key, (generator.normal(size=like.shape) * 0.2 + key.endswith("scale")).astype(np.float32))
-        for key, like in flat(build_objective(recipe, make_collator(recipe, {})).shapes(None)).items()
+        for key, like in flatten_params(
+            build_objective(recipe, make_collator(recipe, {})).shapes(None)
+        ).items()
     }
-    description = Description(model=model_config(recipe), objective=recipe.objective, tokenizer="bytes")
+    description = ModelDescription(model=model_config(recipe), objective=recipe.objective, tokenizer="bytes")
     return StoredModel(name, folder, description, weights)
 
 
 def exported(folder, name, *overrides):
-    convert(stored(folder, name, *overrides), folder, Options("hf"))
+    convert(stored(folder, name, *overrides), folder, ConvertOptions("hf"))
     return folder
 
 
@@ -48,7 +57,7 @@ def logits(model):
     tokens = Tokens(ids, np.broadcast_to(np.arange(20), ids.shape))
     source = tokens if len(model.config.stacks) == 2 else None
     return jax.jit(Transformer(model.config).apply)(
-        {"params": nested(arrays(model))["backbone"]}, tokens, source
+        {"params": unflatten_params(arrays(model))["backbone"]}, tokens, source
     )
 
 

@@ -11,10 +11,10 @@ from llm.config.model import ModelConfig, StackConfig
 from llm.config.recipe import model_config
 from llm.convert import exporting
 from llm.convert.architectures.base import WeightMapping, WeightRule
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
-from llm.convert.rewrites import differences
-from llm.convert.stored import Description, StoredModel, Weight, WeightShape, flat
+from llm.convert.rewrites import setting_differences
+from llm.convert.stored import LazyWeight, ModelDescription, StoredModel, WeightShape, flatten_params
 from llm.training.build import build_objective
 from llm.training.inputs import make_collator
 from tests.convert.models import arrays, exported, logits, stored, weight
@@ -36,16 +36,16 @@ EXPORTED = {
 @pytest.mark.parametrize(("family", "model_type"), EXPORTED.items())
 def test_an_export_imports_as_the_same_model(family, model_type, tmp_path):
     model = stored(tmp_path, f"{family}-tiny", *["model.embedding_width=16"] * (family == "albert"))
-    convert(model, tmp_path, Options("hf", shard_bytes=40_000))
+    convert(model, tmp_path, ConvertOptions("hf", shard_bytes=40_000))
     back = open_model(tmp_path)
     assert back.description.origin.config["model_type"] == model_type
-    assert differences(model.config, back.config) == {}
+    assert setting_differences(model.config, back.config) == {}
     np.testing.assert_equal(arrays(back), arrays(model))
 
 
 def test_electra_s_generator_is_exported_beside_it(tmp_path):
     model = stored(tmp_path, "electra-tiny", "model.embedding_width=16")
-    convert(model, tmp_path, Options("hf"))
+    convert(model, tmp_path, ConvertOptions("hf"))
     own = {
         name.replace("backbone", "generator"): x
         for name, x in arrays(open_model(tmp_path / "generator")).items()
@@ -87,7 +87,7 @@ def test_electra_s_generator_is_exported_beside_it(tmp_path):
 def test_rewritten_weights_compute_the_same(recipe, model_type, tmp_path, caplog):
     model = stored(tmp_path, *recipe.split())
     with caplog.at_level(logging.INFO):
-        convert(model, tmp_path, Options("hf"))
+        convert(model, tmp_path, ConvertOptions("hf"))
     assert "are rewritten" in caplog.text
     back = open_model(tmp_path)
     assert back.description.origin.config["model_type"] == model_type
@@ -119,10 +119,10 @@ def test_roberta_s_positions_follow_the_padding_s_id(tmp_path):
 def test_a_model_with_no_counterpart_is_refused_and_goes_to_safetensors(recipe, setting, tmp_path):
     model = stored(tmp_path, *(word.replace("\t", " ") for word in recipe.split(" ")))
     with pytest.raises(UserError, match="--to safetensors") as error:
-        convert(model, tmp_path / "out", Options("hf"))
+        convert(model, tmp_path / "out", ConvertOptions("hf"))
     assert setting in str(error.value)
     assert not (tmp_path / "out").exists()
-    convert(model, tmp_path / "out", Options("safetensors"))
+    convert(model, tmp_path / "out", ConvertOptions("safetensors"))
     back = open_model(tmp_path / "out")
     assert back.description == model.description
     np.testing.assert_equal(arrays(back), arrays(model))
@@ -147,9 +147,9 @@ def test_a_model_with_no_counterpart_is_refused_and_goes_to_safetensors(recipe, 
 )
 def test_a_published_size_has_a_counterpart(name, class_name, tmp_path):
     recipe = load_recipe(name)
-    shapes = flat(build_objective(recipe, make_collator(recipe, {})).shapes(None))
-    description = Description(model=model_config(recipe), objective=recipe.objective)
-    assert exporting.plan(StoredModel(name, tmp_path, description, shapes)).class_name == class_name
+    shapes = flatten_params(build_objective(recipe, make_collator(recipe, {})).shapes(None))
+    description = ModelDescription(model=model_config(recipe), objective=recipe.objective)
+    assert exporting.plan_export(StoredModel(name, tmp_path, description, shapes)).class_name == class_name
 
 
 def _values(cls):
@@ -182,7 +182,7 @@ def test_any_setting_is_either_refused_or_exported_faithfully(tmp_path_factory, 
         stacks = [f"{name}." for name in load_recipe(f"{family}-tiny").model.stacks] if stack else [""]
         try:
             model = stored(folder, f"{family}-tiny", *(f"model.{s}{key}={json.dumps(value)}" for s in stacks))
-            convert(model, folder, Options("hf"))
+            convert(model, folder, ConvertOptions("hf"))
         except UserError:
             return
         expected = logits(model)
@@ -209,7 +209,7 @@ def test_a_rule_is_reversible(shape, rule, count, inputs):
         mapping.to_theirs({name: weight(name, x) for name, x in zip(names, values, strict=True)}).read_parts()
     )
     assert [x.shape for x in theirs] == [mapping.their_shape] * 2
-    back = mapping.to_ours([Weight(x.shape, x.dtype, lambda x=x: iter([x])) for x in theirs])
+    back = mapping.to_ours([LazyWeight(x.shape, x.dtype, lambda x=x: iter([x])) for x in theirs])
     np.testing.assert_equal([back[name].whole() for name in names], values)
 
 
@@ -226,7 +226,7 @@ def test_rotary_settings_are_written_where_transformers_4_reads_them(tmp_path):
 def test_an_objective_s_own_weights_are_named_when_left_out(tmp_path, caplog):
     model = stored(tmp_path, "roberta-tiny")
     model.weights["spot"] = weight("spot", np.ones(32, np.float32))
-    convert(model, tmp_path / "hf", Options("hf"))
+    convert(model, tmp_path / "hf", ConvertOptions("hf"))
     assert "the objective's own spot" in caplog.text
-    convert(model, tmp_path / "native", Options("native"))
+    convert(model, tmp_path / "native", ConvertOptions("native"))
     assert "spot" in open_model(tmp_path / "native").weights

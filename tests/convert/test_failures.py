@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import llm
+from llm.checkpoint import files as checkpoint_files
 from llm.checkpoint import orbax_io
 from llm.convert import files
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 from llm.convert.stored import STACKED
 from testing.io_faults import WRITES
@@ -22,7 +23,7 @@ run = test_checkpoint.run
 
 
 def converted(model, out, to):
-    convert(open_model(model), out, Options(to, shard_bytes=50_000))
+    convert(open_model(model), out, ConvertOptions(to, shard_bytes=50_000))
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def test_a_folder_of_the_users_with_the_stages_name_stays(native, tmp_path):
 def test_a_file_that_appears_meanwhile_stays(native, tmp_path):
     own = tmp_path / files.CONFIG
     with pytest.raises(llm.UserError, match="appeared during"):
-        convert(open_model(native), tmp_path, Options("native"), lambda *_: own.write_text("mine"))
+        convert(open_model(native), tmp_path, ConvertOptions("native"), lambda *_: own.write_text("mine"))
     assert (list(tmp_path.iterdir()), own.read_text()) == ([own], "mine")
 
 
@@ -82,6 +83,6 @@ def test_a_run_is_exported_by_layer_and_its_last_layer_is_verified(trained, tmp_
     values = kernel.whole()[-1].ravel()[:4].tobytes()
     for path in copy.glob("checkpoints/12/params/ocdbt.*/d/*"):
         path.write_bytes(path.read_bytes().replace(values, bytes(len(values))))
-    with pytest.raises(orbax_io.Unreadable, match="not what was saved"):
+    with pytest.raises(checkpoint_files.Unreadable, match="not what was saved"):
         converted(copy, tmp_path / "out", to)
     assert not (tmp_path / "out").exists()

@@ -9,7 +9,7 @@ import pytest
 
 from llm import UserError, load_model
 from llm.convert.opening import open_model
-from llm.convert.rewrites import differences
+from llm.convert.rewrites import setting_differences
 from tests.convert.models import arrays, edit_config, edit_tensors, exported, tensors
 
 
@@ -92,7 +92,7 @@ def test_both_spellings_of_the_rotary_settings_mean_the_same(copy):
     del config["rope_theta"], config["rope_scaling"]
     config["rope_parameters"] = {"rope_type": "llama3", "rope_theta": 500} | scaling
     (folder / "config.json").write_text(json.dumps(config))
-    assert differences(older, open_model(folder).config) == {}
+    assert setting_differences(older, open_model(folder).config) == {}
     assert (older.decoder.rotary_base, older.decoder.rotary_scaling.trained_positions) == (500, 32)
 
 

@@ -13,9 +13,9 @@ import llm
 from llm import lock
 from llm.checkpoint import orbax_io, restoring, saving
 from llm.convert import files
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
-from llm.convert.stored import flat
+from llm.convert.stored import flatten_params
 from llm.model import transformer
 from tests.convert.models import arrays, edit_config, edit_tensors, stored, tensors, weight
 from tests.helpers import mesh, thorough
@@ -24,7 +24,7 @@ from tests.helpers import mesh, thorough
 def restored(run, step):
     """By Orbax itself."""
     like = {"backbone": transformer.shapes(open_model(run).config, mesh())}
-    return flat(jax.device_get(restoring.restore(run / "checkpoints", step, "params", like)))
+    return flatten_params(jax.device_get(restoring.restore(run / "checkpoints", step, "params", like)))
 
 
 @pytest.mark.smoke
@@ -86,9 +86,9 @@ def test_a_damaged_checkpoint_is_named_and_leaves_nothing(cli, trained, tmp_path
 def test_weights_load_onto_any_mesh(tmp_path):
     model = stored(tmp_path, "llama-tiny")
     like = {"backbone": transformer.shapes(model.config, mesh(fsdp=2, tensor=2))}
-    loaded = flat(model.load(like))
+    loaded = flatten_params(model.load(like))
     assert {name: x.sharding for name, x in loaded.items()} == {
-        name: x.sharding for name, x in flat(like).items()
+        name: x.sharding for name, x in flatten_params(like).items()
     }
     np.testing.assert_equal(jax.device_get(loaded), arrays(model))
 
@@ -110,7 +110,7 @@ def test_an_overflow_is_refused(tmp_path):
     model, name = stored(tmp_path, "gpt-tiny"), "backbone/decoder/norm/scale"
     model.weights[name] = weight(name, np.full(32, 7e4, np.float32))
     with pytest.raises(llm.UserError, match=f"{name} has values that are too large"):
-        convert(model, tmp_path / "out", Options("native", "float16"))
+        convert(model, tmp_path / "out", ConvertOptions("native", "float16"))
     assert not (tmp_path / "out").exists()
 
 

@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.convert.tokenizers import SAMPLES
+from llm.convert.tokenizers import SAMPLE_TEXTS
 from llm.tokenizer import load_tokenizer, sentencepiece, training
 from llm.tokenizer.huggingface import HuggingFace, specification
 from tests.helpers import stories
 
-TEXTS = [*stories(200, 0), *SAMPLES * 20, *(" " * n + "x" + "." * n + "\n" * n for n in range(40))]
+TEXTS = [*stories(200, 0), *SAMPLE_TEXTS * 20, *(" " * n + "x" + "." * n + "\n" * n for n in range(40))]
 WORDS = [
-    *" ".join(SAMPLES).split(),
+    *" ".join(SAMPLE_TEXTS).split(),
     " ",
     " ",
     "  ",
@@ -52,8 +52,8 @@ def foreign(**options):
 def pair(kind):
     ours = {
         "bytes": lambda: load_tokenizer("bytes"),
-        "bpe": lambda: sentencepiece.SentencePiece(training.train(TEXTS, 700)),
-        "unigram": lambda: sentencepiece.SentencePiece(training.train(TEXTS, 520, "unigram")),
+        "bpe": lambda: sentencepiece.SentencePiece(training.train_sentencepiece(TEXTS, 700)),
+        "unigram": lambda: sentencepiece.SentencePiece(training.train_sentencepiece(TEXTS, 520, "unigram")),
         "foreign bpe": lambda: foreign(model_type="bpe", user_defined_symbols=["@@"]),
         "foreign unigram": lambda: foreign(user_defined_symbols=["@@"]),
     }[kind]()

@@ -254,7 +254,7 @@ def test_a_mended_input_starts_afresh(copies, out):
     "stop", ["judge/input-000000-000002.json", thorough("settle.done"), "write/input-000000-000001.json"]
 )
 def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkeypatch, stop):
-    saved, save = [], job.Job.save
+    saved, save = [], job.CurationJob.save
 
     def failing(job, name, value):
         if name == stop and "failed" not in saved:
@@ -264,7 +264,7 @@ def test_a_stopped_job_resumes_and_repeats_no_part(copies, tmp_path, out, monkey
         save(job, name, value)
 
     curate(copies, tmp_path / "unbroken", *NO_FILTERS, part_bytes=32768)
-    monkeypatch.setattr(job.Job, "save", failing)
+    monkeypatch.setattr(job.CurationJob, "save", failing)
     with pytest.raises(Fault, match="The disk is gone"):
         curate(copies, out, *NO_FILTERS, part_bytes=32768)
     assert not contents(out)
@@ -285,14 +285,14 @@ def test_a_stop_while_the_results_are_moved(page, out, monkeypatch):
 
 
 def test_a_lost_document_is_noticed(copies, out, monkeypatch):
-    mark_done = job.Job.mark_done
+    mark_done = job.CurationJob.mark_done
 
     def losing(job, phase, part_id, part, **results):
         if phase == "write":
             results["counts"]["kept"] -= 1
         mark_done(job, phase, part_id, part, **results)
 
-    monkeypatch.setattr(job.Job, "mark_done", losing)
+    monkeypatch.setattr(job.CurationJob, "mark_done", losing)
     with pytest.raises(Mismatch, match="90 documents were read, and 89 written"):
         curate(copies, out, *NO_FILTERS)
 

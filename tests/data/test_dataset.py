@@ -7,8 +7,8 @@ from llm import UserError
 from llm.config.data import DataConfig
 from llm.data.corpus import Corpus
 from llm.data.dataset import Dataset
-from llm.data.packing import pack, validation_rows
-from llm.data.rows import PADDING, RowShape
+from llm.data.packing import pack_documents, validation_samples
+from llm.data.rows import PADDING, SampleShape
 from llm.tokenizer import load_tokenizer
 from testing.synthetic import prepare_texts
 from tests.helpers import stories
@@ -16,7 +16,7 @@ from tests.helpers import stories
 
 def dataset_of(corpus, seq_len=16, seed=0, **shape):
     config = DataConfig(seq_len=seq_len, corpora={"a": {}})
-    return Dataset(config, {"a": corpus}, seed, RowShape(seq_len, 1, **shape))
+    return Dataset(config, {"a": corpus}, seed, SampleShape(seq_len, 1, **shape))
 
 
 def test_every_epoch_is_the_training_text_and_nothing_held_out(workspace):
@@ -28,7 +28,7 @@ def test_every_epoch_is_the_training_text_and_nothing_held_out(workspace):
     rows, dataset = (len(text) - 1) // 16, dataset_of(corpus)
     for epoch in (0, 1, 7):
         positions = range(epoch * rows, (epoch + 1) * rows)
-        ordered = dataset.rows(positions).ids[np.argsort([dataset.place(n).row for n in positions])]
+        ordered = dataset.rows(positions).ids[np.argsort([dataset.sample_index(n).row for n in positions])]
         assert ordered[:, :-1].ravel().tolist() == text[: rows * 16]
         assert ordered[:, 1:].ravel().tolist() == text[1 : rows * 16 + 1]
 
@@ -49,7 +49,7 @@ def test_noise_is_a_function_of_seed_row_and_epoch(workspace):
 
     def keys(epoch, **settings):
         dataset, positions = dataset_of(corpus, **settings), range(epoch * rows, (epoch + 1) * rows)
-        return {dataset.place(n).row: int(dataset.rows(range(n, n + 1)).keys[0]) for n in positions}
+        return {dataset.sample_index(n).row: int(dataset.rows(range(n, n + 1)).keys[0]) for n in positions}
 
     different = [keys(0), keys(1), keys(2), keys(0, seed=1)]
     assert len({key for each in different for key in each.values()}) == 4 * rows
@@ -63,15 +63,15 @@ def test_a_corpus_shorter_than_a_row_is_refused(workspace):
 
 def test_documents_get_their_own_segments_and_positions():
     rows = np.array([[5, 6, 0, 7, 8, 0, PADDING], [0, 5, 5, 5, 0, 0, 5]], np.int32)
-    tokens = pack(rows, eos=0, mask_documents=True)
+    tokens = pack_documents(rows, eos=0, mask_documents=True)
     assert tokens.segments.tolist() == [[1, 1, 2, 2, 2, 3, 0], [1, 1, 1, 1, 2, 3, 3]]
     assert tokens.positions.tolist() == [[0, 1, 0, 1, 2, 0, 0], [0, 1, 2, 3, 0, 0, 1]]
-    opened = pack(rows, eos=0, mask_documents=False)
+    opened = pack_documents(rows, eos=0, mask_documents=False)
     assert (opened.segments, opened.positions[1].tolist()) == (None, list(range(7)))
 
 
 @given(ids=st.lists(st.integers(0, 9), min_size=1), seq_len=st.integers(1, 9))
 def test_each_validation_token_is_a_target_once(ids, seq_len):
-    rows = validation_rows(np.array(ids), 0, RowShape(seq_len, 1))
+    rows = validation_samples(np.array(ids), 0, SampleShape(seq_len, 1))
     real = rows[:, 1:] != PADDING
     assert (rows[:, 1:][real].tolist(), rows[:, :-1][real].tolist()) == (ids, [0, *ids[:-1]])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llm import load_recipe
 from llm.data.corpus import Corpus
 from llm.data.dataset import Dataset, ValidationSet
-from llm.data.loader import arrays
+from llm.data.loader import batch_arrays
 from llm.data.rows import INNER_END
 from llm.objectives.collators.base import Collator
 from llm.tokenizer import base, load_tokenizer
@@ -75,7 +75,7 @@ def test_every_objective_takes_one_for_any_other_special_token(folder, name, kin
         source=twin.source and twin.source._replace(ids=renamed(twin.source.ids)),
     )
     assert (STAND_IN in (twin.source or twin.tokens).ids) == (name != "skipgram")
-    for found, wanted in zip(arrays(ours), arrays(expected), strict=True):
+    for found, wanted in zip(batch_arrays(ours), batch_arrays(expected), strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
 
 

@@ -16,8 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm import UserError, load_recipe
+from llm.data import loader
 from llm.data import loader as data_loader
-from llm.data.loader import DataLoader, arrays, map_arrays
+from llm.data.loader import DataLoader, batch_arrays, map_arrays
 from llm.errors import Fault
 from llm.training.inputs import open_inputs
 from testing import emulators
@@ -28,7 +29,7 @@ ROWS = 11
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(data_loader, "_CHUNK_TOKENS", 200)
+    monkeypatch.setattr(loader, "_CHUNK_TOKENS", 200)
 
 
 def opened(name, *corpora):
@@ -63,7 +64,7 @@ def running(inputs, workers=2):
 def assert_is_the_batch_of(inputs, at, batch):
     expected = inputs.collator.batch(inputs.dataset.rows(at))
     assert map_arrays(lambda x: x.dtype, batch) == map_arrays(lambda x: x.dtype, expected)
-    for ours, theirs in zip(arrays(batch), arrays(expected), strict=True):
+    for ours, theirs in zip(batch_arrays(batch), batch_arrays(expected), strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.config.data import CorpusConfig, DataConfig
-from llm.data.mixture import MixtureSchedule, Stages, weights
+from llm.data.mixture import MixtureSchedule, MixtureStages, mixture_weights
 from tests.data.brevity import examples
 
 SEQ_LEN = 4
@@ -36,7 +36,7 @@ CONFIGS = st.builds(
 
 
 def shares_at(config, row):
-    given = weights(config, SIZES, row * SEQ_LEN)
+    given = mixture_weights(config, SIZES, row * SEQ_LEN)
     exact = {name: Fraction(str(weight)) for name, weight in sorted(given.items()) if weight}
     return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
@@ -98,8 +98,8 @@ def test_every_row_is_that_of_a_dealer_who_goes_one_row_at_a_time(starts, random
 @examples(25, 60)
 @given(CONFIGS, st.sampled_from([0, 1, 1000, 10**9, 10**15, 2**61]))
 def test_a_stage_s_counts_and_shares_are_exact(config, rows):
-    stages = Stages(config, SIZES)
-    assert stages.starts == sorted({math.ceil(turn / SEQ_LEN) for turn in config.turns})
+    stages = MixtureStages(config, SIZES)
+    assert stages.starts == sorted({math.ceil(turn / SEQ_LEN) for turn in config.stage_tokens})
     shares = [shares_at(config, row) for row in stages.starts]
     for stage, each in enumerate(shares):
         assert stages.counts(stage, rows).tolist() == [dealt(each, rows)[name] for name in stages.names]
@@ -112,8 +112,8 @@ def test_a_stage_s_counts_and_shares_are_exact(config, rows):
 @given(CONFIGS, CONFIGS)
 def test_two_recipes_differ_where_their_shares_first_do(one, other):
     rows = (row for row in range(51) if shares_at(one, row) != shares_at(other, row))
-    assert Stages(one, SIZES).first_difference(Stages(other, SIZES)) == next(rows, None)
-    assert Stages(one, SIZES).first_difference(Stages(one, SIZES)) is None
+    assert MixtureStages(one, SIZES).first_difference(MixtureStages(other, SIZES)) == next(rows, None)
+    assert MixtureStages(one, SIZES).first_difference(MixtureStages(one, SIZES)) is None
 
 
 @examples(25, 60)
@@ -135,8 +135,10 @@ def scheduled(count):
 @pytest.fixture
 def stages_made(monkeypatch):
     """Each takes time in proportion to the corpora."""
-    made, make = [], Stages._weights_in
-    monkeypatch.setattr(Stages, "_weights_in", lambda self, stage: made.append(stage) or make(self, stage))
+    made, make = [], MixtureStages._weights_in
+    monkeypatch.setattr(
+        MixtureStages, "_weights_in", lambda self, stage: made.append(stage) or make(self, stage)
+    )
     return made
 
 

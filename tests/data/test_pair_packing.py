@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import load_recipe
-from llm.data.dataset import Dataset, ValidationSet, row_counts
+from llm.data.dataset import Dataset, ValidationSet, samples_per_epoch
 from llm.data.packing import pair_packing
 from llm.tokenizer import load_tokenizer
 from llm.training.inputs import make_collator
@@ -64,14 +64,16 @@ def test_an_epoch_holds_each_pair_once(name, framing, pairs, lengths, chunk):
         recipe = load_recipe(f"{name}-tiny", overrides + [f"data.target_len={rooms[1]}"] * (name != "xlm"))
         collator = make_collator(recipe, {"it": corpus}, BYTES)
         dataset = Dataset(collator.data, {"it": corpus}, 0, collator.shape)
-        count = row_counts(dataset.corpora, collator.shape)["it"]
+        count = samples_per_epoch(dataset.corpora, collator.shape)["it"]
         held = BYTES.decode([i if i < 256 else 32 for i in corpus.read_validation(1 << 30)[0]]).split()
         held = list(zip(held[::2], held[1::2], strict=True))
         training = [pair for pair in pairs if pair not in held]
         for epoch in range(2):
             rows = pairs_in(collator.batch(dataset.rows(range(epoch * count, (epoch + 1) * count))))
             assert sorted(pair for row in rows for pair in row) == sorted(cut(*pair) for pair in training)
-        assert pair_packing(corpus, collator.shape.pairs).cut == sum(cut(*pair) != pair for pair in training)
+        assert pair_packing(corpus, collator.shape.pairs).truncated == sum(
+            cut(*pair) != pair for pair in training
+        )
 
         rows = pairs_in(collator.batch(ValidationSet(dataset, 1 << 30, False)["it"][0]))
         assert [pair for row in rows for pair in row] == [cut(*pair) for pair in held]

@@ -59,7 +59,7 @@ def test_each_pair_is_whole_and_in_exactly_one_part(pairs, part_bytes, validatio
 
 
 def test_a_long_side_stays_one_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "_PIECE", 300)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 300)
     long = " ".join(stories(50, 0))
     corpus = prepare_texts([long, "a", "b", long], BYTES, tmp_path, paired=True, validation=0, part_bytes=10)
     assert next(corpus.train_pairs()).tolist() == [[len(long) + 1, 2], [2, len(long) + 1]]

@@ -49,7 +49,7 @@ def start(step, recipe, skipped_through=None):
 
 
 def draws(data_schedule, steps):
-    return [[data_schedule.mixture[row] for row in data_schedule.batches.rows(step)] for step in steps]
+    return [[data_schedule.mixture[row] for row in data_schedule.batches.positions(step)] for step in steps]
 
 
 @given(

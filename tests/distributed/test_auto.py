@@ -7,8 +7,8 @@ from testing.hosts import Hosts
 
 pytestmark = [pytest.mark.hosts, pytest.mark.thorough]
 SMALL_MACHINE = """
-from llm.config import limits
-limits.machine_bytes = lambda: 32 << 20
+from llm.distributed import host_memory
+host_memory.machine_bytes = lambda: 32 << 20
 """
 
 

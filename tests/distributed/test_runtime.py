@@ -50,7 +50,7 @@ def no_fraction(monkeypatch):
 def test_jax_takes_nine_tenths_of_a_gpu_unless_told(monkeypatch, spelling):
     if spelling:
         monkeypatch.setenv(spelling, "0.5")
-    gpus.set_default_fraction()
+    gpus.set_memory_fraction()
     assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if spelling else 0.9)
 
 

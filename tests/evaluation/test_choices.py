@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.evaluation.examples import ChoiceQuestion, infer_label_format
 from llm.evaluation.examples import read_examples as read_task
 from llm.finetune.examples import read_examples
@@ -26,7 +26,7 @@ def read(request, tmp_path):
             examples = read_task(own_task(tmp_path, TASK, records(choices, labels), **given))
             return [each.choices.index(each.answers[0]) for each in examples]
         files = jsonl(tmp_path / "own.jsonl", *records(choices, labels))
-        return [each.label for each in read_examples(files, FinetuneConfig(task="choice", **given))]
+        return [each.label for each in read_examples(files, TaskConfig(task="choice", **given))]
 
     return indices
 
@@ -73,7 +73,7 @@ def test_a_limit_changes_no_label_and_demonstrations_count_as_the_data_does(tmp_
 
 
 def test_later_files_are_read_as_the_training_file_was(tmp_path):
-    config = FinetuneConfig(task="choice")
+    config = TaskConfig(task="choice")
     like = infer_labels(config, read_examples(jsonl(tmp_path / "train.jsonl", *records("xy", "12")), config))
 
     def later(labels):

@@ -1,7 +1,7 @@
 import json
 import random
 
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.config.model import ModelConfig
 from llm.finetune.examples import read_examples
 from llm.finetune.heads import infer_labels
@@ -22,7 +22,7 @@ def jsonl(path, records):
 
 
 def read(path, task="classify", labelled=True, **settings):
-    return read_examples([str(path)], FinetuneConfig(task=task, **settings), labelled)
+    return read_examples([str(path)], TaskConfig(task=task, **settings), labelled)
 
 
 def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, opening=(), **settings):
@@ -32,7 +32,7 @@ def prepared(path, task, family="encoder", seq_len=None, tokenizer=BYTES, openin
     special = template_for(model, tokenizer).replace(start=0 if len(stacks) == 2 else None)
     if opening:
         special = special.replace(frame=decoder_frame(opening))
-    config, examples = FinetuneConfig(task=task, **settings), read(path, task, **settings)
+    config, examples = TaskConfig(task=task, **settings), read(path, task, **settings)
     template = TaskTemplate.of(tokenizer, model, special, config)
     return make_task(infer_labels(config, examples), template, seq_len), examples
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.config.model import HeadConfig
 from llm.finetune.examples import Example, Examples, check_overlap, read_examples
 from llm.finetune.heads import head_fits, infer_labels
-from llm.outputs import encoded
+from llm.outputs import encode_records
 from tests.finetune.helpers import read
 
 
@@ -57,13 +57,11 @@ def test_the_sole_other_column_is_the_text(tmp_path, name, text):
 )
 def test_the_labels_of_a_head(tmp_path, labels, settings, expected):
     path = written(tmp_path, "a.csv", "text,label\n" + "".join(f"a b,{x}\n" for x in labels.split()))
-    assert (
-        infer_labels(FinetuneConfig(task="classify", **settings), read(path, **settings)).labels == expected
-    )
+    assert infer_labels(TaskConfig(task="classify", **settings), read(path, **settings)).labels == expected
 
 
 def test_a_head_is_kept_only_if_it_has_every_label(tmp_path):
-    head, config = HeadConfig(task="classify", labels=("NO", "YES")), FinetuneConfig(task="classify")
+    head, config = HeadConfig(task="classify", labels=("NO", "YES")), TaskConfig(task="classify")
     for labels, kept in {"0 1": True, "yes no": True, "0 2": False, "yes maybe": False}.items():
         path = written(tmp_path, "a.csv", "text,label\n" + "".join(f"a b,{x}\n" for x in labels.split()))
         assert head_fits(config, read(path), head) == kept
@@ -83,7 +81,7 @@ def test_conll(tmp_path):
     text = "-DOCSTART- -X- O\r\n\r\nEU NNP B-ORG\r\n# SYM O\r\n\t\r\nPeter NNP I-PER\r\n"
     examples = read(written(tmp_path, "a.conll", text), "tag")
     assert [(x.texts, x.label) for x in examples] == [(("EU", "#"), ("B-ORG", "O")), (("Peter",), ("I-PER",))]
-    assert infer_labels(FinetuneConfig(task="tag"), examples).labels == (
+    assert infer_labels(TaskConfig(task="tag"), examples).labels == (
         "O",
         "B-ORG",
         "I-ORG",
@@ -100,12 +98,12 @@ def test_squad(tmp_path, caplog):
     data = {"data": [{"paragraphs": [{"context": "A cat saw a cat.", "qas": questions}]}]}
     examples = read(written(tmp_path, "a.json", json.dumps(data)), "span")
     assert [example.label for example in examples] == [(("cat", 12),), ()]
-    assert infer_labels(FinetuneConfig(task="span"), examples).unanswerable
+    assert infer_labels(TaskConfig(task="span"), examples).unanswerable
     assert "answer_start" not in caplog.text
 
 
 def test_another_file_may_name_its_fields_otherwise(tmp_path):
-    config = FinetuneConfig(task="classify")
+    config = TaskConfig(task="classify")
     like = config.replace(text_fields=("body",), label_field="stars")
     for text in ("title,body,stars\nx y,a b,1\n", "text,label\na b,1\n"):
         (example,) = read_examples([str(written(tmp_path, "a.csv", text))], config, like=like)
@@ -139,12 +137,14 @@ def test_another_file_may_name_its_fields_otherwise(tmp_path):
 )
 def test_mistakes(tmp_path, task, text, message):
     with pytest.raises(UserError, match=message):
-        infer_labels(FinetuneConfig(task=task), read(written(tmp_path, "a.csv", text), task))
+        infer_labels(TaskConfig(task=task), read(written(tmp_path, "a.csv", text), task))
 
 
 def test_a_table_of_predictions_holds_no_formula():
     texts = ["=1+1", " @x", "-2+3", "-2.5", 'say "a,\nb"', ["=x"]]
-    table = encoded([{"=h": text, "p": {"label": "+a", "score": -1e-9}} for text in texts], ".CSV", "p")
+    table = encode_records(
+        [{"=h": text, "p": {"label": "+a", "score": -1e-9}} for text in texts], ".CSV", "p"
+    )
     header, *lines = csv.reader(io.StringIO(table.decode()))
     assert (header, lines[0][1:]) == (["'=h", "p.label", "p.score"], ["'+a", "-1e-09"])
     assert [line[0] for line in lines] == ["'=1+1", "' @x", "'-2+3", "-2.5", texts[4], '["=x"]']

@@ -13,15 +13,15 @@ import pytest
 import llm
 from llm import hub
 from llm.checkpoint.files import saved_steps
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 from llm.data.schedule import DataState
 from llm.finetune.spec import FineTuning
 from llm.training.run_dir import Run
+from testing.loopback import in_background
 from tests.convert.models import arrays, stored
 from tests.finetune.helpers import NOUNS, jsonl, records
 from tests.helpers import metrics, reproducible, thorough
-from tests.loopback import in_background
 
 QUICK = ("optimizer.learning_rate=1e-2", "train={batch_size: 16, dropout: 0, attention_dropout: 0}")
 
@@ -39,7 +39,7 @@ def finetune(cli, tmp_path):
 
 
 def test_a_run_resumes_without_the_hub_and_with_a_newly_signed_url(cli, trained, tmp_path, monkeypatch):
-    convert(open_model(trained), tmp_path / "snapshot", Options("hf"))
+    convert(open_model(trained), tmp_path / "snapshot", ConvertOptions("hf"))
     jsonl(tmp_path / "train.jsonl", records("classify", 128))
     files, run = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path), tmp_path / "run"
     with in_background(ThreadingHTTPServer(("127.0.0.1", 0), files)) as at:
@@ -138,7 +138,11 @@ def test_lora_changes_only_its_matrices_and_is_merged(cli, finetune, trained, tm
 )
 def test_other_families_learn(cli, finetune, workspace, tmp_path, name, task, metric):
     model = stored(workspace, name, "model.vocab_size=451")
-    convert(model.changed(model.weights, tokenizer="tokenizer.model"), tmp_path / "first", Options("native"))
+    convert(
+        model.changed(model.weights, tokenizer="tokenizer.model"),
+        tmp_path / "first",
+        ConvertOptions("native"),
+    )
     options = ("finetune.from_scratch=true", "train.steps=80", "--recipe", "finetuning/encoder")
     finetune(tmp_path / "first", task, *options, "eval.every=80", "mesh={data: 2, tensor: 2}")
     data, out = ("--data", tmp_path / "valid.jsonl"), tmp_path / "records.jsonl"

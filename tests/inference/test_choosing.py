@@ -12,7 +12,7 @@ from llm import UserError
 from llm.inference import decode, steps
 from llm.inference.batching import bucket_size, group_by_length
 from llm.inference.decode import Hypothesis, ScoredToken
-from llm.inference.sampling import Sampling
+from llm.inference.sampling import SamplingParams
 from llm.model.kv_cache import KVCache
 from tests.helpers import mesh
 
@@ -41,7 +41,7 @@ def chain(table, rows, length):
 
 
 def drawn(table, rows, **options):
-    sampling = Sampling(**options)
+    sampling = SamplingParams(**options)
     table = np.broadcast_to(np.float32(table), (6, 6))
     return decode.sample(*chain(table, rows, 8), [hypothesis(sampling)] * rows, range(rows), sampling, None)
 
@@ -102,7 +102,7 @@ def test_enough_beams_find_the_best_of_all_texts(seed, penalty):
     def score(ids):
         return logs[(1, *ids[:-1]), ids].sum() / len(ids) ** penalty
 
-    sampling = Sampling(max_tokens=3, beams=15, length_penalty=penalty)
+    sampling = SamplingParams(max_tokens=3, beams=15, length_penalty=penalty)
     (found,) = decode.beam_search(*chain(logs, 15, 3), [hypothesis(sampling)], 0)
     expected = sorted(score(ids) for ids in texts if len(ids) == 3 or ids[-1] == 0)[::-1]
     assert [score([step.id for step in each.tokens]) for each in found] == pytest.approx(expected, abs=1e-5)
@@ -110,7 +110,7 @@ def test_enough_beams_find_the_best_of_all_texts(seed, penalty):
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_a_stop_string_is_neither_returned_nor_streamed(ids, stops):
-    growing, shown = hypothesis(Sampling(max_tokens=len(ids), stop=stops)), []
+    growing, shown = hypothesis(SamplingParams(max_tokens=len(ids), stop=stops)), []
     while not growing.finish:
         growing = growing.extended(ScoredToken(ids[len(growing.tokens)], -1.0, []))
         shown.append(growing.stable_text())
@@ -150,4 +150,4 @@ def test_batches_hold_each_row_once_within_their_budget(lengths, tokens, devices
 )
 def test_options_that_cannot_be(options, message):
     with pytest.raises(UserError, match=message):
-        Sampling(**options)
+        SamplingParams(**options)

@@ -13,7 +13,7 @@ import pytest
 import llm
 from llm.config import recipe as config_recipe
 from llm.config.recipe import with_vocabulary
-from llm.convert.stored import Description, StoredModel
+from llm.convert.stored import ModelDescription, StoredModel
 from llm.convert.tokenizers import template_in
 from llm.data.rows import Rows
 from llm.inference.engine import Engine
@@ -120,7 +120,7 @@ def trained_as(name, *overrides):
         config_recipe.model_config(recipe),
     )
     known = {"objective": recipe.objective, "languages": collator.data.languages or (), "tokenizer": "bytes"}
-    stored = StoredModel(name, None, Description(model=config, **known), {})
+    stored = StoredModel(name, None, ModelDescription(model=config, **known), {})
     template = template_in(stored, ("de", "en") if recipe.objective.marks_languages else (None, None))
     options = PLAIN.replace(layers="unroll") if name == "t5-tiny" else PLAIN
     return collator, Engine(Transformer(config, options), random_params(config), BYTES, mesh(), template)

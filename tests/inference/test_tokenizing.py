@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llm.inference.decode import Hypothesis, ScoredToken
-from llm.inference.sampling import Sampling
+from llm.inference.sampling import SamplingParams
 from llm.inference.tokenizing import Detokenizer, PromptEncoder
 from llm.tokenizer import classes
 from llm.tokenizer.huggingface import HuggingFace, added_tokens
@@ -36,7 +36,7 @@ def tokenizer_of(kind):
 
 def generated(tokenizer, before, ids, stop=()):
     """The completion if the model wrote `ids`, and the text that would stream after each."""
-    sampling = Sampling(max_tokens=len(ids), stop=stop, logprobs=1)
+    sampling = SamplingParams(max_tokens=len(ids), stop=stop, logprobs=1)
     detokenize = Detokenizer(tokenizer).for_stops(stop).added_text
     hypothesis, shown = Hypothesis(sampling, detokenize, (), before, len(ids)), []
     while not hypothesis.finish:

@@ -98,7 +98,7 @@ class Job:
 def running():
     missing = [name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip") if not shutil.which(name)]
     assert not missing and os.geteuid() == 0, (
-        f"needs root and Slurm, see docs/launching.md; missing: {missing}"
+        f"needs root and Slurm, see docs/development.md; missing: {missing}"
     )
     with tempfile.TemporaryDirectory(prefix="slurm-") as name:  # short, as a socket's path must be
         folder = Path(name)

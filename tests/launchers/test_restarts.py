@@ -124,19 +124,24 @@ def test_pods_end_a_jobset_only_for_faults_in_a_row(trained, tmp_path_factory, e
             "eviction": [(137, True), (1, False)],
             "wait": [(75, False), (134, False)],
         }[event]
-        ledger = supervisor.Ledger(str(run), "uid", str(attempt))
-        statuses = [supervisor.verdict(status, signalled, ledger, restarts) for status, signalled in ends]
+        ledger = supervisor.RestartLedger(str(run), "uid", str(attempt))
+        statuses = [
+            supervisor.pod_exit_status(status, signalled, ledger, restarts) for status, signalled in ends
+        ]
         in_a_row += event in ("fault", "lost peer")
         if in_a_row > restarts:
             assert statuses[0] == 1
-            assert supervisor.verdict(69, False, supervisor.Ledger(str(run), "another", "0"), 1) == 75
+            assert (
+                supervisor.pod_exit_status(69, False, supervisor.RestartLedger(str(run), "another", "0"), 1)
+                == 75
+            )
             return
         assert statuses == [75, 75]
 
 
 def test_a_fault_that_cannot_be_noted_is_left_to_jobset_and_makes_no_folder(tmp_path):
     for run in (None, str(tmp_path / "run")):
-        assert supervisor.verdict(1, False, supervisor.Ledger(run, "uid", "0"), 3) == 69
+        assert supervisor.pod_exit_status(1, False, supervisor.RestartLedger(run, "uid", "0"), 3) == 69
     assert not os.listdir(tmp_path)
 
 
@@ -186,5 +191,7 @@ def test_a_spot_pod_that_has_no_time_to_save_costs_no_restart(trained, tmp_path)
         finally:
             process.kill()
             os.kill(child, signal.SIGKILL)
-    assert supervisor.verdict(134, False, supervisor.Ledger(str(tmp_path), "uid", "4"), 0) == 75
-    assert supervisor.verdict(134, False, supervisor.Ledger(str(tmp_path), "uid", "5"), 0) == 1
+    assert (
+        supervisor.pod_exit_status(134, False, supervisor.RestartLedger(str(tmp_path), "uid", "4"), 0) == 75
+    )
+    assert supervisor.pod_exit_status(134, False, supervisor.RestartLedger(str(tmp_path), "uid", "5"), 0) == 1

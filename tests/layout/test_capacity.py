@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from llm import load_recipe
-from llm.config import limits
+from llm.distributed import host_memory
 from llm.training import build
 from llm.training.device_loader import DeviceLoader
 from llm.training.inputs import open_inputs
@@ -20,7 +20,7 @@ from tests.helpers import thorough
 @pytest.fixture
 def machine(monkeypatch):
     """Has 24 GiB, and fails a test that goes on to make a batch or to compile."""
-    monkeypatch.setattr(limits, "machine_bytes", lambda: 24 << 30)
+    monkeypatch.setattr(host_memory, "machine_bytes", lambda: 24 << 30)
     for owner, name in ((DeviceLoader, "load"), (Trainer, "lower")):
         monkeypatch.setattr(owner, name, lambda *_: pytest.fail("It was not refused."))
 
@@ -57,9 +57,9 @@ def test_check_refuses_what_even_its_shallow_model_cannot_hold(cli, recipe, mach
 
 
 def test_hosts_on_one_machine_share_it_but_each_has_its_own_ulimit(monkeypatch):
-    monkeypatch.setattr(limits, "machine_bytes", lambda: 24)
+    monkeypatch.setattr(host_memory, "machine_bytes", lambda: 24)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (10, 10))
-    assert [limits.process_bytes(sharers) for sharers in (1, 2, 3)] == [10, 10, 8]
+    assert [host_memory.process_bytes(sharers) for sharers in (1, 2, 3)] == [10, 10, 8]
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 import llm
 from llm import load_recipe
-from llm.config import limits, loader
+from llm.config import loader
 from llm.config.training import MeshConfig
 from llm.data import schedule
-from llm.distributed import hosts
+from llm.distributed import host_memory, hosts
 from llm.planning.targets import parse_target
 from llm.scaling import design
 from llm.scaling.config import load_sweep
-from llm.scaling.folder import Folder
+from llm.scaling.folder import SweepFolder
 from llm.training import build, trainer
 from llm.training.layout import auto, estimate, search, workload
 from llm.training.layout.workload import Layout, Workload
@@ -126,7 +126,7 @@ def test_a_cgroup_limits_a_cpu_s_memory(tmp_path, line, file):
     for name, text in (files | {f"sys/fs/cgroup/{file}": "1000\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert limits.machine_bytes(tmp_path) == 1000 < limits.machine_bytes(tmp_path / "none")
+    assert host_memory.machine_bytes(tmp_path) == 1000 < host_memory.machine_bytes(tmp_path / "none")
 
 
 @pytest.mark.parametrize("name", ["gpt-tiny", "lstm-tiny"])
@@ -242,5 +242,5 @@ def test_a_stored_sweep_keeps_its_batches_when_its_base_turns_to_auto(tmp_path, 
         return [schedule.batch_schedule(trial.recipe).phases for trial in trials]
 
     now = load_sweep(str(STORED / "recipe.yaml"), [*common, *AUTO])
-    kept = design.trials(now, list(Folder(tmp_path).entries().values()))
+    kept = design.trials(now, list(SweepFolder(tmp_path).entries().values()))
     assert phases(kept) == phases(old) != phases(design.trials(now))

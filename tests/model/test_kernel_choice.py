@@ -126,21 +126,21 @@ def chosen(name, *overrides):
     return execution_for(recipe, make_collator(recipe, {}), jax.devices()[0]).attention
 
 
-def changing(mask=lambda mask: mask, scoring=lambda scoring: scoring):
-    return lambda q, k, v, own_mask, own: reference.reference_attention(q, k, v, mask(own_mask), scoring(own))
+def changing(mask=lambda mask: mask, params=lambda params: params):
+    return lambda q, k, v, own_mask, own: reference.reference_attention(q, k, v, mask(own_mask), params(own))
 
 
 def raising(*_):
     raise NotImplementedError("no such instruction")
 
 
-def with_another_mask_backward(q, k, v, mask, scoring):
-    other = reference.reference_attention(q, k, v, mask, scoring.replace(key_seeds_S=scoring.key_seeds_S + 1))
-    return other + jax.lax.stop_gradient(reference.reference_attention(q, k, v, mask, scoring) - other)
+def with_another_mask_backward(q, k, v, mask, params):
+    other = reference.reference_attention(q, k, v, mask, params.replace(key_seeds_S=params.key_seeds_S + 1))
+    return other + jax.lax.stop_gradient(reference.reference_attention(q, k, v, mask, params) - other)
 
 
-def with_one_mask_for_all_layers(scoring):
-    return jax.tree.map(lambda x: x * 0 + jax.numpy.arange(x.shape[-1], dtype=x.dtype), scoring)
+def with_one_mask_for_all_layers(params):
+    return jax.tree.map(lambda x: x * 0 + jax.numpy.arange(x.shape[-1], dtype=x.dtype), params)
 
 
 DROPOUT = "bert-tiny train.attention_dropout=0.1"
@@ -154,10 +154,10 @@ FAULTS = {
         changing(lambda mask: mask.replace(window=mask.window + 1)),
         "window 3",
     ),
-    "bias's gradient": ("lamda-tiny", changing(scoring=jax.lax.stop_gradient), "a bias"),
+    "bias's gradient": ("lamda-tiny", changing(params=jax.lax.stop_gradient), "a bias"),
     "ranks": ("xlnet-tiny", changing(lambda mask: mask.replace(query_ranks=None)), "ranks, relative"),
     "backward mask": (DROPOUT, with_another_mask_backward, "dropout"),
-    "own seed": (DROPOUT, changing(scoring=with_one_mask_for_all_layers), "dropout"),
+    "own seed": (DROPOUT, changing(params=with_one_mask_for_all_layers), "dropout"),
 }
 BRIEF = ("raises", "not a number", "bias's gradient", "backward mask")
 

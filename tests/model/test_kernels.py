@@ -43,7 +43,7 @@ def with_gradients(kernel, arrays, mask):
 CASES = check.every_kind(24, (4, 2, 8))
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.scoring.is_relative])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.params.is_relative])
 def test_the_reference_is_plain_attention(name):
     queries, mask = CASES[name].queries, check.random_mask(CASES[name], 3)
     generator = np.random.default_rng(0)
@@ -75,8 +75,8 @@ def test_a_block_s_relative_bias_is_that_of_each_pair_s_distance(first, count, f
     distances = np.arange(9)[:, None] - np.arange(9)
     expected = 0.5 * np.einsum("bthk,tshk->bhts", q, table[8 - distances])[:, :, queries, keys]
     places = np.tile(np.arange(9), (2, 1))
-    for scoring in (whole, whole.replace(query_positions_BT=places, key_positions_BS=places)):
-        assert_trees_close(scoring.part(queries, keys).bias(9 - first_key, first - first_key), expected, 1e-5)
+    for params in (whole, whole.replace(query_positions_BT=places, key_positions_BS=places)):
+        assert_trees_close(params.part(queries, keys).bias(9 - first_key, first - first_key), expected, 1e-5)
 
 
 def some(names, usual):
@@ -94,7 +94,7 @@ def test_the_blocked_kernel_equals_the_reference(name):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(flash, "TILINGS", {1024: flash.Tiling(32, 16, 16, 4, 1)})
-    monkeypatch.setattr(reference, "TURN", 32)
+    monkeypatch.setattr(reference, "QUERY_CHUNK", 32)
     monkeypatch.setattr(reference, "_BLOCK", 32)
 
 
@@ -154,7 +154,7 @@ def test_tiles_between_documents_are_skipped():
     np.testing.assert_array_equal(live[0], np.eye(4))
 
 
-SPLASH = [n for n, case in CASES.items() if not jax.tree.leaves(case.scoring) and not case.mask.key_ranks]
+SPLASH = [n for n, case in CASES.items() if not jax.tree.leaves(case.params) and not case.mask.key_ranks]
 
 
 @pytest.mark.parametrize("name", some(SPLASH, ["documents, wide window", "bidirectional"]))
@@ -163,7 +163,7 @@ def test_splash_equals_the_reference(length, name):
     assert error("splash", check.every_kind(length, (2, 1, 64))[name]) < 1e-5
 
 
-CUDNN = [name for name, case in CASES.items() if not case.scoring.dropout]
+CUDNN = [name for name, case in CASES.items() if not case.params.dropout]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_query_chunked_attention_equals_the_reference(monkeypatch, name):
     def in_chunks(*arguments):
         return reference.causal_blocks(*arguments, reference.query_chunked, 16)
 
-    monkeypatch.setattr(reference, "TURN", 5)
+    monkeypatch.setattr(reference, "QUERY_CHUNK", 5)
     monkeypatch.setitem(kernels.KERNELS, "blocked", in_chunks)
     assert error("blocked", CASES[name]) < 1e-5
 
@@ -238,14 +238,14 @@ def test_the_reference_s_gradients_are_those_of_jax_s_own_attention():
     assert_trees_close(with_gradients("reference", arrays, mask), (output, backward(arrays[0])))
 
 
-@pytest.mark.parametrize("most_pairs", [0, reference.MOST_PAIRS])
+@pytest.mark.parametrize("most_pairs", [0, reference.MAX_SAVED_SCORES])
 def test_the_blocked_kernel_drops_what_the_reference_does(monkeypatch, most_pairs):
-    monkeypatch.setattr(reference, "MOST_PAIRS", most_pairs)
+    monkeypatch.setattr(reference, "MAX_SAVED_SCORES", most_pairs)
     (q, k, v), mask = inputs(150, 4, 2, 8, True, 100)
-    scoring = AttentionParams(0.3, None, np.random.default_rng(0).random((2, 4, 150, 150)) < 0.75, 0.25)
+    params = AttentionParams(0.3, None, np.random.default_rng(0).random((2, 4, 150, 150)) < 0.75, 0.25)
     # New functions, so that each case is traced.
     both = map(functools.partial, (reference.blocked_attention, reference.reference_attention))
-    assert_trees_close(*(jax.jit(f)(q, k, v, mask, scoring) for f in both))
+    assert_trees_close(*(jax.jit(f)(q, k, v, mask, params) for f in both))
 
 
 @pytest.mark.smoke
@@ -279,7 +279,7 @@ def test_dropout_s_mask_is_like_independent_draws(probability):
     masks = []
     for seed in range(2):
         rows, columns = dropout.seeds(jax.random.key(seed), (8, 4, 128, 256))
-        masks.append(np.asarray(dropout.kept(rows[..., None], columns, probability)))
+        masks.append(np.asarray(dropout.keep_mask(rows[..., None], columns, probability)))
     x, other = ((mask - (1 - probability)) / (probability * (1 - probability)) ** 0.5 for mask in masks)
     shifted = [np.roll(x, shift, axis) for axis in range(4) for shift in (1, 3)]
     corners = np.roll(x, 1, 2) * np.roll(x, 1, 3) * np.roll(x, (1, 1), (2, 3))

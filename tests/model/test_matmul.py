@@ -39,7 +39,7 @@ def test_on_a_large_mesh_a_kernel_s_gradient_is_not_rounded(project, monkeypatch
     x, kernel, d = (generator.integers(0, 5, shape) for shape in ((600, 4), (4, 6), (600, 6)))
     arguments = x.astype(jnp.bfloat16), kernel.astype(np.float32), d.astype(jnp.bfloat16)
     small = with_gradients(project, *arguments)
-    monkeypatch.setattr(sharding, "MOST_FOR_BFLOAT16_SUMS", 0)
+    monkeypatch.setattr(sharding, "MAX_DEVICES_FOR_BFLOAT16_SUMS", 0)
     large = with_gradients(project, *arguments)
     exact = x.T @ d
     assert np.array_equal(large[2], exact) and not np.array_equal(small[2], exact)

@@ -10,7 +10,7 @@ import pytest
 import llm
 from llm.config.model import Execution
 from llm.config.recipe import model_config
-from llm.convert.stored import flat
+from llm.convert.stored import flatten_params
 from llm.model import transformer
 from llm.scaling.design import resized
 from llm.training import optimizer
@@ -61,7 +61,9 @@ def changes(name, width, *overrides, **options):
         history.append(outputs)
     moved = [np.sqrt(np.mean(np.square(b - a))) for a, b in zip(history[0], history[-1], strict=True)]
     # A key's bias adds the same to all of a query's scores, and has no gradient.
-    gains = {name: float(gain) for name, gain in flat(gains).items() if not name.endswith("key/bias")}
+    gains = {
+        name: float(gain) for name, gain in flatten_params(gains).items() if not name.endswith("key/bias")
+    }
     return {"states": moved[0], "logits": moved[1], **gains}
 
 

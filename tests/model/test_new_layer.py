@@ -24,7 +24,7 @@ from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
 from llm.training.layout.estimate import memory_bytes
 from llm.training.layout.workload import Layout, Workload
-from llm.training.step import as_scalars, eval_step
+from llm.training.validation import ValidationLoss
 from llm.types import ParamInfo, Tokens
 from tests.helpers import assert_trees_close, mesh, random_train_state, thorough
 
@@ -155,16 +155,16 @@ def test_a_parameter_s_own_update_rule_replaces_the_optimizer():
 
 def test_evaluation_reports_them_and_leaves_them_out_of_its_loss():
     with jax.set_mesh(devices := mesh()):
-        trainer = trainer_for(devices)
-        step = jax.jit(functools.partial(eval_step, trainer.objective))
-        terms, reports = step(random_train_state(trainer).params, trainer.loader.load(1).inputs.batch)
-    found = as_scalars({name: mean.total / mean.weight for name, mean in reports.items()})
+        trainer = trainer_for(devices, "train.microbatch_size=4")
+        results = ValidationLoss(trainer, {"a": (samples(range(8)), None)})(
+            random_train_state(trainer).params
+        )
+    found = {name.removeprefix("eval/a/"): value for name, value in results.items()}
     metrics = one_step()[0]
+    expected = {name: value for name, value in metrics.items() if name.startswith("aux/")}
+    expected["loss"] = metrics["loss"] - metrics[PENALTY] - metrics["aux/decoder/mlp/balance"]
+    assert_trees_close(found, expected)
     assert found["aux/decoder/2/mlp/load/min"] < 1 / E < found["aux/decoder/2/mlp/load/max"]
-    assert_trees_close(found, {name: metrics[name] for name in metrics if name.startswith("aux/")})
-    (term,) = terms.values()
-    auxiliaries = metrics[PENALTY] + metrics["aux/decoder/mlp/balance"]
-    assert term.total / term.weight == pytest.approx(metrics["loss"] - auxiliaries, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_mup_lora_and_dtypes_go_by_its_parameters_metadata():
         "knob": "float32",
     }
 
-    boxed = transformer.named_shapes(objective._model.config)
+    boxed = transformer.boxed_shapes(objective._model.config)
     lora = Lora(LoraConfig(rank=2, matrices=("up",)))
-    adapters = jax.eval_shape(lambda: lora.named_weights(boxed, jax.random.key(0)))
+    adapters = jax.eval_shape(lambda: lora.init_boxed(boxed, jax.random.key(0)))
     assert adapters["decoder"]["sparse"]["mlp"]["up"]["a"].value.shape == (3, E, D, 2)

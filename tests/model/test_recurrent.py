@@ -32,5 +32,5 @@ def test_a_setting_that_would_do_nothing_is_refused(cli, name, override, message
 
 @pytest.mark.parametrize(("name", "gates"), [("rnn-tiny", 1), ("gru-tiny", 3), ("lstm-tiny", 4)])
 def test_flops_are_those_of_two_matrices_for_each_gate(cli, name, gates):
-    assert count(llm.load_recipe(name)).row_flops == 6 * 128 * (2 * gates * 2 * 64**2 + 4096 * 64)
+    assert count(llm.load_recipe(name)).sample_flops == 6 * 128 * (2 * gates * 2 * 64**2 + 4096 * 64)
     assert "only for Transformers" in cli("plan", name, "--target", "h100-8", status=2).err

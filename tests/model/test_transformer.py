@@ -7,7 +7,7 @@ import pytest
 from llm import load_recipe
 from llm.config import recipe
 from llm.config.model import Execution, LayerGroup, LayerSpec, Rope, StackConfig
-from llm.data.packing import pack
+from llm.data.packing import pack_documents
 from llm.model import flops, params, transformer
 from llm.model.context import EncoderOutput, cross_context
 from llm.model.dropout import Dropout
@@ -94,17 +94,19 @@ def numpy_logits(config, ids):
 @pytest.mark.parametrize("stack", STACKS)
 def test_logits_equal_numpy(stack):
     config = model_config(stack)
-    assert_trees_close(logits(config, pack(IDS, 0, False))[0], numpy_logits(config, IDS[0]))
+    assert_trees_close(logits(config, pack_documents(IDS, 0, False))[0], numpy_logits(config, IDS[0]))
 
 
 @pytest.mark.parametrize("options", [PLAIN, thorough(FAST)], ids=["scan", "unroll"])
 def test_groups_of_layers_with_specs_of_their_own_and_a_remainder_equal_numpy(options):
-    assert_trees_close(logits(GROUPED, pack(IDS, 0, False), options)[0], numpy_logits(GROUPED, IDS[0]))
+    assert_trees_close(
+        logits(GROUPED, pack_documents(IDS, 0, False), options)[0], numpy_logits(GROUPED, IDS[0])
+    )
 
 
 def test_every_kind_of_attention_context_is_a_pytree():
     config = StackConfig(layers=1, heads=1, positions="relative", query_stream=True, relative_types=True)
-    tokens, states = pack(IDS, 0, True)._replace(types=IDS % 2), np.ones((2, 24, 8), np.float32)
+    tokens, states = pack_documents(IDS, 0, True)._replace(types=IDS % 2), np.ones((2, 24, 8), np.float32)
     prefill, _ = cached_context(config, tokens, KVCache.empty(2, 30))
     cross = cross_context(tokens, EncoderOutput(states[:, :5], None), prefill)
     two_streams = two_stream_context(config, tokens, IDS[:, :3] % 24, Memory(2, 4, 4))
@@ -117,7 +119,7 @@ def test_every_kind_of_attention_context_is_a_pytree():
 def test_no_token_sees_the_future(stack):
     changed = IDS.copy()
     changed[:, 13:] = changed[:, 13:] % 100 + 1
-    before, after = (logits(model_config(stack), pack(ids, 0, True)) for ids in (IDS, changed))
+    before, after = (logits(model_config(stack), pack_documents(ids, 0, True)) for ids in (IDS, changed))
     np.testing.assert_array_equal(before[:, :13], after[:, :13])
     assert np.abs(before[:, 13] - after[:, 13]).max() > 0.1
 
@@ -127,8 +129,8 @@ def test_packed_equals_unpacked(stack):
     config, ids = model_config(stack), IDS[:1].copy()
     ids[0, [7, 9]] = 0
     alone = np.concatenate([numpy_logits(config, part) for part in np.split(ids[0], [7, 9])])
-    assert_trees_close(logits(config, pack(ids, 0, True))[0], alone)
-    assert np.abs(logits(config, pack(ids, 0, False))[0] - alone).max() > 0.1
+    assert_trees_close(logits(config, pack_documents(ids, 0, True))[0], alone)
+    assert np.abs(logits(config, pack_documents(ids, 0, False))[0] - alone).max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_cached_decoding_equals_the_full_pass(stack, options):
         hidden, cache = model.bind(variables).decode(tokens, cache)
         return model.bind(variables).unembed(hidden), cache
 
-    tokens = pack(IDS, 0, False)
+    tokens = pack_documents(IDS, 0, False)
     first, cache = step(Tokens(tokens.ids[::-1, :9], tokens.positions[:, :9]), KVCache.empty(2, 30))
     parts, cache = [np.asarray(first)[::-1]], jax.jit(KVCache.take)(cache, np.array([1, 0]))
     for n in range(9, 24):
@@ -169,7 +171,7 @@ def gradients_with_dropout(stack, options):
     def loss(params):
         model = Transformer(config, options, Dropout.of(0.1, 0.1, 0.1))
         bound = model.bind({"params": params}, rngs={"dropout": jax.random.key(0)})
-        return jax.numpy.sin(bound.decode(pack(IDS, 0, True))[0]).mean()
+        return jax.numpy.sin(bound.decode(pack_documents(IDS, 0, True))[0]).mean()
 
     return jax.jit(jax.grad(loss))(random_params(config))
 
@@ -189,7 +191,7 @@ def test_execution_options_change_no_gradient_even_with_dropout(stack, layers, r
 
 
 def test_bfloat16_is_close_to_float32():
-    config, tokens = model_config("llama"), pack(IDS, 0, True)
+    config, tokens = model_config("llama"), pack_documents(IDS, 0, True)
     low, high = logits(config, tokens, FAST.replace(dtype="bfloat16")), logits(config, tokens)
     assert 1e-4 < np.linalg.norm(low - high) / np.linalg.norm(high) < 0.05
 
@@ -197,7 +199,7 @@ def test_bfloat16_is_close_to_float32():
 def test_no_gradient_is_summed_over_tokens_in_bfloat16():
     config = model_config("gpt")
     model = Transformer(config, FAST.replace(dtype="bfloat16"))
-    gradient = jax.grad(lambda params: model.apply({"params": params}, pack(IDS, 0, True)).sum())
+    gradient = jax.grad(lambda params: model.apply({"params": params}, pack_documents(IDS, 0, True)).sum())
     lines = jax.jit(gradient).lower(random_params(config)).as_text().splitlines()
     sums = [line for line in lines if "stablehlo.reduce(" in line and "tensor<48x" in line]
     assert sums
@@ -205,7 +207,7 @@ def test_no_gradient_is_summed_over_tokens_in_bfloat16():
 
 
 def fresh(config):
-    return jax.jit(lambda: params.unboxed(transformer.named_weights(config, jax.random.key(0))))()
+    return jax.jit(lambda: params.unboxed(transformer.init_boxed(config, jax.random.key(0))))()
 
 
 def test_fresh_weights_follow_t5():
@@ -232,4 +234,6 @@ def test_flops_count_only_the_keys_that_are_seen():
     matrices = 4 * 12 * 32 * 32
     dense, banded = 1 + 2 + 3 + 4 + 5 + 6 + 7 + 1, 1 + 2 + 3 + 4 + 5 + 5 + 5 + 1
     expected = 3 * (2 * matrices * 8 + 2 * (dense + banded) * 2 * 2 * 32)
-    assert flops.hidden_flops(config, pack(np.array([[1, 1, 1, 1, 1, 1, 1, 0]]), 0, True)) == expected
+    assert (
+        flops.hidden_flops(config, pack_documents(np.array([[1, 1, 1, 1, 1, 1, 1, 0]]), 0, True)) == expected
+    )

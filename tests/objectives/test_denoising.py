@@ -21,8 +21,8 @@ from tests.objectives.texts import (
     SPECIAL,
     STOP,
     TEXT,
+    collator_of,
     denoiser,
-    feed_of,
 )
 
 LONG = "data.seq_len=512 "
@@ -30,7 +30,7 @@ LONG = "data.seq_len=512 "
 
 def examples(name, options, count, **kinds):
     """Each row's text, source and target, without padding."""
-    collator = feed_of(name, options)
+    collator = collator_of(name, options)
     batch = collator.batch(rows := texts.text(collator, count, **kinds))
     for row, source, target, weights in zip(
         rows.ids, batch.source.ids, batch.targets, batch.weights["target_token"], strict=True
@@ -47,7 +47,7 @@ def infilled(row, source, units=None):
 
 
 def test_t5_makes_512_and_114_from_568():
-    collator = feed_of("t5", LONG)
+    collator = collator_of("t5", LONG)
     assert (collator.shape.stride, collator.lengths) == (568, (512, 114))
     _, sources, targets = map(np.array, zip(*examples("t5", LONG, 1000), strict=True))
     assert (sources.shape, targets.shape) == ((1000, 512), (1000, 114))
@@ -144,7 +144,7 @@ def test_mass_hides_one_half():
 
 
 def test_mbart_tags_both_sides_with_their_languages():
-    collator = feed_of("mbart", "data.seq_len=8 data.languages=[en,de,fr]", paired=True)
+    collator = collator_of("mbart", "data.seq_len=8 data.languages=[en,de,fr]", paired=True)
     batch = texts.sound_batch(collator, texts.pairs(collator, 2, 1, 1, 3))
     french, german = SENTINELS[97], SPECIAL["de"]  # the tokenizer has a tag only for German
     assert batch.source.ids.tolist() == [[0, 3, EOS, french, 15, EOS, french, PAD]]
@@ -154,9 +154,9 @@ def test_mbart_tags_both_sides_with_their_languages():
 
 def test_a_sentinel_that_tags_a_language_marks_no_span():
     options = "data.seq_len=395 objective.framing=language objective.denoisers.spans.rate=0.5"
-    assert feed_of("t5", f"{options} data.languages=[en]")
+    assert collator_of("t5", f"{options} data.languages=[en]")
     with pytest.raises(UserError, match="98 spans in a sample, but the tokenizer has only 97"):
-        feed_of("t5", f"{options} data.languages=[en,fr,es]")
+        collator_of("t5", f"{options} data.languages=[en,fr,es]")
 
 
 def rebuilt(kind, source, target, places, corrupted):
@@ -236,7 +236,7 @@ def test_both_sides_of_awkward_rows_rebuild_the_text(kind, rate, framing, tagged
 
 @pytest.mark.parametrize("name", ["ul2", "mass", "xlm"])
 def test_pairs_and_text_share_a_batch(name):
-    collator = feed_of(name, "data.seq_len=21", paired=True)
+    collator = collator_of(name, "data.seq_len=21", paired=True)
     parts = texts.text(collator, 8, ends=0.1), texts.pairs(collator, 2, 3, 4, 1)
     rows = Rows(*(np.concatenate(both) for both in zip(*(part[:4] for part in parts), strict=True)))
     assert (texts.sound_batch(collator, rows).targets[-1] == collator.batch(parts[1]).targets).all()

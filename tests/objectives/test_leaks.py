@@ -60,7 +60,7 @@ def influences(case):
     """For each of a few rows: its ids, its batch, the columns of its text targets, and [place, target]."""
     name, options = CASES[case]
     options = f"model.width=16 data.seq_len=32 {options}"
-    collator = texts.feed_of(name, options, paired=case in PAIRED)
+    collator = texts.collator_of(name, options, paired=case in PAIRED)
     rows = (
         texts.pairs(collator, 3, 4, 5, 2, 4, 5).take([0] * 6)
         if case in PAIRED

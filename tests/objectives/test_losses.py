@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from llm.objectives import cross_entropy
-from llm.objectives.cross_entropy import Options
+from llm.objectives.cross_entropy import LossOptions
 from tests.helpers import assert_trees_close, mesh, thorough
 
 
@@ -13,16 +13,16 @@ from tests.helpers import assert_trees_close, mesh, thorough
 @pytest.mark.parametrize(
     ("vocab", "options", "biased", "sizes", "as_on_a_gpu"),
     [
-        (128, Options(1000), False, (1, 1, 1), False),
-        (301, Options(5, 0.01, 0.1), True, (1, 2, 2), False),
-        (50, Options(16, 0.01, 0.1), False, (1, 1, 4), True),  # three devices hold nothing but padding
-        (301, Options(7, 0.01, 0.1), True, (1, 1, 1), True),
-        thorough(128, Options(1000), False, (1, 1, 1), True),
-        thorough(301, Options(5, 0.01, 0.1), True, (1, 2, 2), True),
-        thorough(50, Options(16, 0.01, 0.1), False, (1, 1, 4), False),
-        thorough(301, Options(7, 0.01, 0.1), True, (1, 1, 1), False),
-        thorough(301, Options(16), True, (2, 2, 1), False),
-        thorough(301, Options(16), True, (2, 2, 1), True),
+        (128, LossOptions(1000), False, (1, 1, 1), False),
+        (301, LossOptions(5, 0.01, 0.1), True, (1, 2, 2), False),
+        (50, LossOptions(16, 0.01, 0.1), False, (1, 1, 4), True),  # three devices hold nothing but padding
+        (301, LossOptions(7, 0.01, 0.1), True, (1, 1, 1), True),
+        thorough(128, LossOptions(1000), False, (1, 1, 1), True),
+        thorough(301, LossOptions(5, 0.01, 0.1), True, (1, 2, 2), True),
+        thorough(50, LossOptions(16, 0.01, 0.1), False, (1, 1, 4), False),
+        thorough(301, LossOptions(7, 0.01, 0.1), True, (1, 1, 1), False),
+        thorough(301, LossOptions(16), True, (2, 2, 1), False),
+        thorough(301, LossOptions(16), True, (2, 2, 1), True),
     ],
 )
 def test_value_and_gradients_equal_optax(monkeypatch, vocab, options, biased, sizes, as_on_a_gpu):
@@ -56,7 +56,7 @@ def test_the_logits_never_all_exist():
 
     def loss(hidden, table, targets):
         return cross_entropy.cross_entropy(
-            (hidden, table, None), targets, jnp.ones(targets.shape), Options(128)
+            (hidden, table, None), targets, jnp.ones(targets.shape), LossOptions(128)
         ).total
 
     compiled = (

@@ -19,7 +19,7 @@ from tests.objectives.texts import (
     SEP,
     STOP,
     TEXT,
-    feed_of,
+    collator_of,
     picks,
     text,
 )
@@ -33,7 +33,7 @@ ONE_PART = " objective.parts=1 objective.memory=0"
     + [("electra", (0.85, 0, 0.15))],
 )
 def test_rates_are_the_papers(name, fates):
-    collator = feed_of(name, "data.seq_len=512")
+    collator = collator_of(name, "data.seq_len=512")
     batch = collator.batch(text(collator, 400, ends=0.01))
     picked, ids = picks(batch)
     shown, hidden = batch.tokens.ids[picked], ids[picked]
@@ -50,7 +50,7 @@ def test_rates_are_the_papers(name, fates):
 @pytest.mark.parametrize(("name", "longest"), [("albert", 3), ("xlnet", 5)])
 def test_a_span_of_n_words_has_a_chance_in_proportion_to_1_over_n(name, longest):
     # At so low a rate, spans seldom touch.
-    collator = feed_of(name, "data.seq_len=1024 objective.mask_rate=0.02" + ONE_PART * (name == "xlnet"))
+    collator = collator_of(name, "data.seq_len=1024 objective.mask_rate=0.02" + ONE_PART * (name == "xlnet"))
     picked, ids = picks(collator.batch(text(collator, 1500)))
     words = texts.runs(row[word] for row, word in zip(picked, ids % 3 != MORE, strict=True))
     chances = 1 / np.arange(1, longest + 1)
@@ -60,7 +60,7 @@ def test_a_span_of_n_words_has_a_chance_in_proportion_to_1_over_n(name, longest)
 @pytest.mark.parametrize("name", ["albert", "xlnet"])
 @pytest.mark.parametrize(("length", "more"), [(32, 0.7), (128, 0.3)])
 def test_words_are_picked_whole(name, length, more):
-    collator = feed_of(name, f"data.seq_len={length}")
+    collator = collator_of(name, f"data.seq_len={length}")
     rows = text(collator, 300, more=more)
     picked, ids = picks(collator.batch(rows))
     # XLNet reads some rows backwards.
@@ -73,7 +73,7 @@ def test_words_are_picked_whole(name, length, more):
 
 @pytest.mark.parametrize("name", ["bert", "albert"])
 def test_sentence_labels_are_even_and_true(name):
-    collator = feed_of(name, "data.seq_len=256")
+    collator = collator_of(name, "data.seq_len=256")
     batch = collator.batch(rows := text(collator, 2000))
     labels = batch.extras["sentence"]
     assert labels.mean() == approx(0.5, abs=0.03)
@@ -93,7 +93,7 @@ def test_sentence_labels_are_even_and_true(name):
 
 
 def test_translation_pairs_restart_positions_and_mark_languages():
-    collator = feed_of("xlm", "data.seq_len=20 objective.mask_rate=0.9", paired=True)
+    collator = collator_of("xlm", "data.seq_len=20 objective.mask_rate=0.9", paired=True)
     batch = texts.sound_batch(collator, texts.pairs(collator, 2, 3, 1, 2))
     tokens, (picked, ids) = batch.tokens, picks(batch)
     sides = [[0, 3], [9, 12, 15], [21], [27, 30]]

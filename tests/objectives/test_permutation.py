@@ -8,11 +8,11 @@ from pytest import approx
 from llm.data.rows import PADDING
 from tests.data.brevity import examples
 from tests.objectives import texts
-from tests.objectives.texts import CLS, ELSEWHERE, EOS, PAD, SEP, TEXT, feed_of, picks, text
+from tests.objectives.texts import CLS, ELSEWHERE, EOS, PAD, SEP, TEXT, collator_of, picks, text
 
 
 def test_xlnet_predicts_a_sixth_in_a_random_order_both_ways():
-    collator = feed_of("xlnet", "data.seq_len=1024")
+    collator = collator_of("xlnet", "data.seq_len=1024")
     batch = collator.batch(text(collator, 1000))
     picked, ids, ranks = (x.reshape(-1, 512) for x in (*picks(batch), batch.tokens.ranks))
     assert picked.sum(1).mean() == approx(85, abs=1.5)
@@ -47,7 +47,7 @@ def test_awkward_rows_for_xlnet(parts, rate, words, data):
 
 
 def test_a_prefix_ends_anywhere():
-    collator = feed_of("gpt", "objective.kind=prefix")
+    collator = collator_of("gpt", "objective.kind=prefix")
     predicted = collator.batch(text(collator, 4000)).weights["next_token"].mean(1)
     assert np.quantile(predicted, [0.1, 0.5, 0.9]) == approx([0.1, 0.5, 0.9], abs=0.03)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import llm
 from llm.config.model import Execution
-from llm.convert.job import spellings
+from llm.convert.job import word2vec_words
 from llm.data import dataset
 from llm.data.corpus import Corpus
 from llm.tokenizer import training
@@ -126,7 +126,7 @@ def test_a_large_corpus_is_counted_from_all_over(workspace, monkeypatch):
     step = -(-len(ids) // 256)
     assert step > 20
     counts = np.bincount(ids[np.arange(len(ids)) % step < 10], minlength=corpus.manifest.vocab_size)
-    assert dataset.corpus_frequencies(corpus) == pytest.approx(counts / counts.sum())
+    assert dataset.token_frequencies(corpus) == pytest.approx(counts / counts.sum())
 
 
 @given(
@@ -144,7 +144,7 @@ def test_a_word_vocabulary_knows_every_word_of_its_own_text(text):
 
 @given(st.lists(st.text(" \n\r\u2028a_<U+0>", max_size=3)))
 def test_each_vector_gets_a_word_of_its_own_without_white_space(pieces):
-    found = list(spellings(pieces))
+    found = list(word2vec_words(pieces))
     assert " ".join(found).split() == found and len(set(found)) == len(pieces)
 
 

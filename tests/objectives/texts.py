@@ -50,7 +50,7 @@ def recipe_of(name, settings=""):
     return load_recipe(f"{name}-tiny", [f"model.vocab_size={TOKENIZER.vocab_size}", *settings.split()])
 
 
-def feed_of(name, settings="", paired=False):
+def collator_of(name, settings="", paired=False):
     with mock.patch.object(inputs, "Vocabulary", _vocabulary):
         return dataclasses.replace(
             inputs.make_collator(recipe_of(name, settings), {}, TOKENIZER), paired=paired
@@ -89,7 +89,7 @@ def awkward(draw, name, settings, lengths=LENGTHS):
     """A collator with a tiny or odd length, and rows that may be short, or mostly or only special tokens."""
     length = draw(lengths)
     try:
-        collator = feed_of(name, f"data.seq_len={length} {settings}")
+        collator = collator_of(name, f"data.seq_len={length} {settings}")
     except UserError:
         reject()
     shares = st.sampled_from([0, 0.05, 0.5, 1])

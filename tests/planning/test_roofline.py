@@ -70,7 +70,7 @@ def test_a_compiled_step_has_the_planner_s_flops_and_few_other_bytes(kernel, mat
     flops = {kind: sum(k.flops * k.launches for k in found if k.kind == kind) for kind in roofline.KINDS}
     assert flops["attention"] == matmuls * 32 * 1024**2 * 768
     useful = flops["matmul"] + flops["attention"] * 6 / matmuls
-    assert useful == pytest.approx(32 * count(recipe).row_flops, rel=0.005)
+    assert useful == pytest.approx(32 * count(recipe).sample_flops, rel=0.005)
     logits = [k.bytes * k.launches for k in found if k.kind == "other" and k.bytes > 8192 * 50257 * 2]
     # Read twice and written once; and Adam's pass on the table.
     assert sum(logits) < 3.5 * 32 * 1024 * 50257 * 2

@@ -36,7 +36,7 @@ def test_verify_names_every_damaged_file(cli, workspace, tmp_path):
     corpus = shutil.copytree(workspace / "big", tmp_path / "copy")
     assert "intact" in cli("data", "verify", corpus).out
     names = ["tokenizer.model", "00000.checksums", "00001.tokens", "00001.index"]
-    (corpus / names[0]).write_bytes(training.train(stories(100, 5), 420))
+    (corpus / names[0]).write_bytes(training.train_sentencepiece(stories(100, 5), 420))
     for name in names[1:]:
         data = (corpus / name).read_bytes()
         (corpus / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

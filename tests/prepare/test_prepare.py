@@ -12,11 +12,12 @@ import pytest
 from llm import UserError, lock
 from llm.data.corpus import Corpus
 from llm.distributed import hosts
-from llm.errors import Fault, local_path
+from llm.errors import Fault
 from llm.prepare import output, shards
 from llm.prepare.job import prepare
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import open_inputs
+from llm.storage import local_path
 from llm.tokenizer import base, load_tokenizer
 from testing.synthetic import Strings, prepare_texts
 from tests.helpers import contents, stories
@@ -40,7 +41,7 @@ def source(tmp_path):
     return folder
 
 
-def run(source, out, tokenizer=BYTES, options=Options(), **settings):  # noqa: B008
+def run(source, out, tokenizer=BYTES, options=ReadOptions(), **settings):  # noqa: B008
     """The result, and how many tokens it took to get there."""
     reports = [0]
     settings = {"cores": 1, "part_bytes": 2000, "progress": reports.append} | settings
@@ -125,7 +126,7 @@ def test_a_resume_with_another_tokenizer_or_field_starts_again(tmp_path, workspa
     source = tmp_path / "a.jsonl"
     source.write_text("".join(json.dumps({"text": text, "loud": text.upper()}) + "\n" for text in TEXTS))
     other = load_tokenizer(str(workspace / "tokenizer.model"))
-    for n, settings in enumerate([{"tokenizer": other}, {"options": Options("loud")}]):
+    for n, settings in enumerate([{"tokenizer": other}, {"options": ReadOptions("loud")}]):
         interrupted(source, tmp_path / str(n), 20_000)
         corpus, _, tokens = run(source, tmp_path / str(n), **settings)
         assert tokens == corpus.tokens
@@ -176,7 +177,7 @@ def test_a_shard_that_cannot_be_stored_stops_the_work(tmp_path, monkeypatch, num
 
 
 def test_a_long_document_is_shared_by_threads_and_stays_one_document(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "_PIECE", 300)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 300)
     monkeypatch.setattr(shards, "_BATCH_CHARS", 500)
     texts, reports = ["é", " é".join(TEXTS), "b"], []
     corpus = prepare([Strings(texts, size=1)], BYTES, tmp_path, cores=3, progress=reports.append).corpus

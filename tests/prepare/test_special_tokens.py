@@ -10,7 +10,7 @@ from llm import UserError, hub
 from llm.data.corpus import Corpus
 from llm.prepare import special_tokens
 from llm.prepare.job import prepare
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import open_inputs
 from llm.tokenizer import load_tokenizer
 from testing.synthetic import prepare_texts
@@ -34,7 +34,7 @@ def write_pages(folder, texts):
 
 
 def run(source, out, split=None, **settings):
-    inputs = open_inputs([str(source)], Options(split=split))
+    inputs = open_inputs([str(source)], ReadOptions(split=split))
     return prepare(inputs, BYTES, out, **{"cores": 1} | settings).corpus
 
 

@@ -145,7 +145,7 @@ def test_the_threshold_stops_short_of_a_document_that_training_needs(tmp_path):
 
 def test_a_document_over_the_cap_is_held_out_and_not_evaluated(tmp_path, monkeypatch):
     monkeypatch.setattr(validation, "MAX_VALIDATION_TOKENS", 600)
-    monkeypatch.setattr(base, "_PIECE", 300)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 300)
     book = ranked("word " * 200, 0)
     trained, evaluated = split(prepare_texts([*PAGES, book], BYTES, tmp_path))
     assert sorted(trained + evaluated) == sorted(PAGES)

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llm
-from llm import hub
+from llm import hub, tokenizer
 from llm.convert import opening
-from llm.convert import stored as stored_models
-from llm.convert.job import Options, convert
-from llm.convert.rewrites import differences
+from llm.convert import stored as convert_stored
+from llm.convert.job import ConvertOptions, convert
+from llm.convert.rewrites import setting_differences
 from llm.data.schedule import batch_schedule
 from llm.distributed import hosts
 from llm.pretrained import settings
@@ -36,7 +36,7 @@ COMMIT = "c0ffee" + "0" * 34
 def gpt(trained, tmp_path_factory):
     """The shared run, as a Hugging Face folder in the layout of the hub's cache."""
     folder = tmp_path_factory.mktemp("snapshots") / COMMIT
-    convert(opening.open_model(trained), folder, Options("hf"))
+    convert(opening.open_model(trained), folder, ConvertOptions("hf"))
     return folder
 
 
@@ -117,7 +117,7 @@ def test_an_import_gets_the_objective_that_it_was_pretrained_with(tmp_path, name
     assert recipe.objective.model_dump(include=kept) == own.objective.model_dump(include=kept)
     assert recipe.optimizer.kind == optimizer
     model = opening.open_model(folder)
-    assert differences(recipe.model, model.config) == {}
+    assert setting_differences(recipe.model, model.config) == {}
     assert recipe.data.seq_len == (model.config.max_positions or recipe.data.seq_len)
     wanted = build_objective(recipe, make_collator(recipe, {})).shapes(None)
     loaded = PretrainedWeights(model, recipe, wanted, load_tokenizer("bytes"))._loaded
@@ -213,7 +213,7 @@ def test_a_sweep_gives_each_model_its_rate_and_keeps_one_that_has_begun(gpt, tra
 def test_a_run_brings_its_architecture_to_any_recipe(big, tmp_path):
     first = recorded(tmp_path / "first", "llama-tiny", big, "model.decoder.rotary_base=50")
     model = Run(first).recipe.model
-    assert differences(llm.load_recipe("gpt-tiny", [f"init_from={first}"]).model, model) == {}
+    assert setting_differences(llm.load_recipe("gpt-tiny", [f"init_from={first}"]).model, model) == {}
     encoder = recorded(tmp_path / "encoder", "bert-tiny", big, "model.encoder.activation=relu")
     both = llm.load_recipe("bart-tiny", [f"init_from={encoder}"]).model
     assert (both.encoder, both.decoder) == (
@@ -268,8 +268,8 @@ def test_the_first_command_resumes_without_the_hub(cli, gpt, recipe, tmp_path, m
 
 def test_a_run_opens_its_model_and_reads_its_tokenizer_once(gpt, big, monkeypatch):
     recipe = llm.load_recipe("continue", [f"init_from={gpt}", big])
-    find = mock.Mock(wraps=stored_models.find_tokenizer)
-    monkeypatch.setattr(stored_models, "find_tokenizer", find)
+    find = mock.Mock(wraps=tokenizer.find_tokenizer)
+    monkeypatch.setattr(convert_stored, "find_tokenizer", find)
     model = ContinuedPretraining(recipe, None)._pretrained
     assert model.changed({}).tokenizer is model.tokenizer
     assert find.call_count == 1

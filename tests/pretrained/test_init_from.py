@@ -9,10 +9,10 @@ import pytest
 
 import llm
 from llm.config.recipe import model_config, with_vocabulary
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
-from llm.convert.rewrites import differences
-from llm.convert.stored import flat
+from llm.convert.rewrites import setting_differences
+from llm.convert.stored import flatten_params
 from llm.pretrained.weights import PretrainedWeights
 from llm.tokenizer import load_tokenizer
 from llm.training.build import build_objective
@@ -44,7 +44,9 @@ def loaded(folder, name, *overrides, tokenizer=None):
     wanted = build_objective(recipe, make_collator(recipe, {})).shapes(mesh())
     zeros = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), wanted)
     params = jax.device_get(PretrainedWeights(model, recipe, wanted, tokenizer).load_into(zeros))
-    return model.changed({key: weight(key, x) for key, x in flat(params).items()}, model=model_config(recipe))
+    return model.changed(
+        {key: weight(key, x) for key, x in flatten_params(params).items()}, model=model_config(recipe)
+    )
 
 
 def test_the_architecture_comes_with_the_weights_and_the_run_outlives_them(cli, llama, tmp_path):
@@ -60,7 +62,7 @@ def test_the_architecture_comes_with_the_weights_and_the_run_outlives_them(cli, 
     ).err
     assert "backbone/decoder/layers: attention, attention_norm, mlp, mlp_norm" in log
     assert "Warning" not in log
-    assert differences(open_model(run).config, open_model(llama).config) == {}
+    assert setting_differences(open_model(run).config, open_model(llama).config) == {}
     np.testing.assert_equal(arrays(open_model(run)), arrays(open_model(llama)))
     shutil.rmtree(pretrained)
     assert f"there is no {pretrained}" in cli("plan", "gpt-tiny", f"init_from={pretrained}").err
@@ -110,7 +112,7 @@ def test_a_padded_table_is_cut_and_a_foreign_one_starts_afresh_only_if_asked(
     cli, workspace, tmp_path, caplog
 ):
     model = stored(tmp_path, "gpt-tiny", "model.vocab_size=384")
-    convert(model, tmp_path / "pretrained", Options("native"))
+    convert(model, tmp_path / "pretrained", ConvertOptions("native"))
     command = ["train", "gpt-tiny", f"init_from={tmp_path}/pretrained", "data.seq_len=32", *FROZEN]
     assert (
         "from 366 on are not used"

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import llm
 from llm.convert.opening import open_model
 from llm.convert.tokenizers import stored_template
-from llm.data.packing import pack
+from llm.data.packing import pack_documents
 from llm.tokenizer import base, load_tokenizer
 from testing.synthetic import prepare_texts
 from tests.convert.models import edit_config, exported
@@ -34,7 +34,7 @@ def open_with(folder, *opening):
     spec, pieces = read(folder / "tokenizer.json"), load_tokenizer("bytes").vocabulary()
     frame = base.untyped_frame([*opening, "A"], [*opening, "A", *opening, "B"])
     (folder / "tokenizer.json").write_text(
-        json.dumps(spec | {"post_processor": base.write_frames(frame, pieces)})
+        json.dumps(spec | {"post_processor": base.to_post_processor(frame, pieces)})
     )
 
 
@@ -76,7 +76,7 @@ def continued(chat, tmp_path_factory):
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.booleans())
 def test_bos_opens_each_sequence_and_each_document(row, mask_documents):
-    plain, opened = (pack(np.array([row]), 0, mask_documents, bos) for bos in (None, 9))
+    plain, opened = (pack_documents(np.array([row]), 0, mask_documents, bos) for bos in (None, 9))
     assert opened.ids[0].tolist() == [9 if n == 0 or i == 0 else i for n, i in enumerate(row)]
     np.testing.assert_equal(opened[1:], plain[1:])
 

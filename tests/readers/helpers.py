@@ -1,12 +1,12 @@
 import pickle
 
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import Texts, open_inputs
 
 
 def opened(folder, name, content, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    (only,) = open_inputs([str(folder / name)], Options(**options))
+    (only,) = open_inputs([str(folder / name)], ReadOptions(**options))
     return pickle.loads(pickle.dumps(only))
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import UserError
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import Texts, open_inputs
 
 LINE = st.text("aé \t\r\x0b\x0c\x1c\x85\u2028", max_size=5).map(lambda text: text.rstrip("\r"))
@@ -12,7 +12,7 @@ LINE = st.text("aé \t\r\x0b\x0c\x1c\x85\u2028", max_size=5).map(lambda text: te
 def aligned(folder, source, target, skip_bad=False, **options):
     (folder / "a.en").write_bytes(source)
     (folder / "a.de").write_bytes(target)
-    inputs = open_inputs([str(folder / "a.en")], Options(**options), targets=[str(folder / "a.de")])
+    inputs = open_inputs([str(folder / "a.en")], ReadOptions(**options), targets=[str(folder / "a.de")])
     return Texts(inputs, skip_bad)
 
 

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 from llm import UserError
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import Texts, open_inputs
 
 
@@ -50,7 +50,7 @@ def test_links_are_followed(tmp_path):
 
 def test_a_stamp_follows_the_contents_and_the_options(tmp_path):
     def stamp(**options):
-        return open_inputs([str(tmp_path / "a.txt")], Options(**options))[0].stamp
+        return open_inputs([str(tmp_path / "a.txt")], ReadOptions(**options))[0].stamp
 
     fill(tmp_path, "a.txt")
     first = stamp()
@@ -70,7 +70,7 @@ def test_a_pipe_is_opened_once(tmp_path, name, content):
     os.write(writing, content.encode())
     os.close(writing)
     (tmp_path / name).symlink_to(f"/dev/fd/{reading}")
-    (pipe,) = open_inputs([str(tmp_path / name)], Options(split="line"))
+    (pipe,) = open_inputs([str(tmp_path / name)], ReadOptions(split="line"))
     assert (pipe.seeks, list(Texts([pipe]))) == (False, ["x", "y"])
     os.close(reading)
 
@@ -112,4 +112,4 @@ def test_what_is_refused_before_reading(tmp_path, monkeypatch, names, targets, o
     fill(tmp_path, "a.en", "a.de", "a.jsonl", "a.bin", "a.tar.gz")
     Path("link").symlink_to("a.en")
     with pytest.raises(UserError, match=re.escape(message)):
-        open_inputs(names.split(), Options(**options), targets=targets.split())
+        open_inputs(names.split(), ReadOptions(**options), targets=targets.split())

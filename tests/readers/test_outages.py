@@ -12,11 +12,11 @@ import pytest
 
 from llm import UserError
 from llm.errors import Fault
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import Texts, open_inputs
 from llm.readers.parts import Partition
+from testing.loopback import in_background
 from tests.helpers import stories, thorough
-from tests.loopback import in_background
 
 TEXTS = stories(200, 0)
 QUERY = "?expires=1&signature=0123abcd"
@@ -147,7 +147,7 @@ def test_a_gigabyte_takes_under_50_requests_of_bounded_size(web, name):
     def requests(rows):
         path = f"/{name.replace(' ', '-')}"
         web.files[path], web.count, web.sent = large(name, rows), 0, []
-        plan = Partition(open_inputs([web.url + path], Options(all_fields=True)))
+        plan = Partition(open_inputs([web.url + path], ReadOptions(all_fields=True)))
         assert sum(len(record.load().text) for part in plan.parts() for record in part) == 12_000 * rows
         return web.count
 

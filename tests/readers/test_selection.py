@@ -24,7 +24,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from llm import UserError
 from llm.readers import selection
-from llm.readers.base import Options
+from llm.readers.base import ReadOptions
 from llm.readers.inputs import Texts, open_inputs, read_records
 from llm.readers.selection import select_files
 from llm.readers.sources import Source
@@ -238,14 +238,14 @@ def test_what_is_not_plain_text_is_refused_in_any_encoding(tmp_path, name, conte
     (tmp_path / name).write_bytes(content)
     for encoding in ("utf-8", "latin-1"):
         with pytest.raises(UserError, match=message):
-            open_inputs([str(tmp_path / name)], Options(encoding=encoding))
+            open_inputs([str(tmp_path / name)], ReadOptions(encoding=encoding))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", ['{"a": 1} is an object', "{braces}", "PAR1 is a gene", "\x1b[1mlog\x0c\0"])
 def test_text_that_only_resembles_a_format_is_text(tmp_path, text, encoding):
     (tmp_path / "notes").write_text(text, encoding)
-    assert list(Texts(open_inputs([str(tmp_path)], Options(encoding=encoding)))) == [text]
+    assert list(Texts(open_inputs([str(tmp_path)], ReadOptions(encoding=encoding)))) == [text]
 
 
 def test_a_prefix_names_the_format_and_changes_the_stamp(tmp_path):

@@ -23,15 +23,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorflow_datasets.core import file_adapters, visibility
 from tensorflow_datasets.core.utils import gcs_utils
 
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.errors import UserError
 from llm.evaluation.examples import read_examples
 from llm.evaluation.task import load_task
 from llm.finetune import examples
 from llm.readers import tfds
-from llm.readers.base import Options, ReadStats
+from llm.readers.base import ReadOptions, ReadStats
 from llm.readers.inputs import Texts, open_inputs
-from tests.loopback import in_background
+from testing.loopback import in_background
 
 FORMS = ("array_record", "parquet", "tfrecord")
 SIZES = {"train": 327, "test": 9}
@@ -138,7 +138,7 @@ def copy(built, form, to):
 
 
 def read(name, stats=None, **options):
-    inputs = pickle.loads(pickle.dumps(open_inputs([str(name)], Options(**options))))
+    inputs = pickle.loads(pickle.dumps(open_inputs([str(name)], ReadOptions(**options))))
     loaded = [(stats or ReadStats()).load(record) for each in inputs for record in each.records()]
     return [document for document in loaded if document]
 
@@ -269,7 +269,7 @@ def test_names_find_the_default_config_and_the_newest_version(built, train, data
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("lambadda", "nearest there is lambada"),
+        ("lambadda", "Did you mean 'lambada'"),
         ("c4/en:3.1.0@train[:1%]", r"Apache Beam.*tfds build c4/en:3\.1\.0 --data_dir"),
         ("tiny:7.0.0", r"7\.0\.0.*1\.9\.0"),
         ("huggingface:squad", "Community datasets are not fetched"),
@@ -447,7 +447,7 @@ def test_evaluating_and_fine_tuning_read_whole_records(built, form, monkeypatch)
     assert sorted((x.prompt, *x.answers) for x in read_examples(task)) == [
         (f"cat {n}", str(n)) for n in range(9)
     ]
-    config = FinetuneConfig(task="classify", text_fields="pair.en", label_field="page.views")
+    config = TaskConfig(task="classify", text_fields="pair.en", label_field="page.views")
     assert sorted((*x.texts, x.label) for x in examples.read_examples(names, config)) == [
         (f"cat {n}", str(n)) for n in range(9)
     ]

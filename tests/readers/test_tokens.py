@@ -72,7 +72,7 @@ def joined(before=(), after=(), documents=IDS):
 
 def opened(*names, tokenizer=BYTES, token_type=None, trust=False):
     return open_inputs(
-        [*map(str, names)], tokens=lambda found: tokens.open_files(found, tokenizer, token_type, trust)
+        [*map(str, names)], tokens=lambda found: tokens.open_token_files(found, tokenizer, token_type, trust)
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llm
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 from llm.replay import inputs_by_step
 from llm.tokenizer import load_tokenizer
@@ -94,7 +94,7 @@ def seen_by_transformers(folder, name):
 def test_a_step_that_moves_nothing_changes_no_score_id_or_setting(family, seed, tmp_path):
     original = random_model(tmp_path / "original", family, seed)
     run = one_step(original, tmp_path, *(["data.seq_len=64"] if family == "xlnet" else []))
-    convert(open_model(run), tmp_path / "export", Options("hf"))
+    convert(open_model(run), tmp_path / "export", ConvertOptions("hf"))
     (before, expected), (after, scores) = (
         seen_by_transformers(tmp_path / name, CLASSES[family]) for name in ("original", "export")
     )

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import llm
-from llm.convert.job import Options, convert
-from llm.convert.tokenizers import SAMPLES
+from llm.convert.job import ConvertOptions, convert
+from llm.convert.tokenizers import SAMPLE_TEXTS
+from llm.data.dataset import ValidationSet
 from llm.tokenizer import load_tokenizer
 from llm.training.inputs import open_inputs
 from tests.convert.models import stored
@@ -75,8 +76,8 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
     assert json.loads((out / "config.json").read_text())["architectures"] == [class_name]
 
     tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
-    loaded = both_versions(out, [*SAMPLES, "The <mask> sees <extra_id_0>."])
-    ids = [tokenizer.encode(text).tolist() for text in SAMPLES]
+    loaded = both_versions(out, [*SAMPLE_TEXTS, "The <mask> sees <extra_id_0>."])
+    ids = [tokenizer.encode(text).tolist() for text in SAMPLE_TEXTS]
     # A mask stands for a word with its space, as in training.
     masked = [*tokenizer.encode("The"), MASK, *tokenizer.encode(" sees"), SENTINEL, *tokenizer.encode(".")]
     assert (loaded["ids"], loaded["unexpected"]) == ([*ids, masked], [])
@@ -88,7 +89,7 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
         out /= "generator"
         both_versions(out)
     opened = open_inputs(recipe)
-    batch = opened.collator.batch(opened.dataset.validation("a", recipe.eval.tokens)[0])
+    batch = opened.collator.batch(ValidationSet(opened.dataset, recipe.eval.tokens, False)["a"][0])
     theirs = their_loss(getattr(transformers, f"AutoModel{auto}").from_pretrained(out), batch)
     difference = abs(theirs - metrics(tmp_path / "run")[-1]["eval/a/loss"])
     print(f"{class_name} Loss difference: {difference:.1e}")  # for docs/benchmarks.md
@@ -97,6 +98,6 @@ def test_a_tiny_recipe(family, cli, workspace, tmp_path, both_versions):
 
 def test_rewritten_weights_verify_in_a_narrow_type(cli, tmp_path):
     model = stored(tmp_path, "gpt-tiny", "model.decoder.windows=[null,5]")
-    convert(model, tmp_path / "narrow", Options("native", "bfloat16"))
+    convert(model, tmp_path / "narrow", ConvertOptions("native", "bfloat16"))
     result = cli("convert", tmp_path / "narrow", "--to", "hf", "--verify", "--out", tmp_path / "hf")
     assert "same ids" in result.out

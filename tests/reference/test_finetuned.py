@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.tokenizer import load_tokenizer
 from llm.tokenizer.huggingface import specification
 from tests.convert.models import stored
@@ -30,7 +30,7 @@ def first_model(name, workspace, folder, to):
         tokenizer.save_pretrained(folder)
     else:
         model = stored(workspace, name, "model.vocab_size=451", "data.seq_len=48")
-        convert(model.changed(model.weights, tokenizer="tokenizer.model"), folder, Options(to))
+        convert(model.changed(model.weights, tokenizer="tokenizer.model"), folder, ConvertOptions(to))
     return folder
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from llm.convert import importing, verify
 from llm.convert.architectures import ARCHITECTURES
-from llm.convert.job import Options, convert
+from llm.convert.job import ConvertOptions, convert
 from llm.convert.opening import open_model
 from testing.references import round_trip, tensor_digests
 from tests.helpers import thorough
@@ -153,7 +153,7 @@ def test_both_ways(name, settings, tmp_path, both_versions, caplog):
     ours = open_model(tmp_path / "native")
     ids = {key: value for key, value in ours.description.origin.config.items() if key.endswith("token_id")}
     anonymous = dataclasses.replace(ours, carried={}, description=ours.description.replace(origin=None))
-    convert(anonymous, tmp_path / "anew", Options("hf"))
+    convert(anonymous, tmp_path / "anew", ConvertOptions("hf"))
     config = json.loads((tmp_path / "anew/config.json").read_text())
     (tmp_path / "anew/config.json").write_text(json.dumps(ids | config))  # a run's come from its tokenizer
     anew = both_versions(tmp_path / "anew")

@@ -68,7 +68,7 @@ def test_muon():
     import torch
 
     config = OptimizerConfig(kind="muon", learning_rate=RATE, clip_norm=None)
-    params, parts = random_params(CONFIG), param_infos(transformer.named_shapes(CONFIG))
+    params, parts = random_params(CONFIG), param_infos(transformer.boxed_shapes(CONFIG))
     start = {name: x for name, x in unstacked(params).items() if "/layers/" in name and x.ndim == 2}
     tensors = {name: torch.tensor(x) for name, x in start.items()}
     muon = torch.optim.Muon(list(tensors.values()), RATE, adjust_lr_fn="match_rms_adamw")

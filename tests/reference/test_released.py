@@ -9,7 +9,7 @@ from llm import hub, load_recipe
 from llm.config.recipe import model_config
 from llm.convert import importing
 from llm.convert.opening import open_model
-from llm.convert.rewrites import differences
+from llm.convert.rewrites import setting_differences
 from testing.references import round_trip
 from tests.helpers import thorough
 
@@ -62,7 +62,7 @@ def test_a_full_size_recipe_is_the_released_model(recipe, model):
     else:
         path = hub.fetch(f"hf:{model}", [hub.CONFIG]) / hub.CONFIG
         released, _ = importing.check_config(hub.read_settings(path), path)
-    assert differences(model_config(load_recipe(recipe)), released) == {}
+    assert setting_differences(model_config(load_recipe(recipe)), released) == {}
 
 
 @needs_data

@@ -8,13 +8,13 @@ import re
 import numpy as np
 
 from llm.convert.architectures import decoders, encoder_decoders, encoders
-from llm.convert.architectures.base import attention, links, table
-from llm.convert.stored import Weight, WeightShape, flat, nested
+from llm.convert.architectures.base import attention_rules, map_weights, prefixed
+from llm.convert.stored import LazyWeight, WeightShape, flatten_params, unflatten_params
 
 
 def of(architecture, **more):
     """For `convert`: from a model's config to its table, and the prefix."""
-    return lambda config: (architecture().table(config) | table("", "", more), architecture.prefix)
+    return lambda config: (architecture().table(config) | prefixed("", "", more), architecture.prefix)
 
 
 GPT1, GPT2, LLAMA = map(of, (decoders.GPT1, decoders.GPT2, decoders.Llama))
@@ -27,7 +27,7 @@ BART = of(
 
 def ELECTRA(config):
     rules = encoders.ELECTRA().table(config)
-    return table("", "discriminator.", rules) | table("generator/", "generator.", rules), "electra."
+    return prefixed("", "discriminator.", rules) | prefixed("generator/", "generator.", rules), "electra."
 
 
 def XLM(config):
@@ -38,30 +38,30 @@ def XLM(config):
         "encoder/embedding_norm": "~layer_norm_emb",
         "output": "pred_layer.proj",
     }
-    layer = attention("attention", "attentions.*.", "q_lin", "k_lin", "v_lin", "out_lin") | {
+    layer = attention_rules("attention", "attentions.*.", "q_lin", "k_lin", "v_lin", "out_lin") | {
         "attention_norm": "layer_norm1.*",
         "mlp_norm": "layer_norm2.*",
         "mlp/up": "ffns.*.lin1",
         "mlp/down": "ffns.*.lin2",
     }
-    return table("", "", ends) | table("encoder/layers/", "~", layer), "transformer."
+    return prefixed("", "", ends) | prefixed("encoder/layers/", "~", layer), "transformer."
 
 
 def convert(rules, objective, theirs, unused=None):
     """Our tree from their named arrays, all of which it must take, except those that match `unused`."""
-    (rules, prefix), roles = rules(objective._model.config), flat(objective.param_infos())
+    (rules, prefix), roles = rules(objective._model.config), flatten_params(objective.param_infos())
     slots = {
         name: WeightShape(
             x.shape[roles[name].stacked :], x.shape[0] if roles[name].stacked else None, roles[name].inputs
         )
-        for name, x in flat(objective.shapes(None)).items()
+        for name, x in flatten_params(objective.shapes(None)).items()
     }
-    found, homeless = links(rules, slots)
+    found, homeless = map_weights(rules, slots)
     left, ours = dict(theirs), {}
     for link in found:
         arrays = [left.pop(next(name for name in names if name in left)) for names in link.names(prefix)]
-        tensors = [Weight(x.shape, np.dtype(np.float32), lambda x=x: iter([x])) for x in arrays]
+        tensors = [LazyWeight(x.shape, np.dtype(np.float32), lambda x=x: iter([x])) for x in arrays]
         ours |= {name: weight.whole() for name, weight in link.to_ours(tensors).items()}
     assert not homeless
     assert [name for name in left if not (unused and re.search(unused, name))] == []
-    return nested(ours)
+    return unflatten_params(ours)

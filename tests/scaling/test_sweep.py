@@ -11,7 +11,7 @@ import llm
 from llm.errors import Preempted
 from llm.scaling import design, points, runner
 from llm.scaling.config import load_sweep
-from llm.scaling.folder import CorpusCache, Folder, RunOutcome, make_entries
+from llm.scaling.folder import CorpusCache, RunOutcome, SweepFolder, make_entries
 from tests.helpers import metrics, saved, thorough
 from tests.launchers.hosts import LLM, until
 from tests.test_stored import STORED
@@ -49,7 +49,7 @@ def test_a_branch_equals_a_run_of_its_own_and_a_sweep_only_grows(cli, recipe, st
     out = tmp_path / "sweep"
     cli("scaling", "sweep", recipe, *WSD, "--out", out)
     assert steps == [*range(1, 11), *range(9, 21)]
-    ((short, _),) = design.families(Folder(out).entries().values())
+    ((short, _),) = design.families(SweepFolder(out).entries().values())
     llm.train(short.recipe, tmp_path / "alone")
     alone, row = metrics(tmp_path / "alone"), table(out)[short.name]
     assert [x["loss"] for x in metrics(out / "runs" / short.name)] == [x["loss"] for x in alone]
@@ -102,7 +102,7 @@ def test_runs_on_other_mixtures_are_judged_on_the_same_one(cli, recipe, workspac
 
     monkeypatch.setattr(runner, "run_locally", stop)
     cli("scaling", "sweep", recipe, "sweep.grid.data.corpora.big.weight=[0, 9]", "--out", tmp_path, status=75)
-    assert [entry.weights for entry in Folder(tmp_path).entries().values()] == [
+    assert [entry.weights for entry in SweepFolder(tmp_path).entries().values()] == [
         {"big": 0.75, "small": 0.25}
     ] * 2
     swapped = f"sweep.grid.data.corpora.big.path=[{workspace / 'small'}]"
@@ -143,7 +143,7 @@ def test_a_sweep_outlives_a_killed_run_and_resumes_after_a_signal(cli, recipe, t
 
 
 def test_the_evaluation_before_the_first_step_is_no_point_of_a_curve(tmp_path):
-    folder = Folder(shutil.copytree(STORED / "sweep", tmp_path / "sweep"))
+    folder = SweepFolder(shutil.copytree(STORED / "sweep", tmp_path / "sweep"))
     entry = next(each for each in folder.entries().values() if folder.outcome(each))
     outcome = folder.outcome(entry)
     folder.record(entry, outcome)
@@ -159,7 +159,7 @@ def test_a_grid_excuses_a_change_of_its_own_keys_only(recipe, tmp_path):
         return make_entries(sweep, design.trials(sweep), CorpusCache())
 
     for n, key in enumerate(("optimizer.weight_decay", "data.corpora.big.weight")):
-        folder, (first,) = Folder(tmp_path / str(n)), entries(f"sweep.grid.{key}=[0.1]")
+        folder, (first,) = SweepFolder(tmp_path / str(n)), entries(f"sweep.grid.{key}=[0.1]")
         folder.store([first])
         folder.record(first, RunOutcome(status="diverged"))
         (second,) = entries(more := f"sweep.grid.{key}=[0.2]")

@@ -15,9 +15,9 @@ from llm.data.corpus import Corpus, open_all
 from llm.errors import Fault
 from llm.prepare.job import prepare
 from llm.tokenizer import load_tokenizer
+from testing import read_amplification
 from testing.synthetic import Strings, prepare_texts
 from tests.helpers import stories, thorough
-from tools import bench_data
 
 pytestmark = pytest.mark.storage
 
@@ -244,8 +244,10 @@ def test_many_corpora_are_read_at_once_and_share_their_descriptors(gcs, traffic,
 
 
 def test_a_corpus_ten_times_the_cache_is_fetched_about_one_and_a_half_times(gcs, traffic):
-    bench_data.write_letters(f"{gcs}/letters", blocks=64)
-    alone, one_of_8 = (bench_data.fetched(f"{gcs}/letters", 2, windows=16, hosts=hosts) for hosts in (1, 8))
+    read_amplification.write_letters(f"{gcs}/letters", blocks=64)
+    alone, one_of_8 = (
+        read_amplification.fetched(f"{gcs}/letters", 2, windows=16, hosts=hosts) for hosts in (1, 8)
+    )
     assert 1 < alone.amplification < 1.6
     assert alone.requests < alone.rows / 32
     assert one_of_8.requests <= alone.requests

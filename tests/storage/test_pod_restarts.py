@@ -10,7 +10,9 @@ pytestmark = pytest.mark.storage
 
 def test_pods_count_their_faults_in_the_bucket(url, trained):
     def verdict(attempt, status):
-        return supervisor.verdict(status, False, supervisor.Ledger(url, "uid", str(attempt)), restarts=1)
+        return supervisor.pod_exit_status(
+            status, False, supervisor.RestartLedger(url, "uid", str(attempt)), restarts=1
+        )
 
     assert verdict(0, 137) == 69 and not storage.sizes(storage.resolve(url))
     storage.write(storage.resolve(url) / "run.json", (trained / "run.json").read_bytes())

@@ -4,11 +4,11 @@ import pytest
 
 from llm.errors import UserError
 from llm.tokenizer.base import Bytes
-from llm.tokenizer.prompts import MarkerCount
+from llm.tokenizer.prompts import SpecialTokenCount
 
 
 def counted(*texts):
-    count = MarkerCount()
+    count = SpecialTokenCount()
     for text in texts:
         count.add(Bytes(), text)
     return count

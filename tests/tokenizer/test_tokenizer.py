@@ -37,7 +37,7 @@ def word_level(folder, **changes):
 def lossless(request):
     if request.param == "bytes":
         return load_tokenizer("bytes")
-    return sentencepiece.SentencePiece(training.train(stories(300, 0), 390, request.param))
+    return sentencepiece.SentencePiece(training.train_sentencepiece(stories(300, 0), 390, request.param))
 
 
 @given(parts=TEXT)
@@ -61,14 +61,14 @@ def test_every_family_finds_its_special_tokens(lossless):
 
 
 def test_training_gives_the_asked_size_and_the_same_model_twice():
-    first, second = (training.train(stories(200, 0), 430, sample_chars=9000) for _ in range(2))
+    first, second = (training.train_sentencepiece(stories(200, 0), 430, sample_chars=9000) for _ in range(2))
     assert first == second
     assert sentencepiece.SentencePiece(first).vocab_size == 430
 
 
 def test_an_alphabet_larger_than_the_vocabulary_falls_back_to_bytes():
     text = "".join(chr(0x4E00 + n % 3000) + "的一是不了"[n % 5] + "人我在"[n % 3] for n in range(20000))
-    tokenizer = sentencepiece.SentencePiece(training.train([text], 400))
+    tokenizer = sentencepiece.SentencePiece(training.train_sentencepiece([text], 400))
     for sample in (text, " spaces  were never seen ▁\n"):
         assert tokenizer.decode(tokenizer.encode(sample).tolist()) == sample
 
@@ -78,14 +78,14 @@ def test_an_alphabet_larger_than_the_vocabulary_falls_back_to_bytes():
 )
 def test_an_impossible_size_says_what_is_possible(size, message):
     with pytest.raises(UserError, match=message):
-        training.train(stories(20, 0), size)
+        training.train_sentencepiece(stories(20, 0), size)
 
 
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
 def test_the_advised_size_works(algorithm):
     with pytest.raises(training.VocabularyTooLarge) as error:
-        training.train(stories(300, 0), 5000, algorithm)
-    assert training.train(stories(300, 0), error.value.most, algorithm)
+        training.train_sentencepiece(stories(300, 0), 5000, algorithm)
+    assert training.train_sentencepiece(stories(300, 0), error.value.most, algorithm)
 
 
 @settings(max_examples=25)
@@ -93,7 +93,9 @@ def test_the_advised_size_works(algorithm):
 def test_a_tokenizer_trained_on_anything_round_trips_anything(corpus, parts):
     tokenizer, text = (
         sentencepiece.SentencePiece(
-            training.train([corpus, "qwe,ewq,wqe,eqw,qew,weq,qqwwee,eewwqq,qeqeww,wewqqe" * 20], 382)
+            training.train_sentencepiece(
+                [corpus, "qwe,ewq,wqe,eqw,qew,weq,qqwwee,eewwqq,qeqeww,wewqqe" * 20], 382
+            )
         ),
         "".join(parts),
     )
@@ -102,7 +104,7 @@ def test_a_tokenizer_trained_on_anything_round_trips_anything(corpus, parts):
 
 @pytest.mark.parametrize("dummy_prefix", [False, True])
 def test_a_long_text_is_cut_without_changing_its_ids(monkeypatch, dummy_prefix):
-    monkeypatch.setattr(base, "_PIECE", 500)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 500)
     model = io.BytesIO()
     options = {"vocab_size": 90, "model_type": "bpe", "add_dummy_prefix": dummy_prefix, "minloglevel": 2}
     options["remove_extra_whitespaces"] = False
@@ -118,7 +120,7 @@ def test_a_long_text_is_cut_without_changing_its_ids(monkeypatch, dummy_prefix):
     "text", ["".join(stories(300, 1)).replace(" ", "-"), "a" * 30_000, " " * 30_000], ids=len
 )
 def test_text_without_a_place_to_cut_is_still_encoded_in_pieces(workspace, monkeypatch, text):
-    monkeypatch.setattr(base, "_PIECE", 300)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 300)
     tokenizer = load_tokenizer(str(workspace / "tokenizer.model"))
     assert max(map(len, tokenizer.pieces(text))) <= 16 * 300 < len(text)
     assert tokenizer.encode(text).tolist() == tokenizer._encode(text)
@@ -137,7 +139,7 @@ def with_its_export(kind):
         )
         tokenizer = sentencepiece.SentencePiece(model.getvalue())
     else:
-        tokenizer = sentencepiece.SentencePiece(training.train(stories(300, 0), 390, kind))
+        tokenizer = sentencepiece.SentencePiece(training.train_sentencepiece(stories(300, 0), 390, kind))
     return tokenizer, HuggingFace(json.dumps(specification(tokenizer)), "</s>", "The export")
 
 
@@ -157,7 +159,7 @@ def test_special_tokens_are_parsed_as_the_exported_tokenizer_json_does(kind, par
 @pytest.mark.parametrize("kind", ["bpe", "prefixed"])
 @pytest.mark.parametrize("parts", [MARKED, ["cat", "<s>", "<extra_id_0>"]], ids=["spaces", "none"])
 def test_a_long_text_is_parsed_in_pieces_without_changing_its_ids(monkeypatch, kind, exported, parts):
-    monkeypatch.setattr(base, "_PIECE", 300)
+    monkeypatch.setattr(base, "_CHUNK_CHARS", 300)
     tokenizer, text = with_its_export(kind)[exported], "".join(random.Random(0).choices(parts, k=4000))
     assert max(map(len, tokenizer.pieces(text, parse=True))) < 1000
     assert tokenizer.parse(text).tolist() == tokenizer.parse_piece(text).tolist()

@@ -7,7 +7,7 @@ import pytest
 
 from llm import UserError
 from llm.api import load_recipe
-from llm.convert.stored import Description, Origin, StoredModel
+from llm.convert.stored import HuggingFaceOrigin, ModelDescription, StoredModel
 from llm.tokenizer import load_stored, load_tokenizer
 from llm.tokenizer.huggingface import added_tokens
 from llm.training.run_dir import with_run_settings
@@ -62,8 +62,8 @@ def test_a_stored_tokenizer_is_read_as_it_is(folder, tmp_path):
 def test_a_run_that_read_tokenizer_json_as_it_is_keeps_its_ids(folder, tmp_path):
     name, recorded = folder({"config.json": BERT}), load_stored(tmp_path, "tokenizer.json").fingerprint
     assert load_tokenizer(name).fingerprint != recorded
-    origin = Origin(config=BERT, spellings={})
-    tuned = Description(model=model_config("gpt"), origin=origin, fingerprint=recorded)
+    origin = HuggingFaceOrigin(config=BERT, spellings={})
+    tuned = ModelDescription(model=model_config("gpt"), origin=origin, fingerprint=recorded)
     assert StoredModel("tuned", tmp_path, tuned, {}).tokenizer.encode("Cat").tolist() == [6]
 
     recipe, record = (

@@ -13,6 +13,7 @@ from flax import traverse_util
 import llm
 from llm.checkpoint import files, restoring
 from llm.config import loader
+from llm.data.dataset import ValidationSet
 from llm.tokenizer import load_tokenizer
 from llm.training.build import build_trainer
 from llm.training.inputs import open_inputs
@@ -51,7 +52,9 @@ def three_steps(recipe, devices):
     with jax.set_mesh(devices):
         trainer = build_trainer(inputs.recipe, inputs.collator, inputs.dataset.rows, devices)
         history, params = take_steps(trainer, 3)
-        held_out = {name: (inputs.dataset.validation(name, 400)[0], None) for name in recipe.data.corpora}
+        held_out = {
+            name: (ValidationSet(inputs.dataset, 400, False)[name][0], None) for name in recipe.data.corpora
+        }
         return jax.device_get((history, params, ValidationLoss(trainer, held_out)(params)))
 
 

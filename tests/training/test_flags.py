@@ -93,7 +93,7 @@ def test_the_recipe_wins_over_the_defaults_and_the_environment_over_both(monkeyp
     ("text", "message"),
     [
         ("xla_dump_to=dumped", "XLA_FLAGS"),
-        ("xla_gpu_enable_triton_gem=true", "nearest is xla_gpu_enable_triton_gemm"),
+        ("xla_gpu_enable_triton_gem=true", "Did you mean 'xla_gpu_enable_triton_gemm'"),
         ("xla_gpu_enable_triton_gemm=yes", "true|false"),
         ("xla_gpu_enable_command_buffer", "=VALUE"),
     ],

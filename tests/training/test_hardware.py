@@ -27,7 +27,7 @@ def test_no_kind_names_two_chips():
     [("h100-3", 3, 1), ("h100-nvl-8", 2, 4), ("gh200-16", 4, 4), ("gb200-72", 72, 1), ("gb200-128", 64, 2)],
 )
 def test_gpus_come_in_the_groups_that_nvlink_joins(name, size, slices):
-    assert (parse_target(name).island, parse_target(name).slices) == (size, slices)
+    assert (parse_target(name).slice_size, parse_target(name).slices) == (size, slices)
 
 
 @pytest.mark.parametrize("target", ["tpu7x-32", "gb200-128"])

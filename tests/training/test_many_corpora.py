@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import llm
 from llm.config.data import CorpusConfig
-from llm.data.dataset import FULL_SHARES, ValidationSet, token_limit
+from llm.data.dataset import EVAL_BUDGET_FACTOR, ValidationSet, validation_token_limit
 from llm.training import metrics, record
 from llm.training.inputs import open_inputs
 from llm.training.record import History, Launch, RunRecord
@@ -76,9 +76,9 @@ def test_a_restart_costs_the_record_and_the_history_no_more_for_more_corpora():
 
 @given(st.lists(st.integers(1, 300), max_size=150), st.integers(1, 200))
 def test_the_limit_is_the_highest_that_keeps_within_the_budget(held_out, each):
-    fitting = [n for n in range(each + 1) if sum(min(n, x) for x in held_out) <= FULL_SHARES * each]
-    assert token_limit(held_out, each, 0) == max(fitting)
-    assert token_limit(held_out, each, 5) == max(*fitting, min(5, each))
+    fitting = [n for n in range(each + 1) if sum(min(n, x) for x in held_out) <= EVAL_BUDGET_FACTOR * each]
+    assert validation_token_limit(held_out, each, 0) == max(fitting)
+    assert validation_token_limit(held_out, each, 5) == max(*fitting, min(5, each))
 
 
 def stream_of(recipe, paths, *overrides):
@@ -92,7 +92,9 @@ def test_corpora_share_the_budget_and_each_has_a_sequence(recipe, workspace, cou
     assert stream.corpora["c0"].evaluated_tokens > 48
     found = ValidationSet(stream, 48, True)
     assert list(found) == list(stream.corpora)
-    (rows, text_bytes), (wanted, wanted_bytes) = found["c1"], stream.validation("c1", each)
+    rows, text_bytes = found["c1"]
+    ids, wanted_bytes = stream.corpora["c1"].read_validation(each)
+    wanted = stream.held_out_samples("c1", ids)
     assert text_bytes == wanted_bytes and found.samples == count * math.ceil(each / 8)
     for ours, theirs in zip(rows, wanted, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
@@ -100,7 +102,10 @@ def test_corpora_share_the_budget_and_each_has_a_sequence(recipe, workspace, cou
 
 def test_held_out_text_is_checked_at_the_start_and_never_read_again(recipe, workspace, tmp_path):
     stream = stream_of(recipe, [workspace / "big", shutil.copytree(workspace / "small", tmp_path / "copy")])
-    found, wanted = ValidationSet(stream, 1000, False), stream.validation("c1", 1000)[0]
+    found, wanted = (
+        ValidationSet(stream, 1000, False),
+        stream.held_out_samples("c1", stream.corpora["c1"].read_validation(1000)[0]),
+    )
     tokens = tmp_path / "copy/00000.tokens"
     tokens.write_bytes(bytes(tokens.stat().st_size))
     assert (found["c1"][0].ids == wanted.ids).all() and found["c1"][1] is None

@@ -66,7 +66,7 @@ def uncorrected():
 def test_three_updates_equal_optax(settings, reference):
     config = OptimizerConfig(**{"learning_rate": 1, "clip_norm": None, **settings})
     reference = optax.chain(optax.clip_by_global_norm(config.clip_norm or math.inf), reference)
-    infos, ours = param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    infos, ours = param_infos(transformer.boxed_shapes(CONFIG)), random_params(CONFIG)
     # Layers of different sizes, so that a statistic taken over all of them would show.
     ours["decoder"]["layers"] = jax.tree.map(
         lambda x: (x.T * np.float32([1, 3])).T, ours["decoder"]["layers"]
@@ -87,7 +87,7 @@ def test_three_updates_equal_optax(settings, reference):
 
 def test_muon_equals_its_polynomial_on_the_singular_values_and_adamw_elsewhere():
     settings = {"learning_rate": 1, "clip_norm": None, **ADAM}
-    infos, start = param_infos(transformer.named_shapes(CONFIG)), random_params(CONFIG)
+    infos, start = param_infos(transformer.boxed_shapes(CONFIG)), random_params(CONFIG)
     gradients, results = [random_params(CONFIG, seed) for seed in (1, 2)], []
     for config in (OptimizerConfig(kind="muon", momentum=0.7, **settings), OptimizerConfig(**settings)):
         params, state = start, jax.jit(functools.partial(optimizer.init, config, infos))(start)

@@ -6,7 +6,7 @@ import pytest
 
 from llm import load_recipe
 from llm.data.rows import Rows
-from llm.data.schedule import Phase
+from llm.data.schedule import BatchPhase
 from llm.training.build import build_trainer
 from llm.training.inputs import make_collator
 from tests.helpers import assert_trees_close, mesh, random_train_state, thorough
@@ -31,7 +31,7 @@ def first_step(name, overrides, devices, real):
 
     with jax.set_mesh(devices):
         trainer = build_trainer(recipe, collator, fitted, devices)
-        trainer.loader.batch_schedule.phases = [Phase(1, 0, real)]
+        trainer.loader.batch_schedule.phases = [BatchPhase(1, 0, real)]
         batch = trainer.loader.load(1)
         state, results = trainer.compile(1)(random_train_state(trainer), batch.inputs)
         return jax.device_get((results, state[1])), batch.flops

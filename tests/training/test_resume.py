@@ -20,7 +20,7 @@ def fed(monkeypatch):
     def spy(loader, step):
         result = load(loader, step)
         ids = result.inputs.batch.tokens.ids
-        steps[step] = ids.reshape(-1, ids.shape[-1]).tolist()[: len(loader.batch_schedule.rows(step))]
+        steps[step] = ids.reshape(-1, ids.shape[-1]).tolist()[: len(loader.batch_schedule.positions(step))]
         return result
 
     monkeypatch.setattr(DeviceLoader, "load", spy)
@@ -67,7 +67,7 @@ def test_changing_everything_at_once(cli, workspace, recipe, tmp_path, fed):
     other = f"data.corpora.new.path={workspace}/small"
     assert "new.contents differ" in cli("train", run, other, "train.steps=20", "--out", run, status=2).err
     assert (
-        "would not be the rows"
+        "would not be the samples"
         in cli("data", "show", run, other, "data.corpora.new.weight=0", "--step", 7, status=2).err
     )
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import llm
 from llm.checkpoint import restoring
 from llm.convert.opening import open_model
-from llm.convert.stored import nested
+from llm.convert.stored import unflatten_params
 from llm.tokenizer import load_tokenizer
 from llm.training import run_dir
 from llm.training.trainer import Trainer
@@ -32,7 +32,7 @@ def no_compiling(monkeypatch):
 
 
 def weights(run):
-    return nested(arrays(open_model(run)))["backbone"]
+    return unflatten_params(arrays(open_model(run)))["backbone"]
 
 
 @pytest.mark.smoke

@@ -23,7 +23,7 @@ def test_the_timeline_equals_stepping_through_the_ramp(unit, full, start, ramp_t
         ideal = start + max(0, full - start) * row * 4 // ramp_tokens
         size = full if ideal >= full else min(full, max(unit, ideal - ideal % unit))
         step += 1
-        assert steps.rows(step) == range(row, row + size)
+        assert steps.positions(step) == range(row, row + size)
         row += size
         assert steps.tokens(step) == row * 4
     assert steps.steps == step
@@ -36,15 +36,15 @@ def test_no_microbatch_changes_a_ramp(start, first):
         steps = BatchSchedule(
             TrainConfig(steps=9, batch_size=96, microbatch_size=microbatch, ramp=ramp), seq_len=1
         )
-        assert [len(steps.rows(step)) for step in (1, 2, 3)] == first
+        assert [len(steps.positions(step)) for step in (1, 2, 3)] == first
 
 
 def test_gpt_3_s_batch_and_learning_rate():
     recipe = load_recipe("gpt3-175b")
     steps = batch_schedule(recipe)
     full = steps.phases[-1]
-    assert (len(steps.rows(1)) * 2048, full.batch_size) == (32768, 1536)
-    assert full.first_row * 2048 == pytest.approx(12e9, rel=1e-3)
+    assert (len(steps.positions(1)) * 2048, full.batch_size) == (32768, 1536)
+    assert full.first_position * 2048 == pytest.approx(12e9, rel=1e-3)
     moments = [steps.first_step_with(int(tokens)) for tokens in (187.5e6, 375e6, 130.375e9, 261e9, 300e9)]
     factors = [rate_factor(recipe.schedule, steps, step) for step in moments]
     assert factors == pytest.approx([0.5, 1, 0.55, 0.1, 0.1], rel=1e-3)
@@ -71,8 +71,8 @@ def test_learning_rates_follow_the_papers_formulas(name, paper):
 def test_stages_follow_each_other_without_a_gap():
     config = TrainConfig(steps=9, batch_size=8, microbatch_size=4, stages=[[2, 20], [4, 21], [6, 60]])
     steps = BatchSchedule(config, seq_len=4)
-    assert [len(steps.rows(step)) for step in range(1, 8)] == [2, 2, 2, 6, 6, 8, 8]
-    assert [row for step in range(1, 8) for row in steps.rows(step)] == list(range(34))
+    assert [len(steps.positions(step)) for step in range(1, 8)] == [2, 2, 2, 6, 6, 8, 8]
+    assert [row for step in range(1, 8) for row in steps.positions(step)] == list(range(34))
 
 
 @pytest.mark.parametrize(

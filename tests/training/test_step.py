@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from llm import load_recipe
-from llm.data.packing import validation_rows
-from llm.data.rows import PADDING, Rows, RowShape
+from llm.data.packing import validation_samples
+from llm.data.rows import PADDING, Rows, SampleShape
 from llm.distributed import chips
 from llm.tokenizer import load_tokenizer
 from llm.training.build import build_trainer
@@ -114,7 +114,7 @@ def test_a_uniform_model_s_validation_loss_ignores_padding_of_rows_and_vocabular
     with jax.set_mesh(devices := mesh(1, 2, 2)):
         trainer = trainer_for("gpt-tiny", devices, ONE_LAYER, f"data.mask_documents={documents}")
         params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), trainer.abstract_state.params)
-        held_out = Rows.of(validation_rows(np.arange(150) % 101, EOS, RowShape(16, 1)))
+        held_out = Rows.of(validation_samples(np.arange(150) % 101, EOS, SampleShape(16, 1)))
         results = ValidationLoss(trainer, {"a": (held_out, 600.0)})(params)
     assert results == pytest.approx(
         {"eval/a/loss": math.log(401), "eval/a/bits_per_byte": math.log2(401) / 4}

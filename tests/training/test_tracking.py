@@ -17,8 +17,8 @@ import llm
 from llm.errors import Diverged, Preempted
 from llm.training import tracking
 from llm.training.run_dir import Run
+from testing.loopback import in_background
 from tests.helpers import metrics
-from tests.loopback import in_background
 
 LINES = [{"step": 0, "eval/a/loss": 3.0}, {"step": 1, "loss": 2.5}]
 KEY = "0123456789abcdef" * 2 + "01234567"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llm import UserError, load_recipe
-from llm.distributed import malloc
+from llm.distributed import host_memory
 
 
 def test_a_trace_holds_the_chosen_steps(cli, recipe, tmp_path):
@@ -37,7 +37,7 @@ def test_freed_memory_is_kept_only_for_the_while():
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
     size = 256 << 20
-    with malloc.keeping_freed() as tidy:
+    with host_memory.keeping_freed() as tidy:
         *_, kept = (tidy() or faults() for _ in range(4))
     *_, anew = (faults() for _ in range(2))
     assert kept * 10 < anew

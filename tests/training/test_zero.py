@@ -124,7 +124,7 @@ def test_muon_on_a_mesh_equals_one_device_s_and_trades_each_matrix_once(layers, 
                 optimizer.update,
                 trainer.recipe.optimizer,
                 objective.param_infos(),
-                like=zero.described(objective),
+                like=zero.trainable_shapes(objective),
             )
             compiled = jax.jit(update).lower(*zeros, grads, 1.0).compile()
             return jax.device_get(compiled(*zeros, grads, 1.0)), collectives(compiled.as_text())
@@ -140,7 +140,7 @@ def test_muon_on_a_mesh_equals_one_device_s_and_trades_each_matrix_once(layers, 
 def test_bfloat16_changes_only_rounding_whichever_type_sums(most, monkeypatch):
     recipe = "gpt-tiny execution.dtype=bfloat16"
     (_, expected), _ = one_step(recipe, mesh())
-    monkeypatch.setattr(sharding, "MOST_FOR_BFLOAT16_SUMS", most)
+    monkeypatch.setattr(sharding, "MAX_DEVICES_FOR_BFLOAT16_SUMS", most)
     (_, ours), _ = one_step(recipe, mesh(data=2, fsdp=2))
     assert optax.tree.norm(optax.tree.sub(ours, expected)) < 0.02 * optax.tree.norm(expected)
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from llm.config.model import HeadConfig, ModelConfig
-from llm.convert.stored import Weight, WeightShape
+from llm.convert.stored import LazyWeight, WeightShape
 
 QKV = ("query", "key", "value")
 
@@ -105,7 +105,7 @@ class WeightRule(NamedTuple):
 Rules = dict[str, WeightRule]
 
 
-def table(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Rules:
+def prefixed(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Rules:
     """Puts a prefix before our names and before theirs. A plain name stands for a rule with the defaults."""
     renamed = {}
     for key, rule in rules.items():
@@ -114,9 +114,9 @@ def table(ours: str, theirs: str, rules: Mapping[str, str | WeightRule]) -> Rule
     return renamed
 
 
-def attention(ours: str, theirs: str, *names: str) -> Rules:
+def attention_rules(ours: str, theirs: str, *names: str) -> Rules:
     """`names` are theirs for the query, key, value and output projections."""
-    return table(f"{ours}/", theirs, dict(zip((*QKV, "out"), names, strict=True)))
+    return prefixed(f"{ours}/", theirs, dict(zip((*QKV, "out"), names, strict=True)))
 
 
 class WeightMapping(NamedTuple):
@@ -160,7 +160,7 @@ class WeightMapping(NamedTuple):
             shape = [math.prod(axes) for axes in (shape[:split], shape[split:]) if axes]
         return (1,) * self.rule.ones + tuple(shape)
 
-    def to_theirs(self, weights: Mapping[str, Weight]) -> Weight:
+    def to_theirs(self, weights: Mapping[str, LazyWeight]) -> LazyWeight:
         def convert(*arrays: np.ndarray) -> np.ndarray:
             fused = np.stack(arrays, self.rule.fused) if self._is_fused else arrays[0]
             return fused.transpose(self._permutation).reshape(self.their_shape)
@@ -168,9 +168,9 @@ class WeightMapping(NamedTuple):
         first, *others = (weights[name] for name in self.ours)
         return first.map(convert, *others, part_shape=self.their_shape)
 
-    def to_ours(self, tensors: Sequence[Weight]) -> dict[str, Weight]:
+    def to_ours(self, tensors: Sequence[LazyWeight]) -> dict[str, LazyWeight]:
         """Takes their tensor for each layer."""
-        theirs = tensors[0] if self.our_shape.layers is None else Weight.stack(list(tensors))
+        theirs = tensors[0] if self.our_shape.layers is None else LazyWeight.stack(list(tensors))
 
         def convert(index: int, tensor: np.ndarray) -> np.ndarray:
             permuted = tensor.reshape([self._fused_shape[axis] for axis in self._permutation])
@@ -183,7 +183,7 @@ class WeightMapping(NamedTuple):
         }
 
 
-def links(rules: Rules, shapes: Mapping[str, WeightShape]) -> tuple[list[WeightMapping], list[str]]:
+def map_weights(rules: Rules, shapes: Mapping[str, WeightShape]) -> tuple[list[WeightMapping], list[str]]:
     """The mappings of the weights that have a rule, and the names of the unmapped ones."""
     mappings: dict[tuple[str, ...], WeightMapping] = {}
     unmapped = []

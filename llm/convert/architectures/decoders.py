@@ -1,6 +1,5 @@
 """The decoders: GPT-1, GPT-2, GPT-Neo, GPT-NeoX and Llama."""
 
-# ruff: noqa: RUF012
 import itertools
 import math
 from collections.abc import Mapping
@@ -14,8 +13,8 @@ from llm.convert.architectures.base import (
     Settings,
     UnsupportedConfig,
     WeightRule,
-    attention,
-    table,
+    attention_rules,
+    prefixed,
 )
 
 _LAYERS = "decoder/layers/"
@@ -29,10 +28,10 @@ _GPT_SIZES = {
 _GPT_NORMS = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
 _GPT_MLP = {"mlp/up": "mlp.c_fc", "mlp/down": "mlp.c_proj"}
 _CONV1D = {"attention/qkv": "attn.c_attn", "attention/out": "attn.c_proj"} | _GPT_MLP
-_GPT_LAYERS = table(
+_GPT_LAYERS = prefixed(
     _LAYERS, "~h.*.", _GPT_NORMS | {k: WeightRule(v, transposed=False) for k, v in _CONV1D.items()}
 )
-_GPT2_ENDS = table(
+_GPT2_ENDS = prefixed(
     "",
     "",
     {"embedding": "~wte", "decoder/positions": "~wpe", "decoder/norm": "~ln_f", "unembedding": "lm_head"},
@@ -64,7 +63,7 @@ class GPT1(Decoder):
     ignored = ("n_ctx", "n_special", "predict_special_tokens", "is_decoder")
     dropout = (("resid_pdrop", "embd_pdrop"), ("attn_pdrop",), ())
     activations = {"gelu": "gelu_tanh", "relu": "relu", "silu": "silu", "swish": "silu"}
-    weights = _GPT_LAYERS | table(
+    weights = _GPT_LAYERS | prefixed(
         "",
         "",
         {"embedding": "~tokens_embed", "decoder/positions": "~positions_embed", "unembedding": "lm_head"},
@@ -109,11 +108,11 @@ class GPTNeo(Decoder):
     special = ("attention_types", "attention_layers", "window_size")
     ignored = ("is_decoder",)
     dropout = (("resid_dropout", "embed_dropout"), ("attention_dropout",), ())
-    weights = _GPT2_ENDS | table(
+    weights = _GPT2_ENDS | prefixed(
         _LAYERS,
         "~h.*.",
         {
-            **attention("attention", "attn.attention.", "q_proj", "k_proj", "v_proj", "out_proj"),
+            **attention_rules("attention", "attn.attention.", "q_proj", "k_proj", "v_proj", "out_proj"),
             **_GPT_NORMS,
             **_GPT_MLP,
         },
@@ -244,7 +243,7 @@ class GPTNeoX(Decoder):
     special = (*_ROPE_KEYS, "rotary_emb_base", "rotary_pct")
     ignored = ("is_decoder",)
     dropout = (("hidden_dropout",), ("attention_dropout",), ())
-    weights = table(
+    weights = prefixed(
         "",
         "",
         {
@@ -252,7 +251,7 @@ class GPTNeoX(Decoder):
             "decoder/norm": "~final_layer_norm",
             "unembedding": WeightRule("embed_out", aliases=("lm_head",)),
         },
-    ) | table(
+    ) | prefixed(
         _LAYERS,
         "~layers.*.",
         {
@@ -301,13 +300,13 @@ class Llama(Decoder):
     special = _ROPE_KEYS
     ignored = ("pretraining_tp", "is_llama_config", "is_decoder")
     dropout = ((), ("attention_dropout",), ())
-    weights = table(
+    weights = prefixed(
         "", "", {"embedding": "~embed_tokens", "decoder/norm": "~norm", "unembedding": "lm_head"}
-    ) | table(
+    ) | prefixed(
         _LAYERS,
         "~layers.*.",
         {
-            **attention("attention", "self_attn.", "q_proj", "k_proj", "v_proj", "o_proj"),
+            **attention_rules("attention", "self_attn.", "q_proj", "k_proj", "v_proj", "o_proj"),
             **{f"mlp/{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
             "attention_norm": "input_layernorm",
             "mlp_norm": "post_attention_layernorm",

@@ -1,6 +1,5 @@
 """The encoder-decoders: T5, with its version 1.1 and Flan, and BART."""
 
-# ruff: noqa: RUF012
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,8 +11,8 @@ from llm.convert.architectures.base import (
     Rules,
     Settings,
     WeightRule,
-    attention,
-    table,
+    attention_rules,
+    prefixed,
 )
 
 _BOTH = ("encoder", "decoder")
@@ -84,22 +83,22 @@ class T5(Architecture):
         return {"tie_embeddings": False} if "lm_head.weight" in names and not model.scale_logits else {}
 
     def _rules(self, model: ModelConfig) -> Rules:
-        rules = table("", "", {"embedding": _SHARED, "unembedding": "lm_head"})
+        rules = prefixed("", "", {"embedding": _SHARED, "unembedding": "lm_head"})
         for stack, config in model.stacks.items():
             mlp = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if config.gated else {"up": "wi", "down": "wo"}
             sublayers = {
-                "attention": attention("attention", "SelfAttention.", *"qkvo"),
-                "cross_attention": attention("cross_attention", "EncDecAttention.", *"qkvo"),
-                "mlp": table("mlp/", "DenseReluDense.", mlp),
+                "attention": attention_rules("attention", "SelfAttention.", *"qkvo"),
+                "cross_attention": attention_rules("cross_attention", "EncDecAttention.", *"qkvo"),
+                "mlp": prefixed("mlp/", "DenseReluDense.", mlp),
             }
             if stack == "encoder":
                 del sublayers["cross_attention"]
             for n, (name, own) in enumerate(sublayers.items()):
-                rules |= table(
+                rules |= prefixed(
                     f"{stack}/layers/", f"~{stack}.block.*.layer.{n}.", {**own, f"{name}_norm": "layer_norm"}
                 )
             bias = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-            rules |= table(
+            rules |= prefixed(
                 f"{stack}/",
                 f"~{stack}.",
                 {"norm": "final_layer_norm", "bucket_bias": WeightRule(bias, flat=False)},
@@ -117,8 +116,8 @@ class T5Encoder(T5):
 def _bart_stack(stack: str) -> Rules:
     projections = ("q_proj", "k_proj", "v_proj", "out_proj")
     layer: dict[str, str | WeightRule] = {
-        **attention("attention", "self_attn.", *projections),
-        **attention("cross_attention", "encoder_attn.", *projections),
+        **attention_rules("attention", "self_attn.", *projections),
+        **attention_rules("cross_attention", "encoder_attn.", *projections),
         "attention_norm": "self_attn_layer_norm",
         "cross_attention_norm": "encoder_attn_layer_norm",
         "mlp/up": "fc1",
@@ -126,7 +125,7 @@ def _bart_stack(stack: str) -> Rules:
         "mlp_norm": "final_layer_norm",
     }
     ends = {"positions": "embed_positions", "embedding_norm": "layernorm_embedding"}
-    return table(f"{stack}/", f"~{stack}.", {**ends, **table("layers/", "layers.*.", layer)})
+    return prefixed(f"{stack}/", f"~{stack}.", {**ends, **prefixed("layers/", "layers.*.", layer)})
 
 
 class BART(Architecture):

@@ -1,6 +1,5 @@
 """The encoders: BERT, RoBERTa and XLM-R, DistilBERT, ELECTRA, ALBERT and XLNet."""
 
-# ruff: noqa: RUF012
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,12 +11,12 @@ from llm.convert.architectures.base import (
     Settings,
     UnsupportedConfig,
     WeightRule,
-    attention,
-    table,
+    attention_rules,
+    prefixed,
 )
 
 _LAYERS = "encoder/layers/"
-_EMBEDDINGS = table(
+_EMBEDDINGS = prefixed(
     "",
     "~embeddings.",
     {
@@ -27,11 +26,11 @@ _EMBEDDINGS = table(
         "encoder/embedding_norm": "LayerNorm",
     },
 )
-_BERT = _EMBEDDINGS | table(
+_BERT = _EMBEDDINGS | prefixed(
     _LAYERS,
     "~encoder.layer.*.",
     {
-        **attention("attention", "attention.", "self.query", "self.key", "self.value", "output.dense"),
+        **attention_rules("attention", "attention.", "self.query", "self.key", "self.value", "output.dense"),
         "attention_norm": "attention.output.LayerNorm",
         "mlp/up": "intermediate.dense",
         "mlp/down": "output.dense",
@@ -43,7 +42,7 @@ _BERT = _EMBEDDINGS | table(
 def _mlm_head(dense: str, norm: str, layer: str, second_bias: str | None = None) -> Rules:
     """Some architectures hold the bias twice. The layer's is the one that they compute with."""
     bias = WeightRule(f"{layer}.bias", aliases=(second_bias,) if second_bias else (), repeated=True)
-    return table(
+    return prefixed(
         "", "", {"output/dense": dense, "output/norm": norm, "unembedding": layer, "output/bias": bias}
     )
 
@@ -105,7 +104,7 @@ class BERT(Encoder):
             "cls.predictions.decoder",
             "cls.predictions.bias",
         )
-        | table("sentence/", "", {"hidden": "~pooler.dense", "out": "cls.seq_relationship"})
+        | prefixed("sentence/", "", {"hidden": "~pooler.dense", "out": "cls.seq_relationship"})
     )
     heads = _sentence_heads(_first_token("~pooler.dense", "tanh"))
 
@@ -124,7 +123,7 @@ class RoBERTa(BERT):
     weights = (
         _BERT
         | _mlm_head("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias")
-        | table("sentence/", "", {"hidden": "~pooler.dense"})
+        | prefixed("sentence/", "", {"hidden": "~pooler.dense"})
     )
     heads = _sentence_heads(
         _first_token("classifier.dense", "tanh", "classifier.out_proj"), BERT.heads["choice"]
@@ -167,11 +166,11 @@ class DistilBERT(Encoder):
     weights = (
         _EMBEDDINGS
         | _mlm_head("vocab_transform", "vocab_layer_norm", "vocab_projector")
-        | table(
+        | prefixed(
             _LAYERS,
             "~transformer.layer.*.",
             {
-                **attention("attention", "attention.", "q_lin", "k_lin", "v_lin", "out_lin"),
+                **attention_rules("attention", "attention.", "q_lin", "k_lin", "v_lin", "out_lin"),
                 "attention_norm": "sa_layer_norm",
                 "mlp/up": "ffn.lin1",
                 "mlp/down": "ffn.lin2",
@@ -197,9 +196,9 @@ class ELECTRA(BERT):
     implied = RoBERTa.implied
     weights = (
         _BERT
-        | table("encoder/", "~", {"projection": "embeddings_project"})
+        | prefixed("encoder/", "~", {"projection": "embeddings_project"})
         | _mlm_head("generator_predictions.dense", "generator_predictions.LayerNorm", "generator_lm_head")
-        | table("detector/", "discriminator_predictions.", {"hidden": "dense", "out": "dense_prediction"})
+        | prefixed("detector/", "discriminator_predictions.", {"hidden": "dense", "out": "dense_prediction"})
     )
     heads = _sentence_heads(
         _first_token("classifier.dense", "gelu", "classifier.out_proj"),
@@ -224,14 +223,14 @@ class ALBERT(BERT):
     ignored = ("down_scale_factor", "gap_size", "net_structure_type", "num_memory_blocks", "layers_to_keep")
     weights = (
         _EMBEDDINGS
-        | table("encoder/", "~encoder.", {"projection": "embedding_hidden_mapping_in"})
+        | prefixed("encoder/", "~encoder.", {"projection": "embedding_hidden_mapping_in"})
         | _mlm_head("predictions.dense", "predictions.LayerNorm", "predictions.decoder", "predictions.bias")
-        | table("sentence/", "", {"hidden": "~pooler", "out": "sop_classifier.classifier"})
-        | table(
+        | prefixed("sentence/", "", {"hidden": "~pooler", "out": "sop_classifier.classifier"})
+        | prefixed(
             _LAYERS,
             "~encoder.albert_layer_groups.*.albert_layers.0.",
             {
-                **attention("attention", "attention.", "query", "key", "value", "dense"),
+                **attention_rules("attention", "attention.", "query", "key", "value", "dense"),
                 "attention_norm": "attention.LayerNorm",
                 "mlp/up": "ffn",
                 "mlp/down": "ffn_output",
@@ -293,7 +292,7 @@ class XLNet(Encoder):
         "end_n_top",
     )
     dropout = (("dropout",), (), ())
-    weights = table(
+    weights = prefixed(
         "",
         "",
         {
@@ -302,7 +301,7 @@ class XLNet(Encoder):
             "unembedding": "lm_loss",
             "output": "lm_loss",
         },
-    ) | table(
+    ) | prefixed(
         _LAYERS,
         "~layer.*.",
         {

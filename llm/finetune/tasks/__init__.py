@@ -1,6 +1,6 @@
 """The host's half of each task: examples to a batch, outputs to predictions, and those to metrics."""
 
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.finetune.tasks import heads, text_to_text
 from llm.finetune.tasks.base import FinetuneTask
 from llm.finetune.template import TaskTemplate
@@ -23,7 +23,7 @@ _TEXT_TO_TEXT: dict[str, type[FinetuneTask]] = {
 
 
 def make_task(
-    config: FinetuneConfig, template: TaskTemplate, seq_len: int | None = None, target_len: int | None = None
+    config: TaskConfig, template: TaskTemplate, seq_len: int | None = None, target_len: int | None = None
 ) -> FinetuneTask:
     tasks = _TEXT_TO_TEXT if template.layout == "text" else _WITH_HEAD
     return tasks[config.task](config, template, seq_len, target_len)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from llm.config.finetune import FinetuneConfig
+from llm.config.finetune import TaskConfig
 from llm.errors import UserError
 from llm.evaluation.metrics import Estimate
 from llm.finetune.examples import Examples
@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FinetuneTask(abc.ABC):
-    config: FinetuneConfig
+    config: TaskConfig
     """With the fields and the labels inferred."""
     template: TaskTemplate
     seq_len: int | None = None

@@ -15,9 +15,9 @@ from llm.evaluation.metrics import (
     classification_metrics,
     entity_metrics,
     mean,
-    of_answers,
     ratio,
     regression_metrics,
+    squad_metrics,
 )
 from llm.finetune.examples import Example, Examples
 from llm.finetune.labels import LabelIndex, as_bio, entities, marks_entities
@@ -379,7 +379,7 @@ class QuestionAnswering(FinetuneTask):
 
     def metrics(self, examples: Examples, predictions: Sequence[Prediction]) -> dict[str, Estimate]:
         true = [[text for text, _ in example.label] for example in examples]
-        return of_answers(true, [each["answer"] for each in predictions])
+        return squad_metrics(true, [each["answer"] for each in predictions])
 
 
 def _answer_tokens(example: Example, offsets: np.ndarray) -> tuple[int, int] | None:

@@ -56,7 +56,7 @@ class TextToText(FinetuneTask):
 
     def _prompt_ids(self, text: str) -> list[int]:
         special = self.template.special
-        return prompts.unframed(
+        return prompts.strip_frame(
             prompts.encode(self.template.tokenizer, text), special.opening, special.closing
         )
 
@@ -75,7 +75,7 @@ class TextToText(FinetuneTask):
             if joined[: len(source)] == source:
                 return source, joined[len(source) :]
         ids = prompts.encode(self.template.tokenizer, target)
-        return source, prompts.unframed(ids, self.template.special.target_opening)
+        return source, prompts.strip_frame(ids, self.template.special.target_opening)
 
     def _end(self, target: list[int]) -> list[int]:
         """The end-of-text id, unless the target spells an end. Chat formats put a line end after theirs."""

@@ -26,13 +26,14 @@ from llm.distributed.watchdog import heartbeat
 from llm.errors import UserError
 from llm.model import dropout, kernels
 from llm.model.kernels.params import AttentionParams, axes_of
-from llm.model.kernels.reference import MOST_PAIRS, query_chunked, reference_attention
+from llm.model.kernels.reference import MAX_SAVED_SCORES, query_chunked, reference_attention
 from llm.model.kernels.splash import FUSED_KEYS, LANES
 from llm.model.layers import matmul_precision
 from llm.model.mask import Mask
 from llm.model.remat import checkpointed
 
 log = logging.getLogger(__name__)
+
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2}  # of |ours - reference| / |reference|
 _NARROW_WINDOW = 3  # a key too many is lost in bfloat16's rounding in a wide window, but not in this one
@@ -62,10 +63,10 @@ class Case(NamedTuple):
     queries: int
     keys: int
     mask: Mask
-    scoring: AttentionParams
+    params: AttentionParams
 
     def __str__(self) -> str:
-        mask, params = self.mask, self.scoring
+        mask, params = self.mask, self.params
         kind = "causal" if mask.causal else "cross" if mask.is_cross else "full"
         parts = [f"{kind} {self.queries} x {self.keys}", f"head width {self.heads[2]}"]
         if mask.key_segments:
@@ -254,7 +255,7 @@ def relative_error(
 
     def reference(mask: Mask, arrays: dict[str, Any]) -> jax.Array:
         """It leaves the split over devices to the compiler, and so checks that of `kernels.attend`."""
-        attend = query_chunked if case.queries * case.keys > MOST_PAIRS else reference_attention
+        attend = query_chunked if case.queries * case.keys > MAX_SAVED_SCORES else reference_attention
         return jax.lax.map(lambda own: attend(*_arguments(case, mask, own)), arrays)
 
     def compare(mask: Mask, key: jax.Array) -> jax.Array:
@@ -308,7 +309,7 @@ def _draw(case: Case, B: int, key: jax.Array, dtype: str) -> tuple[dict[str, Any
     """Random inputs: those that have gradients, and the rest. Each has the layers as its first axis."""
     H, G, K = case.heads
     T, S = case.queries, case.keys
-    params = case.scoring
+    params = case.params
     farthest = S - 1 if params.query_positions_BT else T - 1
     sizes = {"B": B, "T": T, "S": S, "H": H, "G": G, "K": K, "R": S if case.mask.causal else farthest + S}
     terms = [name for name in _DIFFERENTIABLE if getattr(params, name)]
@@ -347,7 +348,7 @@ def _arguments(case: Case, mask: Mask, arrays: dict[str, Any]) -> tuple[Any, ...
     """One layer's arguments. The scale is the usual one, as an unscaled model's queries are small."""
     arrays = dict(arrays)
     q, k, v = (arrays.pop(name) for name in ("q_BTHK", "k_BSGK", "v_BSGK"))
-    return q, k, v, mask, case.scoring.replace(scale=case.heads[2] ** -0.5, **arrays)
+    return q, k, v, mask, case.params.replace(scale=case.heads[2] ** -0.5, **arrays)
 
 
 def _rms(x: jax.Array, name: str) -> jax.Array:

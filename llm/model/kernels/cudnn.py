@@ -18,7 +18,7 @@ def cudnn_attention(
     assert not params.dropout
     visible_BTS = mask.dense()
     bias = params.bias(k_BSGK.shape[1], 0)
-    masked_BT = mask.blind()
+    masked_BT = mask.fully_masked()
     if visible_BTS is not None and masked_BT is not None:
         visible_BTS |= masked_BT[:, :, None]  # a fully masked query sees everything, and is zeroed below
     if visible_BTS is not None and bias is not None:

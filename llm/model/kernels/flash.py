@@ -23,7 +23,7 @@ from llm.model.kernels import reference
 from llm.model.kernels.params import AttentionParams, axes_of
 from llm.model.kernels.reference import MASK_VALUE
 from llm.model.mask import Mask
-from llm.model.remat import ATTENDED, keeps_attention
+from llm.model.remat import ATTENTION_OUTPUT, saves_attention
 
 HAS_BACKEND = find_spec("jax.experimental.pallas.triton") is not None  # jax 0.12 has removed it
 WIDEST_HEAD = 256
@@ -77,8 +77,8 @@ def triton_attention(
     if not params.is_relative:
         return flash_attention(q_BTHK, k_BSGK, v_BSGK, mask, params)
     attend = functools.partial(reference.query_chunked, attend=flash_attention)
-    size = reference.block_size(q_BTHK.shape[1], reference.TURN)
-    return reference.causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, params, attend, size, keeps_attention)
+    size = reference.block_size(q_BTHK.shape[1], reference.QUERY_CHUNK)
+    return reference.causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, params, attend, size, saves_attention)
 
 
 def flash_attention(
@@ -129,7 +129,7 @@ def _forward(settings: _Settings, inputs: Arrays, constants: Arrays) -> tuple[ja
     q_BTHK = inputs["q_BTHK"]
     outputs = {"y_BTHK": q_BTHK, "logsumexp_BHT": _per_query(q_BTHK)}
     results = _sweep(_forward_kernel, settings, "T", settings.tiling.forward, inputs | constants, outputs)
-    results = {name: checkpoint_name(x, ATTENDED) for name, x in results.items()}
+    results = {name: checkpoint_name(x, ATTENTION_OUTPUT) for name, x in results.items()}
     return results["y_BTHK"], (inputs, constants, results)
 
 
@@ -343,7 +343,7 @@ def _dropout(settings: _Settings, refs: Arrays, tile: _Tile) -> Callable[[jax.Ar
         return lambda x: x
     query_seeds = tile.of_queries(refs["seeds_BHT"][*tile.sequence, tile.queries])
     key_seeds = tile.of_keys(refs["seeds_S"][tile.keys])
-    kept = dropout.kept(query_seeds, key_seeds, settings.dropout)
+    kept = dropout.keep_mask(query_seeds, key_seeds, settings.dropout)
     return lambda x: jnp.where(kept, x, 0.0)
 
 

@@ -73,7 +73,7 @@ class AttentionParams(struct.PyTreeNode):
         """(B, H, T, S): the probabilities that dropout leaves."""
         if self.query_seeds_BHT is None or self.key_seeds_S is None:
             return self.kept_BHTS
-        return dropout.kept(self.query_seeds_BHT[..., None], self.key_seeds_S, self.dropout)
+        return dropout.keep_mask(self.query_seeds_BHT[..., None], self.key_seeds_S, self.dropout)
 
     def _type_bias(self) -> jax.Array | None:
         if self.same_type_BHT is None or self.other_type_BHT is None:

@@ -11,14 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 from llm.distributed.sharding import on_one_cpu, padded
 from llm.model.kernels.params import AttentionParams
 from llm.model.mask import Mask
-from llm.model.matmul import KEPT, matmul, saves_matmuls
-from llm.model.remat import keeps_attention
+from llm.model.matmul import matmul
+from llm.model.remat import COSTLY, saves_attention, saves_matmuls
 
 MASK_VALUE = -1e30  # finite, in bfloat16 too, so that a fully masked query makes no NaN
 _BLOCK = 128  # queries that the blocked kernel takes at once, at the least
 _MAX_BLOCKS = 8  # its blocks are unrolled, so more of them cost compile time
-MOST_PAIRS = 2048 * 2048  # of a query and a key in one sequence, whose scores it keeps for the backward pass
-TURN = 256  # queries whose scores exist at once, in a sequence with more pairs
+MAX_SAVED_SCORES = (
+    2048 * 2048
+)  # of a query and a key in one sequence, whose scores it keeps for the backward pass
+QUERY_CHUNK = 256  # queries whose scores exist at once, in a sequence with more pairs
 
 Attend = Callable[..., jax.Array]
 """Takes what `reference_attention` does."""
@@ -47,7 +49,7 @@ def reference_attention(
     # A softmax whose division comes after the matmul, where there is less to divide.
     largest = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
     weights = _exp(scores - largest)
-    total = checkpoint_name(weights.sum(-1, keepdims=True), KEPT)
+    total = checkpoint_name(weights.sum(-1, keepdims=True), COSTLY)
     kept_BHTS = params.kept()
     if kept_BHTS is not None:
         weights = jnp.where(kept_BHTS, weights, 0)
@@ -79,12 +81,12 @@ def _exp(x: jax.Array) -> jax.Array:
 @_exp.defjvp
 def _exp_by_name(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule would use a result that has no name, which no remat policy could save."""
-    result = checkpoint_name(jnp.exp(*primals), KEPT)
+    result = checkpoint_name(jnp.exp(*primals), COSTLY)
     return result, tangents[0] * result
 
 
 def zero_fully_masked(y_BTHK: jax.Array, mask: Mask) -> jax.Array:
-    masked_BT = mask.blind()
+    masked_BT = mask.fully_masked()
     return y_BTHK if masked_BT is None else jnp.where(masked_BT[:, :, None, None], 0, y_BTHK)
 
 
@@ -99,7 +101,7 @@ def query_chunked(
 ) -> jax.Array:
     """Query-chunked attention. The backward pass recomputes each chunk's scores, so memory is linear."""
     T = q_BTHK.shape[1]
-    size = min(T, TURN)
+    size = min(T, QUERY_CHUNK)
 
     def in_chunks(x: jax.Array, axes: str) -> jax.Array | None:
         """With a first axis for the chunks. None for an array that all queries share."""
@@ -109,7 +111,7 @@ def query_chunked(
         x = padded(x, axis, size)
         return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
-    @functools.partial(jax.checkpoint, policy=keeps_attention)
+    @functools.partial(jax.checkpoint, policy=saves_attention)
     def attend_chunk(chunk: Any) -> jax.Array:
         first, (q, segments, ranks), own_params = chunk
         own_mask = mask.replace(query_segments=segments, query_ranks=ranks)
@@ -162,7 +164,7 @@ def blocked_attention(
 ) -> jax.Array:
     """Block-causal attention. It saves the scores of a short sequence, and recomputes a long one's."""
     T = q_BTHK.shape[1]
-    if T * k_BSGK.shape[1] > MOST_PAIRS:
+    if T * k_BSGK.shape[1] > MAX_SAVED_SCORES:
         return causal_blocks(q_BTHK, k_BSGK, v_BSGK, mask, params, query_chunked, block_size(T))
     return causal_blocks(
         q_BTHK, k_BSGK, v_BSGK, mask, params, reference_attention, block_size(T), saves_matmuls

@@ -8,7 +8,7 @@ from llm.distributed.sharding import on_cpu, padded
 from llm.model.kernels.params import AttentionParams
 from llm.model.kernels.reference import blocked_attention, zero_fully_masked
 from llm.model.mask import Mask
-from llm.model.remat import ATTENDED
+from llm.model.remat import ATTENTION_OUTPUT
 
 LANES = 128  # its lengths and blocks are multiples of this
 FUSED_KEYS = 4096  # its fused backward pass writes a query gradient for each block of keys
@@ -65,7 +65,7 @@ def splash_attention(
     kernel = lib.make_splash_mha_single_device(
         lib.MultiHeadMask([one_head] * H),
         block_sizes=sizes,
-        residual_checkpoint_name=ATTENDED,
+        residual_checkpoint_name=ATTENTION_OUTPUT,
         interpret=on_cpu(),
     )
     return zero_fully_masked(jax.vmap(kernel)(q, k, v, segments).swapaxes(1, 2)[:, :T], mask)

@@ -12,7 +12,7 @@ from llm.config.model import ModelConfig
 from llm.config.objective import ObjectiveConfig
 from llm.data.corpus import Corpus
 from llm.data.noise import Vocabulary
-from llm.data.rows import PADDING, Rows, RowShape, unmarked
+from llm.data.rows import PADDING, Rows, SampleShape, restore_eos
 from llm.errors import UserError
 from llm.tokenizer import Tokenizer
 from llm.tokenizer.template import TokenTemplate
@@ -38,9 +38,9 @@ class Collator:
     """The template of the pretrained model that the run began from."""
 
     @property
-    def shape(self) -> RowShape:
+    def shape(self) -> SampleShape:
         """The samples that it asks of the dataset."""
-        return RowShape(self.data.seq_len, inner_ends=self.config.kind != "custom")
+        return SampleShape(self.data.seq_len, inner_ends=self.config.kind != "custom")
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -63,9 +63,9 @@ class Collator:
         eos = self.vocabulary.eos
         tokens, source = batch.tokens, batch.source
         return batch._replace(
-            tokens=tokens._replace(ids=unmarked(np.asarray(tokens.ids), eos)),
-            targets=unmarked(np.asarray(batch.targets), eos),
-            source=source._replace(ids=unmarked(np.asarray(source.ids), eos)) if source else None,
+            tokens=tokens._replace(ids=restore_eos(np.asarray(tokens.ids), eos)),
+            targets=restore_eos(np.asarray(batch.targets), eos),
+            source=source._replace(ids=restore_eos(np.asarray(source.ids), eos)) if source else None,
         )
 
     def _collate(self, rows: Rows) -> Batch:
@@ -80,7 +80,7 @@ class Collator:
         ids = self.vocabulary.random(np.zeros((rows, shape.width)))
         if shape.stride or not shape.pairs:
             return Rows.of(ids)
-        ends = np.subtract(shape.pairs.room, shape.pairs.added_tokens).cumsum()
+        ends = np.subtract(shape.pairs.max_lengths, shape.pairs.added_tokens).cumsum()
         ids[:, ends - 1] = self.vocabulary.eos
         ids[:, ends[-1] :] = PADDING
         return Rows.of(ids, paired=True)

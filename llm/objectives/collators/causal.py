@@ -6,8 +6,8 @@ import numpy as np
 
 from llm.config.model import ModelConfig
 from llm.data import noise
-from llm.data.packing import opens_run, pack, places
-from llm.data.rows import PADDING, Rows, RowShape
+from llm.data.packing import opens_run, pack_documents, token_indices
+from llm.data.rows import PADDING, Rows, SampleShape
 from llm.objectives.collators.base import Collator
 from llm.types import Batch
 
@@ -16,14 +16,14 @@ class CausalCollator(Collator):
     """Next-token prediction on packed documents."""
 
     @property
-    def shape(self) -> RowShape:
+    def shape(self) -> SampleShape:
         """Neighbouring samples share one token, so that each token is a target once in an epoch."""
-        return RowShape(self.data.seq_len, overlap=1)
+        return SampleShape(self.data.seq_len, overlap=1)
 
     def _collate(self, rows: Rows) -> Batch:
         inputs_BT, targets_BT = rows.ids[:, :-1], rows.ids[:, 1:]
         (bos,) = self.template.opening or (None,)
-        tokens = pack(inputs_BT, self.vocabulary.eos, self.data.mask_documents, bos)
+        tokens = pack_documents(inputs_BT, self.vocabulary.eos, self.data.mask_documents, bos)
         real_BT = targets_BT != PADDING
         return Batch(tokens, targets_BT * real_BT, {"next_token": real_BT.astype(np.float32)})
 
@@ -44,5 +44,5 @@ class PrefixCollator(CausalCollator):
         causal_BT = noise.random_suffix(rows, opens_BT, 0.5) | ~real_BT
         # The prefix's last token predicts the first one after it.
         predicts_BT = np.roll(causal_BT | opens_BT, -1, axis=1)
-        tokens = tokens._replace(ranks=places(causal_BT) * causal_BT)
+        tokens = tokens._replace(ranks=token_indices(causal_BT) * causal_BT)
         return Batch(tokens, targets_BT, {"next_token": weights["next_token"] * predicts_BT})

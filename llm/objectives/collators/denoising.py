@@ -18,19 +18,19 @@ from llm.config.objective import DenoiserConfig
 from llm.data import noise
 from llm.data.noise import Vocabulary
 from llm.data.packing import (
-    at,
     closes_run,
     compact,
     document_segments,
     filled,
+    gather,
     index_in_run,
     interleave,
     opens_run,
-    places,
     run_starts,
     shift_right,
+    token_indices,
 )
-from llm.data.rows import PADDING, PairShape, Rows, RowShape
+from llm.data.rows import PADDING, PairShape, Rows, SampleShape
 from llm.errors import UserError
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Tokens
@@ -49,14 +49,14 @@ class DenoisingCollator(Collator):
     """Gives each sample of plain text one of the denoisers, and splits a paired one into its two sides."""
 
     @functools.cached_property
-    def shape(self) -> RowShape:
+    def shape(self) -> SampleShape:
         source_len, target_len = self.lengths
         pairs = PairShape(
             (source_len, target_len),
             _ADDED_TOKENS[self.config.framing],
             truncate_source_start=self.config.truncate_source == "start",
         )
-        return RowShape(self._text_len, pairs=pairs)
+        return SampleShape(self._text_len, pairs=pairs)
 
     @functools.cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -138,7 +138,7 @@ class DenoisingCollator(Collator):
     def _tokens(self, side: np.ndarray, language_B1: np.ndarray) -> Tokens:
         segments_BT = side[..., _SEGMENT]
         return Tokens(
-            ids=np.where(segments_BT > 0, side[..., _ID], self.vocabulary.filler),
+            ids=np.where(segments_BT > 0, side[..., _ID], self.vocabulary.pad_id),
             positions=index_in_run(opens_run(segments_BT)) + side[..., _OFFSET],
             segments=segments_BT if self.segments else None,
             types=np.broadcast_to(language_B1, segments_BT.shape) if self.config.language_types else None,
@@ -310,7 +310,7 @@ class Denoiser(NamedTuple):
         masked_BT = noise.mask_tokens(rows, ids_BT, noisy_BT, self.vocabulary, 0.8, 0.1)
         target = _side(ids_BT, segments_BT, 1)
         clean_before_BT = (~noisy_BT).cumsum(1) - ~noisy_BT
-        target[..., _OFFSET] = clean_before_BT - at(clean_before_BT, run_starts(opens_BT))
+        target[..., _OFFSET] = clean_before_BT - gather(clean_before_BT, run_starts(opens_BT))
         return [(real_BT, _side(masked_BT, segments_BT))], [(noisy_BT, target)]
 
     def _bart_noise(self, rows: Rows, segments_BT: np.ndarray) -> tuple[_Slots, _Slots]:
@@ -322,12 +322,12 @@ class Denoiser(NamedTuple):
 
         # Special tokens stay where they are, so text moves only inside its document.
         opens_BT = opens_run(ordinary_BT) | ~ordinary_BT
-        order_BT = places(rows.ids)
+        order_BT = token_indices(rows.ids)
         if config.shuffle_sentences:
             order_BT = noise.sentence_permutation(rows, opens_BT, vocabulary.sentence_starts(rows.ids))
         if config.rotate:
-            order_BT = at(order_BT, noise.document_rotation(rows, opens_BT))
-        ids_BT = at(rows.ids, order_BT)
+            order_BT = gather(order_BT, noise.document_rotation(rows, opens_BT))
+        ids_BT = gather(rows.ids, order_BT)
 
         # The noise is drawn for units, which are tokens or words, and then looked up for each token.
         opens_unit_BT = ordinary_BT & vocabulary.word_starts(ids_BT) if config.whole_words else ordinary_BT
@@ -340,14 +340,14 @@ class Denoiser(NamedTuple):
                 rows, "units", units_B1, noise.rounded_share(units_B1, config.rate), T
             )
         unit_BT = opens_unit_BT.cumsum(1) - 1
-        noisy_BT = at(noisy_units, unit_BT) & ordinary_BT
+        noisy_BT = gather(noisy_units, unit_BT) & ordinary_BT
         kept_BT = real_BT & ~noisy_BT
 
         masks_BT = noisy_BT
         if config.kind == "infill":
             masks_BT = noisy_BT & ~shift_right(noisy_BT, False)
             # Empty spans lengthen the source, so they stop where it would overflow.
-            empty_BT = at(empty_spans, unit_BT) & opens_unit_BT
+            empty_BT = gather(empty_spans, unit_BT) & opens_unit_BT
             length_B = (kept_BT | masks_BT).sum(1) + (segments_BT.max(1) - 1) * self.added_tokens[0]
             masks_BT |= empty_BT & (length_B[:, None] + empty_BT.cumsum(1) <= self.source_len)
         text = _side(ids_BT, segments_BT)

@@ -7,16 +7,16 @@ import numpy as np
 from llm.config.model import ModelConfig
 from llm.data import noise
 from llm.data.packing import (
-    at,
     compact,
     document_segments,
+    gather,
     index_in_run,
     interleave,
     opens_run,
-    places,
     run_starts,
+    token_indices,
 )
-from llm.data.rows import PADDING, PairShape, Rows, RowShape
+from llm.data.rows import PADDING, PairShape, Rows, SampleShape
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Tokens
 
@@ -31,12 +31,12 @@ class MaskedCollator(Collator):
     """Lays each sample out with its special tokens, and then masks it."""
 
     @property
-    def shape(self) -> RowShape:
+    def shape(self) -> SampleShape:
         T, task, copies = self.data.seq_len, self.config.sentence_task, self.config.mask_copies
         if task:  # <cls> A <sep> B <sep>
-            return RowShape(T - 3, others=task == "next", mask_copies=copies)
+            return SampleShape(T - 3, others=task == "next", mask_copies=copies)
         pairs = PairShape((T // 2, T - T // 2), added_tokens=(1, 1), shared=True)
-        return RowShape(T - 2, pairs=pairs, mask_copies=copies)
+        return SampleShape(T - 2, pairs=pairs, mask_copies=copies)
 
     @property
     def segments(self) -> bool:
@@ -76,15 +76,15 @@ class MaskedCollator(Collator):
         )
 
         tokens = Tokens(
-            ids=np.where(ids_BT == PADDING, vocabulary.filler, masked_BT),
+            ids=np.where(ids_BT == PADDING, vocabulary.pad_id, masked_BT),
             positions=index_in_run(opens_run(texts_BT)),
             segments=segments_BT if self.segments else None,
             types=types_BT if config.sentence_task or config.language_types else None,
         )
-        index_BP = compact(chosen_BT, places(chosen_BT), P, 0)
-        used_BP = at(chosen_BT, index_BP)  # index 0 holds <cls>, which is never chosen
+        index_BP = compact(chosen_BT, token_indices(chosen_BT), P, 0)
+        used_BP = gather(chosen_BT, index_BP)  # index 0 holds <cls>, which is never chosen
         weights["masked_token"] = used_BP.astype(np.float32)
-        return Batch(tokens, at(ids_BT, index_BP) * used_BP, weights, None, index_BP, extras)
+        return Batch(tokens, gather(ids_BT, index_BP) * used_BP, weights, None, index_BP, extras)
 
     def _with_special_tokens(self, *texts: np.ndarray) -> np.ndarray:
         """The layout of `<cls>`, and then each text without its padding and with a `<sep>`."""
@@ -106,7 +106,7 @@ class MaskedCollator(Collator):
     def _translation_pairs(self, rows: Rows) -> np.ndarray:
         """TLM (Lample and Conneau 2019, §3.4): the sides see each other, and each has positions from 0."""
         sides_BT = document_segments(rows.ids, self.vocabulary.eos)
-        languages_BT = at(rows.languages, 1 - sides_BT % 2)
+        languages_BT = gather(rows.languages, 1 - sides_BT % 2)
         layout = np.stack([rows.ids, (sides_BT + 1) // 2, languages_BT, sides_BT], axis=-1)
         cls = layout.copy()
         cls[..., _ID] = self.template.opening[0]
@@ -120,7 +120,7 @@ class MaskedCollator(Collator):
         """
         vocabulary, ids_BT = self.vocabulary, rows.ids
         B, T = ids_BT.shape
-        index_BT = places(ids_BT)
+        index_BT = token_indices(ids_BT)
         real_BT = ids_BT != PADDING
         first_B1 = np.zeros((B, 1), int)
         end_B1 = real_BT.sum(1, keepdims=True)
@@ -142,7 +142,7 @@ class MaskedCollator(Collator):
         if rows.others is not None and self.config.sentence_task == "next":
             # The random text starts as the true one would have: with a sentence, or anywhere.
             begin_B1 = vocabulary.sentence_starts(rows.others[:, :T]).argmax(1)[:, None]
-            random_BT = at(rows.others, begin_B1 * at(cuts_BT, cut_B1) + index_BT - cut_B1)
+            random_BT = gather(rows.others, begin_B1 * gather(cuts_BT, cut_B1) + index_BT - cut_B1)
             second_BT = np.where(negative_B1 & in_second_BT, random_BT, second_BT)
         else:
             first_BT, second_BT = np.where(negative_B1, [second_BT, first_BT], [first_BT, second_BT])
@@ -159,7 +159,7 @@ class ReplacedTokenCollator(MaskedCollator):
         batch = super()._collate(rows)
         if batch.tokens.segments is None:
             lengths_B1 = (rows.ids != PADDING).sum(1, keepdims=True) + 2  # with <cls> and <sep>
-            real_BT = places(batch.tokens.ids) < lengths_B1
+            real_BT = token_indices(batch.tokens.ids) < lengths_B1
         else:
             real_BT = batch.tokens.segments > 0
         weights = batch.weights | {"replaced": real_BT.astype(np.float32)}

@@ -8,9 +8,9 @@ import numpy as np
 
 from llm.config.model import ModelConfig
 from llm.data import noise
-from llm.data.dataset import corpus_frequencies, corpus_sizes
-from llm.data.mixture import Stages
-from llm.data.packing import compact, document_segments, places
+from llm.data.dataset import corpus_sizes, token_frequencies
+from llm.data.mixture import MixtureStages
+from llm.data.packing import compact, document_segments, token_indices
 from llm.data.rows import Rows
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Tokens
@@ -64,15 +64,17 @@ class Word2VecCollator(Collator):
             extras["noise"] = np.searchsorted(self._noise_cdf, uniform, "right").astype(np.int32)
         counts_BT = near_BWT.sum(1, dtype=np.float32)
         weights_BT = counts_BT if config.kind == "skipgram" else np.minimum(counts_BT, 1)
-        return Batch(Tokens(ids_BT, places(ids_BT), segments_BT), ids_BT, {NEARBY: weights_BT}, extras=extras)
+        return Batch(
+            Tokens(ids_BT, token_indices(ids_BT), segments_BT), ids_BT, {NEARBY: weights_BT}, extras=extras
+        )
 
     @functools.cached_property
     def _frequencies(self) -> np.ndarray:
         """By id, as in `Vocabulary`: its share of the mixture's ordinary tokens. Without corpora, equal."""
         frequencies = self.vocabulary.ordinary.astype(float)
         if self.corpora:
-            shares = Stages(self.data, corpus_sizes(self.corpora)).mean_shares()
-            mixed = sum(shares[name] * corpus_frequencies(self.corpora[name]) for name in sorted(shares))
+            shares = MixtureStages(self.data, corpus_sizes(self.corpora)).mean_shares()
+            mixed = sum(shares[name] * token_frequencies(self.corpora[name]) for name in sorted(shares))
             frequencies *= np.append(mixed, [0, 0])
         return frequencies / (frequencies.sum() or 1)
 

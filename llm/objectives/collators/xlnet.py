@@ -6,8 +6,8 @@ import numpy as np
 
 from llm.config.model import ModelConfig
 from llm.data import noise
-from llm.data.packing import at, compact, places
-from llm.data.rows import PADDING, Rows, RowShape
+from llm.data.packing import compact, gather, token_indices
+from llm.data.rows import PADDING, Rows, SampleShape
 from llm.objectives.collators.base import Collator
 from llm.types import Batch, Tokens
 
@@ -50,8 +50,8 @@ class PermutationCollator(Collator):
         return self.part - self.reused - _SPECIAL_TOKENS
 
     @property
-    def shape(self) -> RowShape:
-        return RowShape(self.config.parts * self.reused, overlap=self._two_texts, others=True)
+    def shape(self) -> SampleShape:
+        return SampleShape(self.config.parts * self.reused, overlap=self._two_texts, others=True)
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -96,20 +96,20 @@ class PermutationCollator(Collator):
         )
         # The factorization order: the given tokens, then the targets at random. The reused half comes first.
         order_BT = 1 + np.argsort(parts.uniform("order", self.part), axis=1)
-        ranks_BT = chosen_BT * order_BT + (places(ids_BT) >= self.reused) * (self.part + 1)
-        index_BP = compact(chosen_BT, places(chosen_BT), P, 0)
+        ranks_BT = chosen_BT * order_BT + (token_indices(ids_BT) >= self.reused) * (self.part + 1)
+        index_BP = compact(chosen_BT, token_indices(chosen_BT), P, 0)
         used_BP = np.arange(P) < chosen_BT.sum(1, keepdims=True)
         part_starts_B1 = np.tile(np.arange(config.parts), B)[:, None] * self.part
 
         real_BT = ids_BT != PADDING
         tokens = Tokens(
-            ids=joined(np.where(real_BT, ids_BT, vocabulary.filler)),
+            ids=joined(np.where(real_BT, ids_BT, vocabulary.pad_id)),
             positions=joined(np.tile(offsets, (B, 1)) * np.where(reversed_B1, -1, 1)),
             segments=joined(real_BT),
             types=joined(types_BT),
             ranks=joined(ranks_BT),
         )
-        targets = joined(at(ids_BT, index_BP) * used_BP)
+        targets = joined(gather(ids_BT, index_BP) * used_BP)
         weights = {"permuted_token": joined(used_BP).astype(np.float32)}
         return Batch(tokens, targets, weights, None, joined(part_starts_B1 + index_BP))
 
@@ -120,11 +120,11 @@ class PermutationCollator(Collator):
         uniform_B2 = parts.uniform("cut", 2)
         cut_B1 = self.reused + 1 + (uniform_B2[:, :1] * (self._two_texts - 1)).astype(int)
         random_B1 = uniform_B2[:, 1:] < 0.5
-        text_BT = np.where(random_B1 & (places(text_BT) >= cut_B1), others_BT, text_BT)
+        text_BT = np.where(random_B1 & (token_indices(text_BT) >= cut_B1), others_BT, text_BT)
 
         index_T = np.arange(self.part)
         after_cut_BT = index_T > cut_B1
-        ids_BT = at(text_BT, index_T - after_cut_BT)
+        ids_BT = gather(text_BT, index_T - after_cut_BT)
         sep, cls = self.template.closing
         ids_BT[(index_T == cut_B1) | (index_T == self.part - 2)] = sep
         ids_BT[:, -1] = cls

@@ -13,20 +13,22 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 from jax.sharding import Mesh
 
-from llm.config.limits import check_sizes, gib
 from llm.config.recipe import Recipe
 from llm.distributed import hosts, sharding
 from llm.distributed.chips import Devices
+from llm.distributed.host_memory import gib
 from llm.distributed.watchdog import heartbeat
 from llm.training import build
 from llm.training.inputs import with_known_vocabulary
 from llm.training.layout import search
+from llm.training.layout.limits import check_sizes
 from llm.training.layout.search import out_of_memory
 from llm.training.layout.workload import Layout, Workload, explicit_settings, local_devices
 from llm.training.record import Chosen, Launch
 from llm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
 
 _CPU_TOKENS = 4096  # on a device; more only takes memory
 _UNESTIMATED_TOKENS = 32_768  # on an accelerator, to begin with, for a model whose memory has no estimate
@@ -137,9 +139,11 @@ class LayoutChooser:
             max_tokens = math.inf if self._work else _UNESTIMATED_TOKENS
         seq_len = (self._work.recipe if self._work else recipe).data.seq_len
         layouts = list(search.on_mesh(recipe, mesh, explicit_settings(recipe)))
-        smallest = min(layout.rows for layout in layouts)
+        smallest = min(layout.local_batch_size for layout in layouts)
         largest = max(smallest, max_tokens * sharding.shard_count("length", mesh) / seq_len)
-        self._layouts = [layout for layout in layouts if layout.rows <= largest or layout.microbatch == kept]
+        self._layouts = [
+            layout for layout in layouts if layout.local_batch_size <= largest or layout.microbatch == kept
+        ]
 
     def best(self) -> Layout:
         usable = self._devices.usable_bytes
@@ -237,7 +241,7 @@ def explain_padding(trainer: Trainer, first_step: int) -> None:
     """Logs what a small batch costs on many devices."""
     batches = trainer.loader.batch_schedule
     shards = sharding.shard_count("batch", trainer.mesh)
-    batch_size = len(batches.rows(first_step))
+    batch_size = len(batches.positions(first_step))
     if batch_size < shards:
         filled = next(
             p.first_step for p in batches.phases if p.first_step > first_step and p.batch_size >= shards

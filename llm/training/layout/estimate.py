@@ -12,13 +12,15 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from llm.config.training import MESH_AXES
 from llm.distributed import sharding
+from llm.distributed.chips import Devices
 from llm.model.block import BlockCost
 from llm.model.kernels import splash
-from llm.model.kernels.reference import MOST_PAIRS, TURN, block_size
+from llm.model.kernels.reference import MAX_SAVED_SCORES, QUERY_CHUNK, block_size
 from llm.model.kernels.splash import FUSED_KEYS
 from llm.model.stack import block_cost
-from llm.training.layout.workload import MESH_AXES, Devices, Layout, Pass, Workload
+from llm.training.layout.workload import Layout, Pass, Workload
 
 # For each pair of a query and a key.
 _MASK_BYTES = 4
@@ -47,7 +49,7 @@ def memory_bytes(work: Workload, layout: Layout) -> dict[str, int]:
     peaks += [(table + layer.gathered_bytes(), layer.workspace_bytes()) for layer, _ in layers]
     copies, workspace = max(peaks, key=sum)
 
-    is_fsdp = layout.fsdp * layout.sequence > 1
+    is_fsdp = layout.shard_count("width") > 1
     if layout.data > 1:
         widened = gradient_size > work.itemsize and not unrolled  # for float32 gradients, before the scan
         copies += (work.itemsize + (4 if widened else 0)) * shares.trained
@@ -62,7 +64,7 @@ def memory_bytes(work: Workload, layout: Layout) -> dict[str, int]:
         "weights": 4 * shares.stored,
         "optimizer": 4 * shares.statistics,
         "gradients": shares.trained * gradient_bytes,
-        "batch": work.bytes_per_row * train.batch_size / (layout.data * layout.fsdp),
+        "batch": work.bytes_per_sample * train.batch_size / layout.shard_count("batch"),
         "activations": sum(count * layer.saved_bytes() for layer, count in layers),
         "weight_copies": copies,
         "workspace": workspace,
@@ -72,13 +74,13 @@ def memory_bytes(work: Workload, layout: Layout) -> dict[str, int]:
 
 def _summed_itemsize(work: Workload, layout: Layout) -> int:
     """Bytes of a number in a gradient that devices sum."""
-    is_large = layout.data * layout.fsdp * layout.sequence > sharding.MOST_FOR_BFLOAT16_SUMS
+    is_large = layout.shard_count("tokens") > sharding.MAX_DEVICES_FOR_BFLOAT16_SUMS
     return 4 if is_large else work.itemsize
 
 
 def _logits_bytes(work: Workload, layout: Layout) -> float:
     """One chunk of them, and of their gradients."""
-    tokens = layout.rows * work.predictions / layout.sequence
+    tokens = layout.local_batch_size * work.predictions / layout.sequence
     chunk = tokens / math.ceil(tokens / (work.execution.loss_chunk or tokens))
     return 2 * work.itemsize * chunk * (work.model.vocab_size or 0) / layout.tensor
 
@@ -101,11 +103,11 @@ class _Layer:
         self.kernel = work.execution.attention
         self.is_fused = self.kernel not in ("blocked", "reference")
         self.key_lengths = [each.keys] * cost.self_attentions + [each.source] * cost.cross_attentions
-        self.heads = math.ceil(each.stack.heads / (layout.tensor * layout.sequence))  # inside attention
+        self.heads = math.ceil(each.stack.heads / layout.shard_count("attending_heads"))  # inside attention
 
         # Numbers in its residual stream, its MLP's hidden activations, all its queries and all its keys.
         heads, kv_heads, head_width = each.model.heads(each.stack)
-        sequences = layout.rows * each.parts / layout.sequence
+        sequences = layout.local_batch_size * each.parts / layout.sequence
         tokens = sequences * each.queries
         self.stream = tokens * each.model.width
         self.mlp = tokens * cost.mlp.width / layout.tensor
@@ -196,7 +198,7 @@ class _Layer:
             return size + 4 * pairs * self._live_share()
         if self.kernel == "triton":
             if relative:  # their bias and its gradient, for one chunk of queries
-                size += _RELATIVE_BYTES * pairs * min(1, TURN / each.queries)
+                size += _RELATIVE_BYTES * pairs * min(1, QUERY_CHUNK / each.queries)
             return size
         if relative or (stack.adds_to_scores and work.dense_mask):
             return size + 4 * pairs
@@ -207,12 +209,12 @@ class _Layer:
 
     def _pairs(self, keys: int) -> float:
         """Of a query and a key, over a device's sequences and heads."""
-        return self.layout.rows * self.each.parts * self.heads * self.each.queries * keys
+        return self.layout.local_batch_size * self.each.parts * self.heads * self.each.queries * keys
 
     def _live_share(self) -> float:
         """The share of its scores that exist at once, where plain JAX makes them."""
-        is_chunked = self.kernel == "blocked" and self.each.queries * self.each.keys > MOST_PAIRS
-        return TURN / self.each.queries if is_chunked else 1
+        is_chunked = self.kernel == "blocked" and self.each.queries * self.each.keys > MAX_SAVED_SCORES
+        return QUERY_CHUNK / self.each.queries if is_chunked else 1
 
 
 def sent_bytes(work: Workload, layout: Layout) -> dict[str, int]:
@@ -248,7 +250,7 @@ def _activation_bytes(work: Workload, layout: Layout) -> tuple[float, float]:
     for layer, count in _layers(work, layout):
         each, sublayers = layer.each, layer.cost.sublayers
         heads, _, head_width = each.model.heads(each.stack)
-        size = work.itemsize * count * layout.rows * each.parts / layout.sequence
+        size = work.itemsize * count * layout.local_batch_size * each.parts / layout.sequence
         # Each sublayer sums its output, and its input's gradient. A sum is a reduce-scatter and an
         # all-gather. A checkpoint is saved in shards, and so gathered again, which is half a sum.
         sums: float = 2 * sublayers
@@ -274,11 +276,13 @@ def _bandwidth(target: Devices, layout: Layout, axis: str) -> float:
     """Bytes a second. Later axes have the closer devices."""
     size = layout.mesh[axis]
     stride = math.prod(layout.mesh[later] for later in MESH_AXES[MESH_AXES.index(axis) + 1 :])
-    near = max(1, min(size, target.island // stride))  # the ring's devices in one slice or node
+    near = max(1, min(size, target.slice_size // stride))  # the ring's devices in one slice or node
     # A ring that covers only some of a torus's dimensions has only their links.
     dimensions = len(target.shape)
     covered = next(n for n in range(1, dimensions + 1) if math.prod(sorted(target.shape)[-n:]) >= near)
     rate = target.chip.link_gb * covered / dimensions
-    if target.island % (stride * size):  # it leaves the slice or node, through those devices' network cards
+    if target.slice_size % (
+        stride * size
+    ):  # it leaves the slice or node, through those devices' network cards
         rate = min(rate, near * target.chip.network_gb)
     return rate * 1e9

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from llm.config.limits import gib, process_bytes
 from llm.config.recipe import Recipe
 from llm.config.training import MESH_AXES
 from llm.distributed import sharding
 from llm.distributed.chips import Devices
+from llm.distributed.host_memory import gib, process_bytes
 from llm.errors import UserError
 from llm.training.layout import estimate
 from llm.training.layout.workload import Layout, Workload, explicit_settings
@@ -69,8 +69,8 @@ def seconds(work: Workload, layout: Layout) -> float:
     """The time of a step at the full batch, if nothing overlaps. Good for ranking, and not for forecasts."""
     chip = work.target.chip
     batch_size = work.recipe.train.batch_size
-    flops = work.flops_per_row * batch_size * WORK[layout.remat]
-    tokens = layout.rows * work.recipe.data.seq_len / layout.sequence
+    flops = work.flops_per_sample * batch_size * WORK[layout.remat]
+    tokens = layout.local_batch_size * work.recipe.data.seq_len / layout.sequence
     rate = EFFICIENCY * work.target.devices * chip.teraflops * 1e12 * tokens / (tokens + _RIDGE_TOKENS)
     moved = _ACCUMULATION_BYTES * work.shares(layout).replica * batch_size / layout.microbatch
     traffic = sum(estimate.traffic_seconds(work, layout).values())
@@ -101,7 +101,7 @@ def _meshes(work: Workload, fixed: Mapping[str, Any]) -> Iterator[dict[str, int]
             continue  # only `data` may cross slices
         if "sequence" not in fixed and heads % sharding.shard_count("attending_heads", mesh):
             continue  # attention would compute empty heads
-        if "tensor" not in fixed and target.platform == "gpu" and target.island % mesh["tensor"]:
+        if "tensor" not in fixed and target.platform == "gpu" and target.slice_size % mesh["tensor"]:
             continue  # every layer would wait for the network
         yield mesh
 
@@ -146,7 +146,7 @@ def _no_mesh(work: Workload, fixed: Mapping[str, Any]) -> UserError:
 def check_batch_fits(recipe: Recipe, work: Workload | None, hosts: int, on_cpu: bool) -> None:
     """Of the host's memory. A host collates its share of a whole step at once, whatever the microbatch."""
     tokens = 1 if recipe.finetune else recipe.data.seq_len
-    each = work.bytes_per_row if work else _TOKEN_BYTES * tokens
+    each = work.bytes_per_sample if work else _TOKEN_BYTES * tokens
     samples = math.ceil(recipe.train.batch_size / hosts)
     needed = samples * each * (2 if on_cpu else 1)  # there, a step's batch is held while the next is made
     available = process_bytes()

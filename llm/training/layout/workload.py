@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, cast
 import jax
 from jax.sharding import AbstractMesh
 
-from llm.config.limits import process_bytes
 from llm.config.model import ModelConfig, StackConfig
 from llm.config.recipe import Recipe, model_config
 from llm.config.training import MESH_AXES, MeshConfig
 from llm.data.schedule import batch_schedule
 from llm.distributed import hosts, sharding
 from llm.distributed.chips import CHIPS, Chip, Devices, Tpu, chip_of
+from llm.distributed.host_memory import process_bytes
 from llm.distributed.mesh import first_slice
 from llm.errors import UserError
 from llm.model import execution
@@ -26,7 +26,7 @@ from llm.objectives.collators.xlnet import PermutationCollator
 from llm.training import optimizer, zero
 from llm.training.build import attention_needs, build_objective
 from llm.training.inputs import make_collator
-from llm.training.step import trained
+from llm.training.step import trainable_params
 from llm.types import Batch
 
 _CPU_SHARE = 0.5  # the rest is for the compiler, the data loader and a save's copy of the state
@@ -66,7 +66,7 @@ def local_devices(devices: Sequence[Any]) -> Devices:
     )
 
 
-def of_chips(chip: Chip, count: int, slices: int) -> Devices:
+def requested_devices(chip: Chip, count: int, slices: int) -> Devices:
     """Those that a job has asked for, with all their memory. The shape is good only for memory estimates."""
     return Devices.of(f"{count} x {chip.kinds[0]}", chip, (count // slices,), count, chip.memory_gib << 30)
 
@@ -100,8 +100,8 @@ class Layout(_LayoutFields):
         return {axis: getattr(self, axis) for axis in MESH_AXES}
 
     @property
-    def rows(self) -> int:
-        """The local batch size: a microbatch's sequences on one device."""
+    def local_batch_size(self) -> int:
+        """A microbatch's sequences on one device."""
         return self.microbatch // self.shard_count("batch")
 
     def shard_count(self, axis: str) -> int:
@@ -148,21 +148,6 @@ class Pass(NamedTuple):
     def causal(self) -> bool:
         return self.path[1] == "decoder"
 
-    @property
-    def attentions(self) -> list[int]:
-        """The keys of each attention in a block."""
-        twice = self.causal and self.stack.block == "evolved"
-        return [keys for keys in (self.keys, self.source) if keys] * (2 if twice else 1)
-
-    @property
-    def mlps(self) -> int:
-        """An evolved cell's convolutions count as one."""
-        return 2 if self.stack.block == "evolved" else 1
-
-    @property
-    def sublayers(self) -> int:
-        return len(self.attentions) + self.mlps
-
 
 class Shares(NamedTuple):
     """One device's shards of the weights, counted in elements."""
@@ -200,8 +185,8 @@ class Workload:
         collator = self._objective._collator
         sample = sample or self._objective.batch(collator.example())
         self.separable = self._objective.separable
-        self.flops_per_row = self._objective.flops(sample)
-        self.bytes_per_row = sum(x.nbytes for x in jax.tree.leaves(sample))
+        self.flops_per_sample = self._objective.flops(sample)
+        self.bytes_per_sample = sum(x.nbytes for x in jax.tree.leaves(sample))
         self.predictions = sample.targets.size
         self.passes = _passes(self.model, collator, sample)
         self.ranked = sample.tokens.ranks is not None
@@ -217,7 +202,7 @@ class Workload:
     def _count_shares(self, *sizes: int) -> Shares:
         mesh: Any = AbstractMesh(sizes, MESH_AXES)
         weights = jax.tree.leaves_with_path(self._objective.shapes(mesh))
-        parts = jax.tree.leaves(zero.stored(self._objective, mesh))
+        parts = jax.tree.leaves(zero.stored_shapes(self._objective, mesh))
         stored = statistics = replica = unfrozen = gathered = 0
         layers: dict[tuple[str, ...], int] = dict.fromkeys((each.path for each in self.passes), 0)
         for (path, weight), part in zip(weights, parts, strict=True):
@@ -239,7 +224,7 @@ class Workload:
     @functools.cached_property
     def _statistics(self) -> dict[Any, tuple[int, int]]:
         """By a trained weight's path: the optimizer's arrays of its shape, and its factored ones' numbers."""
-        params = trained(self._objective, self._objective.shapes(None))
+        params = trainable_params(self._objective, self._objective.shapes(None))
         init = functools.partial(optimizer.init, self.recipe.optimizer, self._objective.param_infos())
         parts = [part for part in jax.eval_shape(init, params).values() if isinstance(part, dict)]
         tree: Any = jax.tree.structure(params)

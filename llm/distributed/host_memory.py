@@ -1,8 +1,11 @@
-"""This host's own memory, where glibc manages it."""
+"""The host's own memory: how much a process may have, and how glibc manages it."""
 
 import contextlib
 import ctypes
+import os
+import resource
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 
@@ -45,3 +48,32 @@ def keeping_freed(wanted: bool = True) -> Iterator[Callable[[], None]]:
         glibc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         glibc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         release_freed()
+
+
+def machine_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or less where a cgroup limits this process, as containers and Slurm do."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = ["0::/"]
+    with contextlib.suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    for line in groups:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no limit is written `max`
+                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
+    return min(limits)
+
+
+def process_bytes(sharers: int = 1) -> int:
+    """The memory of one of `sharers` processes on this machine, within its `ulimit -v`."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    share = machine_bytes() // sharers
+    return share if limit == resource.RLIM_INFINITY else min(share, limit)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:,.1f} MiB"

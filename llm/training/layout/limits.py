@@ -1,46 +1,13 @@
-"""A host's memory, and the sizes that are refused before a model's shapes are worked out. Needs no JAX."""
-
-import contextlib
-import os
-import resource
-from pathlib import Path
+"""The sizes that are refused before a model's shapes are worked out. It needs no JAX."""
 
 from llm.config.recipe import Recipe
+from llm.distributed.host_memory import gib, process_bytes
 from llm.errors import UserError
 
 _COLLATING_BYTES = 32  # for each token of a sequence; every objective takes more
 _MAX_PARAMETERS = 10**15
 _MAX_LAYERS = 10**5
 _MAX_TOKENS = 2**62  # positions in a run are 64-bit integers
-
-
-def machine_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or less where a cgroup limits this process, as containers and Slurm do."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = ["0::/"]
-    with contextlib.suppress(OSError):
-        groups = (root / "proc/self/cgroup").read_text().splitlines()
-    for line in groups:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # no limit is written `max`
-                limits.append(int((root / "sys/fs/cgroup" / mount / folder / name).read_text()))
-    return min(limits)
-
-
-def process_bytes(sharers: int = 1) -> int:
-    """The memory of one of `sharers` processes on this machine, within its `ulimit -v`."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    share = machine_bytes() // sharers
-    return share if limit == resource.RLIM_INFINITY else min(share, limit)
-
-
-def gib(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**27 else f"{size / 2**20:,.1f} MiB"
 
 
 def check_sizes(recipe: Recipe) -> None:
