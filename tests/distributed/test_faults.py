@@ -28,7 +28,7 @@ Dataset.rows = lambda self, at: time.sleep(1e6) if at[0] // 8 + 1 == {step} else
 # The kernel refuses any write past 20 kB of a file, from the given save on.
 FILLS = """
 import resource
-from llm.checkpoint import Saver
+from llm.checkpoint.saving import Saver
 save = Saver.save
 def filled(self, step, *rest):
     if step == {step}:
