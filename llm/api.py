@@ -4,7 +4,6 @@ Loading a recipe imports JAX only if the recipe starts from a model.
 """
 
 import functools
-import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,24 +16,14 @@ from llm.config.recipe import RECIPE_FILE, Recipe
 from llm.config.schema import parse_argument
 from llm.data.schedule import DataState
 from llm.errors import UserError
-from llm.pretrained.settings import (
-    CONTINUE,
-    finetuning_defaults,
-    for_continuing,
-    for_finetuning,
-    for_pretraining,
-    for_resumed_continuing,
-    inherits_rate,
-)
-from llm.pretrained.template import open_run_inputs
+from llm.pretrained.settings import derived_settings
 from llm.storage import expand_home
-from llm.training.run_dir import RECORD, Run, is_run, with_run_settings
+from llm.training.inputs import open_inputs
+from llm.training.run_dir import RECORD, Run, find_run, with_run_settings
 
 if TYPE_CHECKING:
     from llm.objectives.base import Objective
     from llm.training.spec import TrainSpec
-
-log = logging.getLogger(__name__)
 
 
 Location = str | os.PathLike[str]
@@ -53,7 +42,7 @@ def train(
     `on_log` gets each line of `metrics.jsonl` as a dict. `objective` takes the place of the recipe's.
     After SIGTERM or Ctrl-C, saves and raises `Preempted`.
     """
-    from llm.training.train import Job, run_job
+    from llm.training.train import TrainJob, run_job
 
     until = None if until is None else parse_argument(int, "until", until)
     if objective:
@@ -61,7 +50,7 @@ def train(
             raise UserError("A recipe that fine-tunes takes no objective. Use init_from with corpora.")
         kept = recipe.objective.model_dump(include={"z_loss", "label_smoothing"})
         recipe = recipe.replace(objective=ObjectiveConfig(kind="custom", **kept))
-    job = Job(recipe, functools.partial(_open_spec, objective), until, on_log)
+    job = TrainJob(recipe, functools.partial(_open_spec, objective), until, on_log)
     if recipe.eval.tasks:
         from llm.evaluation.during_training import open_tasks
 
@@ -82,7 +71,8 @@ def _open_spec(
         return ContinuedPretraining(recipe, custom)
     from llm.training.spec import Pretraining
 
-    return Pretraining(open_run_inputs(recipe, data_state, resumed), data_state, custom)
+    inherited = resumed.record.inherited if resumed else None
+    return Pretraining(open_inputs(recipe, data_state, lambda tokenizer: inherited), data_state, custom)
 
 
 def load_recipe(source: Location, overrides: Sequence[str] = (), *, out: Location | None = None) -> Recipe:
@@ -95,11 +85,11 @@ def load_recipe(source: Location, overrides: Sequence[str] = (), *, out: Locatio
         name = str(Run(storage.resolve(name)).local)
     if name not in loader.bundled_recipes() and storage.is_file(Path(name, RECIPE_FILE)):
         name = os.path.join(name, RECIPE_FILE)
-    of_a_run = Path(name).name == RECIPE_FILE and storage.is_file(Path(name).with_name(RECORD))
+    from_run = Path(name).name == RECIPE_FILE and storage.is_file(Path(name).with_name(RECORD))
     resumed = _resumed(out) if out else None
 
     def derive(written: loader.RawConfig) -> dict[str, Any]:
-        if not of_a_run:
+        if not from_run:
             return derived_settings(written, resumed)
         if not written.is_own("init_from"):
             return {}  # it has every key, and outlives the model that it began from
@@ -107,50 +97,13 @@ def load_recipe(source: Location, overrides: Sequence[str] = (), *, out: Locatio
             return {"model": derived_settings(written, resumed).get("model", {})}
         return derived_settings(written, resumed)
 
-    recipe, origins = loader.load_with_origins(Recipe, name, overrides, derive, inherited=of_a_run)
+    recipe, origins = loader.load_with_origins(Recipe, name, overrides, derive, inherited=from_run)
     if ("optimizer", "learning_rate") not in origins:
-        recipe.optimizer.model_fields_set.discard(
-            "learning_rate"
-        )  # for `with_run_settings`, where `out` is not given
-    if of_a_run and recipe.train != recipe.train.pinned():
+        # Marks the rate as derived, so that a run which resumes keeps its own even if `out` is not given.
+        recipe.optimizer.model_fields_set.discard("learning_rate")
+    if from_run and recipe.train != recipe.train.pinned():
         recipe = Run(Path(name).parent).continued_by(recipe)  # as from a release that lacked those keys
     return with_run_settings(recipe, resumed) if resumed else recipe
-
-
-def derived_settings(written: loader.RawConfig, resumed: Run | None = None) -> dict[str, Any]:
-    """What a recipe takes from `init_from`; or from the run that resumes, which took it before."""
-    location, finetunes = written.get("init_from"), isinstance(written.get("finetune"), dict)
-    continues = written.extends(CONTINUE) and not finetunes
-    if not isinstance(location, str):
-        if continues:
-            raise UserError(
-                f"The recipe '{CONTINUE}' has no model of its own. Add init_from=MODEL: a run folder, "
-                "a converted or Hugging Face folder, or hf:NAME."
-            )
-        return {}
-    if resumed and finetunes == bool(resumed.recipe.finetune):
-        if continues:
-            return for_resumed_continuing(resumed.recipe)
-        return _as_the_run_has_them(written, resumed.recipe)
-    if finetunes:
-        return for_finetuning(written, location)
-    if continues:
-        return for_continuing(written, location)
-    return for_pretraining(written, location)
-
-
-def _as_the_run_has_them(written: loader.RawConfig, recipe: Recipe) -> dict[str, Any]:
-    found: dict[str, Any] = {"model": recipe.model.model_dump()}
-    if inherits_rate(written):
-        found["optimizer"] = {"learning_rate": recipe.optimizer.learning_rate}
-    if (
-        recipe.objective.family == "encoder-decoder"
-        and written.get("objective.kind") == recipe.objective.kind
-    ):
-        found["objective"] = {"framing": recipe.objective.framing}
-    if recipe.finetune:
-        found |= {"data": {"seq_len": recipe.data.seq_len}} | finetuning_defaults(written)
-    return found
 
 
 def finetuning_recipe(model: str, lora: bool, out: Location | None = None) -> str:
@@ -169,7 +122,5 @@ def finetuning_recipe(model: str, lora: bool, out: Location | None = None) -> st
 
 def _resumed(out: Location) -> Run | None:
     """The run in `out`, if it will resume."""
-    if str(out).startswith("s3://") or not is_run(folder := storage.resolve(out)):
-        return None
-    run = Run(folder)
-    return run if run.has_saved() else None
+    run = None if str(out).startswith("s3://") else find_run(os.fspath(out))
+    return run if run and run.has_saved() else None

@@ -154,7 +154,7 @@ class FineTuning(TrainSpec):
 
     def build_trainer(self, recipe: Recipe, mesh: Mesh) -> Trainer:
         batches = self.inputs.data_schedule.batches
-        build.check_split(_with_length(recipe, self._tokens.ids.shape[-1]), mesh)
+        build.check_sharding(_with_length(recipe, self._tokens.ids.shape[-1]), mesh)
 
         def objective_with(options: Execution) -> FinetuneObjective:
             return self._objective(build.build_model(recipe, options))

@@ -196,7 +196,7 @@ def check_devices(recipe: Recipe, hardware: Hardware, memory: bool) -> None:
     if recipe.finetune:  # the length of its sequences comes from its examples
         build.check_batch(recipe.train, sharding.shard_count("batch", mesh))
         return
-    build.check_split(recipe, mesh)
+    build.check_sharding(recipe, mesh)
     if memory and hardware.devices_per_host and hardware.chip in CHIPS and recipe.model.attends:
         devices = requested_devices(CHIPS[hardware.chip], mesh.size, hardware.slices)
         with quietly():

@@ -25,7 +25,7 @@ class LanguageModeling(Objective):
     def loss(self, params: Params, batch: Batch, key: jax.Array | None) -> Losses:
         model = self._bound(params, key)
         hidden_BTD = model.hidden(batch.tokens, batch.source)
-        (name,) = batch.weights.keys() - {"sentence"}
+        (name,) = batch.weights.keys() - {"sentence"}  # the collator's name for the term, such as next_token
         layer = model.output_layer(gather_positions(hidden_BTD, batch.places))
         terms, reports = self._predict(layer, batch, name, key)
         if batch.extras and "sentence" in batch.extras:

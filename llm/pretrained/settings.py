@@ -22,7 +22,7 @@ from llm.data.mixture import MixtureStages
 from llm.errors import UserError
 from llm.storage import local_path
 from llm.training.inputs import MAX_EPOCHS
-from llm.training.run_dir import find_run
+from llm.training.run_dir import Run, find_run
 
 if TYPE_CHECKING:
     from llm.convert.stored import StoredModel
@@ -56,6 +56,42 @@ _BATCH_FACTOR = 8
 _MIN_BATCH_SIZE = 8
 _MAX_BATCH_TOKENS = 1 << 22
 _ASSUMED_TOKENS = 1_000_000_000
+
+
+def derived_settings(written: loader.RawConfig, resumed: Run | None = None) -> dict[str, Any]:
+    """What a recipe takes from `init_from`; or from the run that resumes, which took it before."""
+    location, finetunes = written.get("init_from"), isinstance(written.get("finetune"), dict)
+    continues = written.extends(CONTINUE) and not finetunes
+    if not isinstance(location, str):
+        if continues:
+            raise UserError(
+                f"The recipe '{CONTINUE}' has no model of its own. Add init_from=MODEL: a run folder, "
+                "a converted or Hugging Face folder, or hf:NAME."
+            )
+        return {}
+    if resumed and finetunes == bool(resumed.recipe.finetune):
+        if continues:
+            return for_resumed_continuing(resumed.recipe)
+        return _as_the_run_has_them(written, resumed.recipe)
+    if finetunes:
+        return for_finetuning(written, location)
+    if continues:
+        return for_continuing(written, location)
+    return for_pretraining(written, location)
+
+
+def _as_the_run_has_them(written: loader.RawConfig, recipe: Recipe) -> dict[str, Any]:
+    found: dict[str, Any] = {"model": recipe.model.model_dump()}
+    if inherits_rate(written):
+        found["optimizer"] = {"learning_rate": recipe.optimizer.learning_rate}
+    if (
+        recipe.objective.family == "encoder-decoder"
+        and written.get("objective.kind") == recipe.objective.kind
+    ):
+        found["objective"] = {"framing": recipe.objective.framing}
+    if recipe.finetune:
+        found |= {"data": {"seq_len": recipe.data.seq_len}} | finetuning_defaults(written)
+    return found
 
 
 class ModelNotFound(UserError):

@@ -6,11 +6,11 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 
-from llm.api import derived_settings
 from llm.config import loader, schema
 from llm.config.recipe import Recipe
 from llm.config.schema import Config, Count, Key, Positive, Texts
 from llm.errors import UserError, did_you_mean
+from llm.pretrained.settings import derived_settings
 from llm.training.inputs import check_pretrains
 
 MAX_RUNS = 1000  # also the most tasks that Slurm allows an array by default

@@ -47,7 +47,7 @@ def build_trainer(
     batches: BatchSchedule | None = None,
 ) -> Trainer:
     """`batches` is for a run that resumes, whose earlier steps may have had other batch sizes."""
-    check_split(recipe, mesh)
+    check_sharding(recipe, mesh)
     options = execution_for(recipe, collator, mesh.devices.flat[0], custom)
     objective = build_objective(recipe, collator, options, custom)
     parameters = f"{flops.count_parameters(objective.shapes(None)):,}"
@@ -128,7 +128,7 @@ def execution_of(trainer: Trainer) -> Execution:
     return trainer.objective._model.execution
 
 
-def check_split(recipe: Recipe, mesh: Mesh) -> None:
+def check_sharding(recipe: Recipe, mesh: Mesh) -> None:
     """Refuses a mesh that cannot shard the batch, the heads or the sequence. Warns of replicated weights."""
     _check_mesh(recipe, mesh)
     _check_sequence(recipe, mesh)
@@ -178,5 +178,8 @@ def _check_sequence(recipe: Recipe, mesh: Mesh) -> None:
             log.warning(
                 "model.%s.heads (%d) does not split %d (sequence x tensor) ways, so attention also computes "
                 "%d empty heads. Choose sizes whose product divides the heads.",
-                *(name, stack.heads, attending, extra),
+                name,
+                stack.heads,
+                attending,
+                extra,
             )

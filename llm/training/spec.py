@@ -71,11 +71,15 @@ MakeEvaluator = Callable[[Run, Trainer, Params | None], Evaluator]
 
 
 class Pretraining(TrainSpec):
+    """A recipe's objective on its mixture of corpora."""
+
     inputs: Inputs
 
     def __init__(self, inputs: Inputs, data_state: DataState, custom: type[Objective] | None = None) -> None:
         """`custom` is the user's own objective, in place of the recipe's."""
-        self.inputs, self._data_state, self._custom = inputs, data_state, custom
+        self.inputs = inputs
+        self._data_state = data_state
+        self._custom = custom
 
     def workload(self, recipe: Recipe, devices: Devices) -> Workload:
         return Workload(recipe, devices, build_objective(recipe, self.inputs.collator, custom=self._custom))

@@ -37,7 +37,7 @@ from llm.training.trainer import Trainer, evaluate_all
 log = logging.getLogger(__name__)
 
 
-class Job(NamedTuple):
+class TrainJob(NamedTuple):
     """What the caller asks for."""
 
     recipe: Recipe
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     """Reads the files of `eval.tasks`. Given a tokenizer, it checks their special tokens too."""
 
 
-def run_job(job: Job, out: str | os.PathLike[str]) -> None:
+def run_job(job: TrainJob, out: str | os.PathLike[str]) -> None:
     """Trains the run in `out` to its end, under the watchdog and the folder's lock."""
     tracking.check_installed(job.recipe)
     with (
@@ -71,7 +71,7 @@ def run_job(job: Job, out: str | os.PathLike[str]) -> None:
 
 
 def _launch(
-    job: Job,
+    job: TrainJob,
     folder: Path,
     rewind: Rewind | None,
     interrupted: Callable[[], bool],
@@ -80,13 +80,15 @@ def _launch(
     """Trains from the newest checkpoint, or from `rewind`. Returns a rewind if it must go further back."""
     # Open the run, and the data at the position of its checkpoint.
     heartbeat("opening the run and its corpora")
-    existing = run_dir.find_on_all_hosts(folder)
+    existing = run_dir.find_on_all_hosts(folder)  # None in a new folder
     saved = checkpoints.list_checkpoints(folder)
     resume.check_checkpoints(folder, existing, saved)
-    resumed = existing if saved else None
+    resumed = existing if saved else None  # a run that has no checkpoint starts again
     history = resumed.history(job.recipe) if resumed else History()
-    done, skipped_through = rewind or (max(saved, default=0), None)
-    spec = job.open_spec(_pinned(job.recipe, resumed), history.data_state(done, skipped_through), resumed)
+    done = rewind.to if rewind else max(saved, default=0)  # steps that are already trained
+    skipped_through = rewind.skipped_through if rewind else None
+    data_state = history.data_state(done, skipped_through)
+    spec = job.open_spec(_with_run_defaults(job.recipe, resumed), data_state, resumed)
     recipe = spec.inputs.recipe
 
     heartbeat("comparing recipes with the other hosts")
@@ -96,26 +98,27 @@ def _launch(
     steps = _steps_to_train(spec.inputs, folder, done, job.until)
     if not steps:
         return None
-    tasks = job.open_tasks(recipe, None if resumed else spec.inputs.tokenizer) if job.open_tasks else None
+    make_task_evaluator = None
+    if job.open_tasks:  # now, so that a bad file fails before anything is compiled
+        make_task_evaluator = job.open_tasks(recipe, None if resumed else spec.inputs.tokenizer)
 
     heartbeat("setting up its devices")
     runtime.configure(on_all_hosts=True)
     mesh = mesh_for(recipe)
     with jax.set_mesh(mesh), auto.explaining_out_of_memory():
         # Compile the step, with the largest microbatch that fits.
-        last_launch = resumed.record.starts[-1] if resumed else None
         trainer = auto.fit_trainer(
             recipe,
             mesh,
-            lambda chosen: spec.build_trainer(chosen, mesh),
-            spec.workload,
-            steps[0],
-            last_launch,
+            make_trainer=lambda chosen: spec.build_trainer(chosen, mesh),
+            make_workload=spec.workload,
+            step=steps[0],
+            earlier=resumed.record.starts[-1] if resumed else None,
         )
         auto.explain_padding(trainer, steps[0])
 
         # Restore the state, or initialise it.
-        notes: dict[str, Any] = {}
+        notes: dict[str, Any] = {}  # what a checkpoint holds besides arrays
         if resumed:
             restored, state, notes = checkpoints.restore_newest(
                 resumed, history, saved, trainer.abstract_state, rewind
@@ -125,35 +128,37 @@ def _launch(
         else:
             heartbeat("making the first weights")
             state = spec.init_state(trainer)
-        evaluators = spec.evaluators(trainer)
 
+        # Record the launch, and set up what watches the loop.
+        evaluators = spec.evaluators(trainer)
         run = _record_launch(folder, existing, spec, trainer, done, skipped_through, check_lock)
         history = run.history(recipe)
-        evaluates_first = bool(recipe.init_from and recipe.eval.every and not done)
-        if tasks:
-            evaluators.append(tasks(run, trainer, None if evaluates_first else state.params))
+        evaluates_step_0 = bool(recipe.init_from and recipe.eval.every and not done)
+        if make_task_evaluator:
+            trial_params = None if evaluates_step_0 else state.params  # that evaluation is a trial too
+            evaluators.append(make_task_evaluator(run, trainer, trial_params))
         monitor = _divergence_monitor(spec, history, notes, steps)
         best = spec.best_step()
         if best:
             best.restore(notes, saved)
 
         # Train.
-        peak = recipe.log.peak_flops or peak_flops(jax.devices()[0].device_kind)
+        device_flops = recipe.log.peak_flops or peak_flops(jax.devices()[0].device_kind)
         try:
             with (
                 tracking.tracked(run) as track,
                 Checkpointer(run, history, monitor, check_lock, best) as checkpointer,
                 MetricsLogger(
                     run.folder,
-                    done,
-                    recipe.log.every,
-                    peak and peak * mesh.size,
-                    check_lock,
-                    track,
-                    job.on_log,
+                    resumed_step=done,
+                    every=recipe.log.every,
+                    peak_flops=device_flops and device_flops * mesh.size,
+                    check_lock=check_lock,
+                    track=track,
+                    on_log=job.on_log,
                 ) as logger,
             ):
-                if evaluates_first:
+                if evaluates_step_0:
                     logger.log_step_0(evaluate_all(evaluators, state.params))
                 trainer.train(
                     state,
@@ -178,7 +183,7 @@ def _launch(
     return None
 
 
-def _pinned(recipe: Recipe, resumed: Run | None) -> Recipe:
+def _with_run_defaults(recipe: Recipe, resumed: Run | None) -> Recipe:
     """The recipe with the defaults that must not change during a run: the run's own, if it resumes."""
     if resumed:
         recipe = run_dir.with_run_settings(resumed.continued_by(recipe), resumed)
@@ -215,7 +220,7 @@ def _record_launch(
     skipped_through: int | None,
     check_lock: Callable[[], None],
 ) -> Run:
-    """Adds this launch to `run.json`. Until now, a failure has left a new run's folder empty."""
+    """Adds this launch to `run.json`. A failure before this leaves a new run's folder empty."""
     heartbeat("recording the launch")
     if hosts.is_process_0():
         check_lock()

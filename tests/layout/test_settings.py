@@ -64,7 +64,7 @@ def test_a_published_recipe_trains_as_written_wherever_it_fits_and_its_batch_div
         work.target = found = workload.local_devices(gpus(count))
         layout = choice(recipe, found, lambda *_: work)
         mesh = jax.sharding.AbstractMesh(tuple(layout.mesh.values()), tuple(layout.mesh))
-        build.check_split(layout.applied_to(recipe), mesh)
+        build.check_sharding(layout.applied_to(recipe), mesh)
         assert mesh.size == count and recipe.model.width % layout.fsdp == 0
         smallest = layout._replace(microbatch=count, remat="full")
         chosen, least = (sum(estimate.memory_bytes(work, each).values()) for each in (layout, smallest))
