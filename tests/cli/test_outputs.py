@@ -2,6 +2,8 @@
 
 import contextlib
 import resource
+import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,7 +28,9 @@ def full_after(size):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
-        yield
+        # Python would take a cut-off .pyc for a whole one, and break every later import of that module.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 

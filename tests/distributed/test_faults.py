@@ -27,11 +27,12 @@ Dataset.rows = lambda self, at: time.sleep(1e6) if at[0] // 8 + 1 == {step} else
 """
 # The kernel refuses any write past 20 kB of a file, from the given save on.
 FILLS = """
-import resource
+import resource, sys
 from llm.checkpoint.saving import Saver
 save = Saver.save
 def filled(self, step, *rest):
     if step == {step}:
+        sys.dont_write_bytecode = True  # a .pyc would be cut off too
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     save(self, step, *rest)
 Saver.save = filled

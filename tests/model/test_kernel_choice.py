@@ -74,7 +74,7 @@ def test_each_published_recipe_gets_its_kernel():
         ),
         (H100, "gpt-tiny execution.attention=cudnn_packed", "^Execution: bfloat16, cudnn_packed attention,"),
         (H100, "bart-tiny execution.attention=cudnn_packed", "cudnn_packed attention with a dense mask"),
-        (H100, "gpt2-124m execution.fp8=true", "^Execution: bfloat16 with fp8 products,"),
+        (H100, "gpt2-124m execution.fp8=true", "^Execution: bfloat16 with fp8 matmuls,"),
         (CPU, "gpt-tiny execution.fp8=true", "^This device has no 8-bit matmuls"),
         (V100, "gpt-tiny", "needs an NVIDIA GPU, Ampere.* float32, blocked"),
         (H100, "bert-base train.dropout_generator=threefry", "needs train.dropout_generator=hash.* blocked"),
