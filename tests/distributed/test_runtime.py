@@ -10,6 +10,7 @@ from jaxlib import xla_client
 from llm.distributed import gpus
 from testing.hosts import Hosts
 from tests.helpers import thorough
+from tests.test_stored import STORED
 
 SPELLINGS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 # JAX's CUDA plugin reads its options when plugins are discovered. This stops the process there.
@@ -61,12 +62,15 @@ def test_jax_takes_nine_tenths_of_a_gpu_unless_told(monkeypatch, spelling):
         thorough("from llm.cli import main; main(['train', recipe, '--out', out])"),
         thorough("import llm; llm.train(llm.load_recipe(recipe, [f'init_from={model}']), out)"),
         thorough("import llm; llm.load_model(model)"),
-        thorough("import llm; llm.load_recipe(recipe, [f'init_from={model}', 'finetune.task=classify'])"),
+        thorough(
+            "from llm.cli import main\n"
+            "main(['finetune', model, '--task', 'classify', '--train', labelled, '--out', out])"
+        ),
     ],
 )
 def test_the_fraction_is_set_before_the_first_device(recipe, trained, tmp_path, program):
-    program = f"{AT_THE_FIRST_DEVICE}\nrecipe, out, model = sys.argv[1:]\n{program}"
-    command = [sys.executable, "-c", program, recipe, tmp_path / "run", trained]
+    program = f"{AT_THE_FIRST_DEVICE}\nrecipe, out, model, labelled = sys.argv[1:]\n{program}"
+    command = [sys.executable, "-c", program, recipe, tmp_path / "run", trained, STORED / "labelled.csv"]
     assert "fraction 0.9" in subprocess.run(command, capture_output=True, text=True, env=os.environ).stderr
 
 

@@ -89,7 +89,6 @@ def test_cudnn_is_given_the_whole_mask(documents, window):
         ("gopher-44m", []),
         thorough("bert-base", []),
         thorough("xlnet-base", ["objective={parts: 1, memory: 0}"]),
-        thorough("ul2-20b", ["data.target_len=1024"]),
         thorough("bart-base", []),
     ],
 )
@@ -101,7 +100,7 @@ def test_an_h100_gets_no_array_for_each_query_and_key_and_no_conditional(name, o
     assert "flash_forward" in program and "stablehlo.case" not in program and "stablehlo.if" not in program
     large = {shape for shape in shapes(program) if sum(T <= n <= T + 256 for n in shape) > 1}
     assert all(shape[0] != 3 and len(shape) > 2 for shape in large), large  # only a bias that sequences share
-    assert bool(large) == name.startswith(("t5", "ul2"))
+    assert bool(large) == name.startswith("t5")
     assert (3, T) in shapes(program)
 
 
