@@ -17,8 +17,8 @@ from llm.config.schema import parse_argument
 from llm.data.schedule import DataState
 from llm.errors import UserError
 from llm.pretrained.settings import derived_settings
+from llm.pretrained.template import open_run_inputs
 from llm.storage import expand_home
-from llm.training.inputs import open_inputs
 from llm.training.run_dir import RECORD, Run, find_run, with_run_settings
 
 if TYPE_CHECKING:
@@ -71,8 +71,7 @@ def _open_spec(
         return ContinuedPretraining(recipe, custom)
     from llm.training.spec import Pretraining
 
-    inherited = resumed.record.inherited if resumed else None
-    return Pretraining(open_inputs(recipe, data_state, lambda tokenizer: inherited), data_state, custom)
+    return Pretraining(open_run_inputs(recipe, data_state, resumed), data_state, custom)
 
 
 def load_recipe(source: Location, overrides: Sequence[str] = (), *, out: Location | None = None) -> Recipe:

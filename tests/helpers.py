@@ -12,7 +12,6 @@ from llm.distributed import mesh as distributed_mesh
 from llm.model import transformer
 from llm.objectives.collators.base import objective_template
 from llm.tokenizer.base import Bytes
-from llm.training.step import init_train_state
 
 RECIPE = """\
 extends: gpt-tiny
@@ -98,10 +97,6 @@ def reproducible(run):
     return [{key: value for key, value in line.items() if key not in timings} for line in metrics(run)]
 
 
-def fresh_train_state(trainer):
-    return init_train_state(trainer.objective, trainer.recipe.optimizer, trainer.abstract_state, 0)
-
-
 def random_train_state(trainer):
     """Random parameters and a zero optimizer state. Unlike fresh ones, they need no compiling."""
     generator = np.random.default_rng(0)
@@ -115,7 +110,7 @@ def random_train_state(trainer):
 
 def take_steps(trainer, steps):
     """From fresh weights, on the current mesh: each step's results, and the last weights."""
-    state, step, history = fresh_train_state(trainer), trainer.compile(1), []
+    state, step, history = trainer.init_state(), trainer.compile(1), []
     for batch in trainer.loader.prefetch(range(1, steps + 1)):
         state, results = step(state, batch.inputs)
         history.append(results)

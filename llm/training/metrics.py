@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import logging
-import math
 import os
 import shutil
 import socket
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from llm import storage
+from llm import outputs, storage
 from llm.distributed import hosts
 from llm.distributed.watchdog import heartbeat
 from llm.errors import first_few
@@ -60,7 +59,7 @@ class MetricsLogger:
         if not (always or step == 1 or (self._every and step % self._every == 0)):
             return
         heartbeat(f"logging step {step}")
-        record = _without_nan(record | self.throughput.report())
+        record = outputs.finite(record | self.throughput.report())
         if self._file:
             self._file.write(record)
             self._track(record)
@@ -74,7 +73,7 @@ class MetricsLogger:
         shown = [f"{key.removeprefix('eval/')} {value:.4f}" for key, value in results.items()]
         log.info("validation at step 0: %s", ", ".join(first_few(shown, 100)))
         if self._file:
-            record = _without_nan({"step": 0, "tokens": 0, "time": time.time(), **results})
+            record = outputs.finite({"step": 0, "tokens": 0, "time": time.time(), **results})
             self._file.write(record)
             self._track(record)
 
@@ -284,8 +283,3 @@ def _end_of(path: Path, step: int) -> int:
                 continue  # damaged or edited: it stays if a line after it does
             end = file.tell()
     return end
-
-
-def _without_nan(record: Record) -> Record:
-    """JSON has neither NaN nor infinity."""
-    return {key: value if math.isfinite(value) else None for key, value in record.items()}

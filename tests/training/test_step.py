@@ -16,7 +16,6 @@ from llm.training.metrics import Throughput
 from llm.training.validation import ValidationLoss
 from tests.helpers import (
     assert_trees_close,
-    fresh_train_state,
     mesh,
     random_train_state,
     take_steps,
@@ -81,7 +80,7 @@ def test_a_ramp_s_small_batch_equals_that_batch_alone():
 def test_state_is_born_sharded_stays_so_and_is_donated():
     with jax.set_mesh(devices := mesh(1, 2, 2)):
         trainer = trainer_for("gpt-tiny", devices)
-        born = fresh_train_state(trainer)
+        born = trainer.init_state()
         after, _ = trainer.compile(1)(born, trainer.loader.load(1).inputs)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(born))
     for state in (born, after):
